@@ -1,0 +1,64 @@
+"""Offline reinforcement learning: collect datasets, train from them, fine-tune online.
+
+The names below are the public interface. They load on first use, so that reading a store does not pay for
+importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from offrl.data.arrays import from_arrays as from_arrays
+    from offrl.data.dataset import Dataset as Dataset
+    from offrl.data.dataset import info as info
+    from offrl.data.dataset import open_dataset as open_dataset
+    from offrl.errors import DivergedError as DivergedError
+    from offrl.errors import OffrlError as OffrlError
+    from offrl.errors import OffrlWarning as OffrlWarning
+    from offrl.evaluation.evaluate import evaluate as evaluate
+    from offrl.replay.batch import Batch as Batch
+    from offrl.replay.loader import Loader as Loader
+    from offrl.replay.ring import RingBuffer as RingBuffer
+    from offrl.training.policy import Policy as Policy
+    from offrl.training.policy import load_policy as load_policy
+    from offrl.training.run import Run as Run
+    from offrl.training.run import open_run as open_run
+    from offrl.training.train import finetune as finetune
+    from offrl.training.train import train as train
+    from offrl.workflows.collect import collect as collect
+    from offrl.workflows.demo import demo as demo
+
+_HOMES = {
+    "Batch": "replay.batch",
+    "Dataset": "data.dataset",
+    "DivergedError": "errors",
+    "Loader": "replay.loader",
+    "OffrlError": "errors",
+    "OffrlWarning": "errors",
+    "Policy": "training.policy",
+    "RingBuffer": "replay.ring",
+    "Run": "training.run",
+    "collect": "workflows.collect",
+    "demo": "workflows.demo",
+    "evaluate": "evaluation.evaluate",
+    "finetune": "training.train",
+    "from_arrays": "data.arrays",
+    "info": "data.dataset",
+    "load_policy": "training.policy",
+    "open_dataset": "data.dataset",
+    "open_run": "training.run",
+    "train": "training.train",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("offrl")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'offrl' has no attribute {name!r}")
+    return getattr(import_module(f"offrl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Spaces, stores and datasets. Nothing here imports torch."""

@@ -1,0 +1,208 @@
+"""Making a store from arrays."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+
+from offrl.data import spaces
+from offrl.data.dataset import Dataset
+from offrl.data.header import Schema
+from offrl.data.store import Store
+from offrl.data.values import as_numbers, checked
+from offrl.data.writer import Writer, check_destination
+from offrl.errors import OffrlError, notify
+from offrl.files import PathLike
+
+MOST_INFERRED_STATES = 4096  # whole-number observations above this are taken as amounts, not as ids
+
+
+def from_arrays(
+    path: PathLike,
+    *,
+    obs: Any,
+    action: Any,
+    reward: Any,
+    terminated: Any,
+    truncated: Any = None,
+    next_obs: Any = None,
+    propensity: Any = None,
+    action_mask: Any = None,
+    next_action_mask: Any = None,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    compress: bool | None = None,
+    append: bool = False,
+    overwrite: bool = False,
+) -> Dataset:
+    """Write transitions, one a row and in order, to a `.h5`, `.hdf5` or `.zarr` store, and open it.
+
+    `obs`, `next_obs` and `action` may be dicts or tuples of arrays. `terminated` marks a true ending and
+    `truncated` a cut-off, such as a time limit. A last episode with neither counts as truncated.
+
+    Without `next_obs`, a row's successor is the following row. The last row of a cut-off episode has none,
+    so it becomes that episode's final observation, and an `OffrlWarning` says so.
+
+    Spaces that are not given are inferred: whole-number actions are discrete, and other actions continuous
+    between their extremes. `compress=None` compresses images only.
+    """
+    path = Path(path)
+    check_destination(path, append=append, overwrite=overwrite)
+    if append and path.exists():
+        held = Store(path).header.schema
+        observation_space = held.observation_space if observation_space is None else observation_space
+        action_space = held.action_space if action_space is None else action_space
+    if next_action_mask is not None and (action_mask is None or next_obs is None):
+        raise OffrlError("next_action_mask goes with action_mask and next_obs. Pass those too.")
+    inferred = tuple(name for name, space in [("obs", observation_space), ("action", action_space)] if space is None)
+    schema = Schema(
+        _infer("obs", obs) if observation_space is None else observation_space,
+        _infer("action", action) if action_space is None else action_space,
+        has_mask=action_mask is not None,
+        has_propensity=propensity is not None,
+    )
+    if observation_space is None and next_obs is not None:
+        schema = replace(schema, observation_space=_widened(schema.observation_space, next_obs))
+    if schema.has_mask and action_space is None and isinstance(schema.action_space, Discrete):
+        schema = replace(schema, action_space=Discrete(np.shape(action_mask)[-1]))
+    if schema.has_mask and not isinstance(schema.action_space, Discrete):
+        raise OffrlError("action_mask needs a Discrete action space.")
+
+    given = spaces.flatten(schema.observation_space, obs, "obs")
+    given |= spaces.flatten(schema.action_space, action, "action")
+    if next_obs is not None:
+        given |= spaces.flatten(schema.observation_space, next_obs, "next_obs")
+    optional = {"truncated": truncated, "propensity": propensity, "action_mask": action_mask}
+    optional["next_action_mask"] = next_action_mask
+    given |= {"reward": reward, "terminated": terminated}
+    given |= {name: values for name, values in optional.items() if values is not None}
+    rows, finals = _episodes(schema, _aligned(schema, given))
+
+    with Writer(
+        path,
+        schema,
+        source={"made_by": "from_arrays"},
+        expected_rows=len(rows["reward"]),
+        inferred=inferred,
+        compress=compress,
+        append=append,
+        overwrite=overwrite,
+    ) as writer:
+        writer.append(rows, finals)
+        writer.commit()
+    return Dataset(path)
+
+
+def _infer(name: str, values: Any) -> Space:
+    if isinstance(values, Mapping):
+        return Dict([(key, _infer(f"{name}/{key}", part)) for key, part in values.items()])
+    if isinstance(values, tuple):
+        return Tuple([_infer(f"{name}/{index}", part) for index, part in enumerate(values)])
+    array = as_numbers(name, values)
+    if array.ndim == 0 or len(array) == 0:
+        raise OffrlError(f'"{name}" has no rows. Pass an array with a row for each transition.')
+    return _infer_action(name, array) if name.startswith("action") else _infer_observation(array)
+
+
+def _infer_observation(array: np.ndarray) -> Space:
+    dtype = array.dtype.newbyteorder("=")
+    if dtype.kind == "f":
+        return Box(-np.inf, np.inf, array.shape[1:], dtype.type)
+    if dtype.kind == "b":
+        return Box(0, 1, array.shape[1:], dtype.type)
+    if array.ndim == 1 and array.min() >= 0 and array.max() < min(MOST_INFERRED_STATES, np.iinfo(dtype).max):
+        return Discrete(int(array.max()) + 1, dtype=dtype.type)
+    return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape[1:], dtype.type)
+
+
+def _widened(space: Space, next_obs: Any) -> Space:
+    """`space` with room for states that appear only as successors."""
+    if isinstance(space, Dict | Tuple):
+        spaces.flatten(space, next_obs, "next_obs")  # names a missing part
+        if isinstance(space, Dict):
+            return Dict([(key, _widened(child, next_obs[key])) for key, child in space.items()])
+        return Tuple([_widened(child, part) for child, part in zip(space, next_obs, strict=False)])
+    other = _infer("next_obs", next_obs) if isinstance(space, Discrete) else space
+    if isinstance(space, Discrete) and isinstance(other, Discrete) and other.n <= space.n:
+        return space
+    return other
+
+
+def _infer_action(name: str, array: np.ndarray) -> Space:
+    if array.dtype.kind == "f":
+        finite = np.where(np.isfinite(array), array, 0)  # bad values are reported later, with their row
+        if array[:1].size == 1 and (finite == finite.round()).all():
+            notify(
+                f'"{name}" holds whole numbers as floats, and is taken as continuous. '
+                "If they are ids, pass integers or action_space=Discrete(n)."
+            )
+        low, high = np.asarray(finite.min(axis=0)), np.asarray(finite.max(axis=0))
+        return Box(low, high, array.shape[1:], array.dtype.type)
+    low, high = np.minimum(array.min(axis=0).astype(np.int64), 0), array.max(axis=0).astype(np.int64)
+    used = len(np.unique(array))
+    if (high - low + 1).max() > max(32, 4 * used):
+        raise OffrlError(
+            f'"{name}" takes {used} values between {array.min()} and {array.max()}, which may be ids or '
+            "amounts. Pass action_space, or number the ids from 0, or give amounts as floats."
+        )
+    if array[:1].size == 1:
+        return Discrete((high - low + 1).item(), start=low.item())
+    return MultiDiscrete(high - low + 1, start=low)
+
+
+def _aligned(schema: Schema, given: dict[str, Any]) -> spaces.Columns:
+    """Checked columns of one length. (N,) and (N, 1) stand for each other."""
+    types = schema.row_types()
+    columns = {name: np.atleast_1d(as_numbers(name, values)) for name, values in given.items()}
+    first, count = next((name, len(values)) for name, values in columns.items())
+    for name, values in columns.items():
+        if len(values) != count:
+            raise OffrlError(f'"{name}" has {len(values)} rows and "{first}" has {count}. They must be equal.')
+        shape = types[name.removeprefix("next_")][1]
+        if {values.shape[1:], shape} == {(), (1,)}:
+            columns[name] = values.reshape(count, *shape)
+    columns.setdefault("truncated", np.zeros(count, bool))
+    return checked(schema, columns, np.arange(count))
+
+
+def _episodes(schema: Schema, columns: spaces.Columns) -> tuple[spaces.Columns, spaces.Columns]:
+    """The rows to store and each episode's final observation."""
+    terminated, truncated = columns["terminated"], columns["truncated"].copy()
+    truncated[-1:] |= ~terminated[-1:]
+    ended = terminated | truncated
+    rows = {name: columns[name] for name in schema.row_types()} | {"truncated": truncated}
+    observed = schema.observed()
+
+    if any(name.startswith("next_") for name in columns):
+        finals = {}
+        for name in observed:
+            successors = columns.get(f"next_{name}")
+            if successors is None:  # a mask that was not given: anything is allowed
+                finals[name] = np.ones_like(rows[name][ended])
+                continue
+            differs = (successors[:-1] != rows[name][1:]).any(axis=tuple(range(1, successors.ndim)))
+            if (jumps := np.flatnonzero(differs & ~ended[:-1])).size:
+                raise OffrlError(
+                    f'Row {jumps[0]}: "next_{name}" is not the following row\'s "{name}", yet no flag ends '
+                    f"the episode there ({len(jumps)} such rows). Put the rows in order, or set truncated."
+                )
+            finals[name] = successors[ended]
+        return rows, finals
+
+    # Nothing is learned from the state after a termination, so the last observation stands in for it.
+    cut = truncated & ~terminated
+    alone = cut & np.concatenate([[True], ended[:-1]])
+    finals = {name: rows[name][ended & ~alone] for name in observed}
+    if cut.any():
+        lone = f" {alone.sum()} of them had no other row, and are left out." if alone.any() else ""
+        notify(
+            f"Without next_obs, the last row of each of {cut.sum()} cut-off episodes became its final "
+            f"observation, and that row's action and reward are not stored.{lone}"
+        )
+        truncated[np.flatnonzero(cut & ~alone) - 1] = True
+        rows = {name: values[~cut] for name, values in rows.items()}
+    return rows, finals

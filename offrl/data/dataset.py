@@ -1,0 +1,168 @@
+"""The dataset that users hold: transitions, episodes and summaries of a store."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import Space
+
+from offrl.data import spaces
+from offrl.data.store import Store
+from offrl.errors import OffrlError
+from offrl.files import PathLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_TABLE_COLUMNS = 256  # a wider array, such as an image, takes one table column and not one for each value
+
+
+class Dataset:
+    """A read-only view of a store as it was when opened. Get one from `open_dataset` or `from_arrays`."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._store = Store(Path(path))
+        self._schema = self._store.header.schema
+
+    def __len__(self) -> int:
+        return self._store.header.rows
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.path}: {len(self):,} transitions, {self._store.header.episodes:,} episodes>"
+
+    @property
+    def path(self) -> Path:
+        return self._store.path
+
+    @property
+    def observation_space(self) -> Space:
+        return self._schema.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self._schema.action_space
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the data, whatever the format, compression or path."""
+        return self._store.header.fingerprint()
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return self._store.read("episode_end")
+
+    @property
+    def episodes(self) -> "pd.DataFrame":
+        """A row for each episode: `start`, `length`, `return`, and how it ended.
+
+        An episode whose last step carries both flags counts as `terminated` only.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._episode_columns).rename_axis("episode")
+
+    @cached_property
+    def _episode_columns(self) -> spaces.Columns:
+        ends = self._ends
+        returns, terminated = np.zeros(len(ends)), np.zeros(len(ends), bool)
+        for start in range(0, len(self), 1 << 18):
+            stop = min(start + (1 << 18), len(self))
+            episode = np.searchsorted(ends, np.arange(start, stop), side="right")
+            sums = np.bincount(episode - episode[0], self._store.read("reward", start, stop))
+            returns[episode[0] : episode[-1] + 1] += sums
+            terminated[episode[self._store.read("terminated", start, stop)]] = True
+        lengths = np.diff(ends, prepend=0)
+        extent = {"start": ends - lengths, "length": lengths}
+        return extent | {"return": returns, "terminated": terminated, "truncated": ~terminated}
+
+    def transitions(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
+        """Rows `start` to `stop`, counted as in a slice, as NumPy arrays.
+
+        The keys are `obs action reward next_obs terminated truncated`, and `propensity`, `action_mask` and
+        `next_action_mask` where stored. Values of Dict and Tuple spaces are dicts and tuples of arrays.
+        """
+        columns = self._columns(start, stop)
+        nested = {"obs": self.observation_space, "action": self.action_space, "next_obs": self.observation_space}
+        fields = dict.fromkeys(name.partition("/")[0] for name in columns)
+        return {
+            field: spaces.unflatten(nested[field], columns, field) if field in nested else columns[field]
+            for field in fields
+        }
+
+    def to_pandas(self, start: int = 0, stop: int | None = None) -> "pd.DataFrame":
+        """Transitions as a table, after `episode` and `step`. A vector becomes `obs_0`, `obs_1` and so on."""
+        import pandas as pd
+
+        rows = np.arange(*slice(start, stop).indices(len(self)))
+        episode = np.searchsorted(self._ends, rows, side="right")
+        table = [("episode", episode), ("step", rows - np.concatenate([[0], self._ends])[episode])]
+        for name, values in self._columns(start, stop).items():
+            name, width = name.replace("/", "."), int(np.prod(values.shape[1:]))
+            if values.ndim == 1:
+                table.append((name, values))
+            elif width <= MOST_TABLE_COLUMNS:
+                table += [(f"{name}_{i}", part) for i, part in enumerate(values.reshape(len(rows), width).T)]
+            else:
+                table.append((name, np.fromiter(values, object, len(values))))
+        return pd.concat([pd.Series(values, rows, name=name) for name, values in table], axis=1)
+
+    def _columns(self, start: int, stop: int | None) -> spaces.Columns:
+        start, stop, _ = slice(start, stop).indices(len(self))
+        stop = max(start, stop)
+        first, last = np.searchsorted(self._ends, [start, stop], side="right")
+        observed, columns, successors = self._schema.observed(), {}, {}
+        for name, (dtype, _) in self._schema.row_types().items():
+            columns[name] = values = self._store.read(name, start, stop).astype(dtype, copy=False)
+            if name in observed:
+                successors[f"next_{name}"] = following = np.roll(values, -1, axis=0)
+                if start < stop < len(self):
+                    following[-1:] = self._store.read(name, stop, stop + 1)
+                following[self._ends[first:last] - 1 - start] = self._store.read(f"final_{name}", first, last)
+        return columns | successors
+
+
+def open_dataset(path: PathLike) -> Dataset:
+    """Open a `.h5`, `.hdf5` or `.zarr` store for reading. Its data stays on disk."""
+    return Dataset(path)
+
+
+def as_dataset(data: Dataset | PathLike) -> Dataset:
+    if isinstance(data, Dataset):
+        return data
+    if not isinstance(data, str) and not hasattr(data, "__fspath__"):
+        raise OffrlError(f"data must be a Dataset or a path, not {type(data).__name__}. See `from_arrays`.")
+    return Dataset(data)
+
+
+def store_of(data: Dataset) -> Store:
+    """The store behind a dataset, for the rest of offrl. It is not part of the public interface."""
+    return data._store
+
+
+def info(data: Dataset | PathLike) -> dict[str, Any]:
+    """Spaces, counts, the distribution of returns and the size on disk, as plain values."""
+    data = as_dataset(data)
+    store, episodes = store_of(data), data._episode_columns
+    returns = episodes["return"]
+    statistics = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
+    counts, edges = np.histogram(returns, bins=min(10, len(np.unique(returns))) or 1)
+    return {
+        "path": str(data.path),
+        "format": store.backend.NAME,
+        "env": store.header.env.id if store.header.env else None,
+        "observation_space": spaces.describe(data.observation_space),
+        "action_space": spaces.describe(data.action_space),
+        "transitions": len(data),
+        "episodes": len(returns),
+        "terminated": int(episodes["terminated"].sum()),
+        "truncated": int(episodes["truncated"].sum()),
+        "reward_sum": float(returns.sum()),
+        **{f"return_{name}": float(of(returns)) if len(data) else None for name, of in statistics.items()},
+        "return_histogram": {"edges": edges.tolist(), "counts": counts.tolist()},
+        "has_propensity": store.header.schema.has_propensity,
+        "has_mask": store.header.schema.has_mask,
+        "compressed": any(column.compressed for column in store.header.columns.values()),
+        "bytes": store.size_on_disk(),
+        "fingerprint": data.fingerprint,
+    }

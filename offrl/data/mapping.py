@@ -1,0 +1,94 @@
+"""A store's columns as memory that compiled code can index.
+
+Uncompressed chunks are mapped where they lie. Compressed columns, and Zarr columns with more files than a
+process should map, are decoded once into the user's cache folder.
+"""
+
+import os
+import tempfile
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from offrl.data.header import damaged
+from offrl.data.memory_map import map_file
+from offrl.data.store import Store
+from offrl.errors import OffrlError, notify
+
+MOST_MAPPED_FILES = 8192  # for one column; Linux allows a process 65,530 maps
+MOST_BYTES_IN_MEMORY = 1 << 20  # a compressed column this small is not worth a cache file
+
+
+@dataclass(frozen=True)
+class MappedColumn:
+    """Row `r` lies at `addresses[r >> shift] + (r & (2**shift - 1)) * row_bytes`."""
+
+    chunks: list[np.ndarray]  # keeps the memory alive
+    addresses: np.ndarray
+    shift: int
+    row_bytes: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def over(chunks: list[np.ndarray], shift: int = 62) -> "MappedColumn":
+        """Over C-contiguous chunks of `2**shift` rows; by default, over one chunk of any length."""
+        first = chunks[0]
+        addresses = np.array([chunk.ctypes.data for chunk in chunks], np.int64)
+        return MappedColumn(chunks, addresses, shift, first[:1].nbytes, first.dtype, first.shape[1:])
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("OFFRL_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "offrl"
+
+
+def map_column(store: Store, name: str) -> MappedColumn:
+    """Map a column. This verifies all of it, because reads through the map skip the checksums."""
+    column = store.header.columns[name]
+    too_many_files = store.path.is_dir() and store.chunk_count(name) > MOST_MAPPED_FILES
+    is_large = store.header.length(name) * column.row_bytes > MOST_BYTES_IN_MEMORY
+    if too_many_files or (column.compressed and is_large):
+        return MappedColumn.over([_cached(store, name).view(column.dtype).reshape(-1, *column.shape)])
+    chunks = list(store.chunks(name))
+    _verify(store, name, chunks)
+    return MappedColumn.over(chunks, column.chunk_rows.bit_length() - 1)
+
+
+def _verify(store: Store, name: str, parts: Iterable[np.ndarray]) -> None:
+    """Catches what a chunk's own checksum cannot: a sound chunk in the wrong place."""
+    crc32 = 0
+    for part in parts:
+        crc32 = zlib.crc32(part.data, crc32)
+    if crc32 != store.header.columns[name].crc32:
+        raise damaged(store.path, f'column "{name}" does not match the checksum in its header')
+
+
+def _cached(store: Store, name: str) -> np.ndarray:
+    header = store.header
+    path = cache_folder() / header.fingerprint() / f"{list(header.columns).index(name)}.bin"
+    if path.exists():
+        content, column = map_file(path), header.columns[name]
+        if len(content) == header.length(name) * column.row_bytes and zlib.crc32(content.data) == column.crc32:
+            return content
+        notify(f"The cache file {path} does not match {store.path}. Decoding it again.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            with draft.open("wb") as file:
+                for chunk in store.chunks(name):
+                    file.write(chunk.data)
+            content = map_file(draft)
+            _verify(store, name, [content])
+            draft.replace(path)
+    except OSError as error:
+        raise OffrlError(
+            f"Cannot decode {store.path} into {path.parent}: {error.strerror}. "
+            "Set OFFRL_CACHE to a writable folder with room."
+        ) from error
+    return content

@@ -1,0 +1,39 @@
+"""How offrl tells a caller that something is wrong, or worth knowing."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class OffrlError(ValueError):
+    """Input that offrl cannot use. The message gives the cause and the remedy."""
+
+
+class DivergedError(OffrlError):
+    """Training produced values that no longer mean anything."""
+
+
+class OffrlWarning(UserWarning):
+    """Work goes on, but not quite as the caller may assume."""
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, OffrlWarning, stacklevel=3)
+
+
+def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> OffrlError:
+    """An error for a name that is not in `known`, suggesting the nearest one."""
+    by_lower = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.6)
+    guess = f' Did you mean "{by_lower[nearest[0]]}"?' if nearest else ""
+    remedy = remedy or f"Choose from: {', '.join(by_lower.values())}."
+    return OffrlError(f'Unknown {kind} "{name}".{guess} {remedy}')
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """`value` as an int, or an error if it is not a whole number of at least `least`."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise OffrlError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value.__index__())

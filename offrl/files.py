@@ -1,0 +1,82 @@
+"""Changing files so that a crash leaves the old state or the new one, never a mixture."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from offrl.errors import OffrlError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """A hidden neighbour of `path`: on the same file system, so that it can be renamed onto it."""
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's entries, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Rename a finished file or folder to `path`, replacing what is there."""
+    if path.is_dir():
+        # No portable call swaps folders, so the old one steps aside until the new one is in place.
+        replaced = beside(path, "replaced")
+        remove(replaced)
+        os.replace(path, replaced)
+        os.replace(draft, path)
+        remove(replaced)
+    else:
+        os.replace(draft, path)
+    sync(path.parent)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    draft = beside(path, "draft")
+    try:
+        draft.write_bytes(content)
+        sync(draft)
+        publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_file(path, json.dumps(content, indent=2).encode() + b"\n")
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse any other writer of `path` meanwhile. The lock dies with its process."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock_path = beside(path.resolve(), "lock")
+    with lock_path.open("ab") as lock:
+        held = False
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A writer that just finished may have deleted the file that we opened.
+            held = os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
+        if not held:
+            raise OffrlError(f"{path} is being written by another writer. Wait for it to finish.")
+        try:
+            yield
+        finally:
+            lock_path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Pieces that learners are built from."""

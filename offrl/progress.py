@@ -1,0 +1,52 @@
+"""Progress on stderr: a bar on a terminal, plain lines in a pipe."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+Report: TypeAlias = Callable[[int, str], None]
+"""Takes the amount done so far and a few words on how it is going."""
+
+SECONDS_BETWEEN_LINES = 5.0
+
+
+@contextmanager
+def show_progress(label: str, total: int, enabled: bool) -> Iterator[Report]:
+    if not enabled:
+        yield lambda done, status: None
+        return
+    with (_bar if sys.stderr.isatty() else _lines)(label, total) as report:
+        yield report
+
+
+@contextmanager
+def _bar(label: str, total: int) -> Iterator[Report]:
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+        console=console.Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(label, total=total, status="")
+        yield lambda done, status: bar.update(task, completed=done, status=status)
+
+
+@contextmanager
+def _lines(label: str, total: int) -> Iterator[Report]:
+    due = time.monotonic() + SECONDS_BETWEEN_LINES
+
+    def report(done: int, status: str) -> None:
+        nonlocal due
+        if done >= total or time.monotonic() >= due:
+            due = time.monotonic() + SECONDS_BETWEEN_LINES
+            print(f"{label}: {done:,}/{total:,} {status}".rstrip(), file=sys.stderr, flush=True)
+
+    yield report

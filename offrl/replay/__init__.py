@@ -1,0 +1,1 @@
+"""Batches: sampling rows, n-step windows, the ring buffer."""
