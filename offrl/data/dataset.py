@@ -145,7 +145,7 @@ def info(data: Dataset | PathLike) -> dict[str, Any]:
     data = as_dataset(data)
     store, episodes = store_of(data), data._episode_columns
     returns = episodes["return"]
-    statistics = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
+    statistics: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
     counts, edges = np.histogram(returns, bins=min(10, len(np.unique(returns))) or 1)
     return {
         "path": str(data.path),

@@ -7,7 +7,7 @@ process should map, are decoded once into the user's cache folder.
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,15 @@ class MappedColumn:
         first = chunks[0]
         addresses = np.array([chunk.ctypes.data for chunk in chunks], np.int64)
         return MappedColumn(chunks, addresses, shift, first[:1].nbytes, first.dtype, first.shape[1:])
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All rows in order, in pieces of a fixed size, so that sums over them do not depend on the chunks."""
+        size, rows = max((1 << 20) // self.row_bytes, 1), sum(map(len, self.chunks))
+        for start in range(0, rows, size):
+            stop = min(start + size, rows)
+            touched = range(start >> self.shift, ((stop - 1) >> self.shift) + 1)
+            firsts = [(self.chunks[index], index << self.shift) for index in touched]
+            yield np.concatenate([chunk[max(start - first, 0) : stop - first] for chunk, first in firsts])
 
 
 def cache_folder() -> Path:

@@ -49,7 +49,7 @@ class Writer:
     ) -> None:
         self.path, self._backend = path, backend_for(path)
         self._draft: Path | None = None
-        self._mid_episode = self._failed = False
+        self.mid_episode = self._failed = False
         with ExitStack() as cleanup:
             cleanup.enter_context(files.sole_writer(path))
             check_destination(path, append=append, overwrite=overwrite)
@@ -119,7 +119,7 @@ class Writer:
             }
             episodes = header.episodes + len(ends)
             self.header = replace(header, columns=updated, rows=header.rows + count, episodes=episodes)
-            self._mid_episode = len(ends) == 0 or ends[-1] != count - 1
+            self.mid_episode = len(ends) == 0 or ends[-1] != count - 1
 
     def _extend(self, name: str, values: np.ndarray) -> int:
         """Put every chunk that `values` fill, keep the rest, and return the column's new checksum."""
@@ -143,7 +143,7 @@ class Writer:
 
     def commit(self) -> None:
         """Make all that was appended durable and visible to readers."""
-        assert not self._mid_episode, "a store holds whole episodes only"
+        assert not self.mid_episode, "a store holds whole episodes only"
         if self.header.rows == self.committed_rows and self._draft is None:
             return
         with self._writing():

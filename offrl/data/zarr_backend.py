@@ -71,9 +71,7 @@ class _Reader:
         try:
             content = json.loads((path / "zarr.json").read_bytes())["attributes"]["offrl"]
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
-            raise OffrlError(
-                f"{path} is not an offrl store: it has no zarr.json with an offrl header."
-            ) from None
+            raise OffrlError(f"{path} is not an offrl store: it has no zarr.json with an offrl header.") from None
         except ValueError:
             raise damaged(path, "zarr.json is not valid JSON") from None
         self.header = Header.from_json(content, path)

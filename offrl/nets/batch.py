@@ -1,0 +1,55 @@
+"""What a learner sees of the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from offrl.data import spaces
+from offrl.data.header import Schema
+
+
+@dataclass(slots=True)
+class Batch:
+    """Windows of k <= n steps that stop at episode ends. The tensors stay valid for as long as you keep them.
+
+    Floats arrive as float32 and ids as int64; images stay uint8. Values of Dict and Tuple spaces are dicts
+    and tuples of tensors.
+    """
+
+    obs: Any
+    action: Any
+    reward: Tensor
+    """The discounted sum over the k steps."""
+    next_obs: Any
+    """The observation k steps later."""
+    next_action: Any
+    """The action logged at `next_obs`. Where there is none, a valid action that means nothing."""
+    has_next_action: Tensor
+    discount: Tensor
+    """gamma**k, or 0 if the episode terminated. A time limit is not a termination."""
+    weight: Tensor
+    """Importance weights of prioritised sampling, otherwise 1."""
+    index: Tensor
+    """The rows' positions in the source, for `Loader.update_priorities`."""
+    action_mask: Tensor | None = None
+    """True for the legal actions, where the data has masks."""
+    next_action_mask: Tensor | None = None
+
+
+def assemble(schema: Schema, fields: Mapping[str, Tensor]) -> Batch:
+    """A batch from flat tensors that are named as columns are."""
+    return Batch(
+        spaces.unflatten(schema.observation_space, fields, "obs"),
+        spaces.unflatten(schema.action_space, fields, "action"),
+        fields["reward"],
+        spaces.unflatten(schema.observation_space, fields, "next_obs"),
+        spaces.unflatten(schema.action_space, fields, "next_action"),
+        fields["has_next_action"],
+        fields["discount"],
+        fields["weight"],
+        fields["index"],
+        fields.get("action_mask"),
+        fields.get("next_action_mask"),
+    )

@@ -1,0 +1,99 @@
+"""The optimiser step: gradients, clipping, and a change of weights, all as tensor operations."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offrl.errors import OffrlError
+
+MOMENTS = {"adam": 2, "rmsprop": 1, "sgd": 0}
+
+
+class Optimizer(nn.Module):
+    """Keeps its state in buffers, so that engines can replay it and checkpoints hold it.
+
+    `rule` is "adam", "rmsprop" or "sgd", each as in `torch.optim` with its defaults, or else a `torch.optim`
+    class, or a function from parameters to such an optimiser.
+    """
+
+    step: Tensor
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float,
+        rule: str | Callable[..., torch.optim.Optimizer] = "adam",
+        *,
+        clip_norm: float = 0.0,
+        clip_value: float = 0.0,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__()
+        self._trained = [parameter for parameter in parameters if parameter.requires_grad]
+        if not self._trained:
+            raise OffrlError("The network has no trainable parameters. Check that they require gradients.")
+        self._lr, self._rule, self._eps = lr, rule, eps
+        self._clip_norm, self._clip_value = clip_norm, clip_value
+        self.external: torch.optim.Optimizer | None = None
+        if isinstance(rule, str):
+            self.register_buffer("step", torch.zeros(()))
+            for order in range(MOMENTS[rule]):
+                for i, parameter in enumerate(self._trained):
+                    self.register_buffer(f"moment{order + 1}_{i}", torch.zeros_like(parameter))
+        else:
+            self.external = rule(self._trained, lr=lr) if isinstance(rule, type) else rule(self._trained)
+
+    def _moments(self, order: int) -> list[Tensor]:
+        return [getattr(self, f"moment{order}_{i}") for i in range(len(self._trained))]
+
+    def minimize(self, loss: Tensor, lr_scale: Tensor | None = None) -> Tensor | None:
+        """One step down the gradient of `loss`. With `clip_norm`, returns the norm before clipping."""
+        found = torch.autograd.grad(loss, self._trained, materialize_grads=True)
+        with torch.no_grad():
+            gradients, norm = [gradient.contiguous() for gradient in found], None
+            if self._clip_value:
+                gradients = [gradient.clamp(-self._clip_value, self._clip_value) for gradient in gradients]
+            if self._clip_norm:
+                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+                gradients = list(torch._foreach_mul(gradients, (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)))
+            self._apply_rule(gradients, self._lr if lr_scale is None else self._lr * lr_scale)
+        return norm
+
+    def _apply_rule(self, gradients: list[Tensor], lr: Any) -> None:
+        if self.external is not None:
+            for parameter, gradient in zip(self._trained, gradients, strict=True):
+                parameter.grad = gradient
+            self.external.step()
+            return
+        self.step += 1
+        if self._rule == "adam":
+            state: Any = self._moments(1), self._moments(2), [], [self.step] * len(gradients)
+            options: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
+            torch._fused_adam_(
+                self._trained, gradients, *state, lr=lr, beta1=0.9, beta2=0.999, eps=self._eps, **options
+            )
+            return
+        if self._rule == "rmsprop":
+            gradients = [
+                gradient / (square.lerp_(gradient * gradient, 0.01).sqrt() + self._eps)
+                for gradient, square in zip(gradients, self._moments(1), strict=True)
+            ]
+        for parameter, gradient in zip(self._trained, gradients, strict=True):
+            parameter.sub_(gradient * lr)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for i, state in self.external.state_dict()["state"].items() if self.external else ():
+            tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+            destination.update({f"{prefix}external_{i}_{name}": value for name, value in tensors.items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **options: Any) -> None:
+        state: dict[int, dict[str, Tensor]] = {}
+        for key in [key for key in state_dict if key.startswith(f"{prefix}external_")]:
+            _, i, name = key.removeprefix(prefix).split("_", 2)
+            state.setdefault(int(i), {})[name] = state_dict.pop(key)
+        if self.external is not None:
+            self.external.load_state_dict(self.external.state_dict() | {"state": state})
+        super()._load_from_state_dict(state_dict, prefix, *rest, **options)

@@ -1,0 +1,117 @@
+"""From raw observations to what a network takes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from offrl.data import spaces
+
+
+class Normalizer(nn.Module):
+    """Standardises each feature with the mean and spread of all rows seen so far."""
+
+    mean: Tensor
+    scale: Tensor
+    moments: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+        self.register_buffer("moments", torch.zeros((3, *shape), dtype=torch.float64))  # count, mean, variance
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) * self.scale
+
+    def observe(self, rows: np.ndarray) -> None:
+        """Merge in the moments of `rows` (Chan et al., 1979)."""
+        count, mean, variance = self.moments.cpu().numpy()
+        share, shift = len(rows) / (count + len(rows)), rows.mean(axis=0, dtype=np.float64) - mean
+        variance = (1 - share) * (variance + share * shift**2) + share * rows.var(axis=0, dtype=np.float64)
+        mean, spread = mean + share * shift, np.sqrt(variance)
+        # A feature that has been constant keeps its scale, or its first change would be blown up.
+        is_constant = spread <= 1e-7 * np.abs(mean) + 1e-12
+        self.moments.copy_(torch.as_tensor(np.stack([count + len(rows), mean, variance])))
+        self.mean.copy_(torch.as_tensor(mean))
+        self.scale.copy_(torch.as_tensor(1 / np.where(is_constant, 1.0, spread)))
+
+
+class OneHot(nn.Module):
+    """One vector for the ids of a Discrete or MultiDiscrete space, side by side."""
+
+    ids: Tensor
+
+    def __init__(self, leaf: Discrete | MultiDiscrete) -> None:
+        super().__init__()
+        low, high = (np.ravel(bound) for bound in spaces.id_range(leaf) or ())
+        self._sizes, self._rank = (high - low + 1).tolist(), len(spaces.shape_of(leaf))
+        ids = np.concatenate([np.arange(first, last + 1) for first, last in zip(low, high, strict=True)])
+        self.register_buffer("ids", torch.as_tensor(ids), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = values.reshape(*values.shape[: values.dim() - self._rank], len(self._sizes))
+        parts = [values[..., i : i + 1] == ids for i, ids in enumerate(self.ids.split(self._sizes))]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)).float()
+
+
+class Pixels(nn.Module):
+    """An image as (channels, height, width) in 0..1. Stacked frames become more channels."""
+
+    def __init__(self, leaf: Box) -> None:
+        super().__init__()
+        shape = leaf.shape
+        self._channels_last = len(shape) == 3 and shape[2] <= shape[0] and min(shape[:2]) >= 8
+        self._size = shape[:2] if self._channels_last else shape[-2:]
+        self._scale = 1 / max(float(leaf.high.max()), 1.0)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self._channels_last:
+            values = values.movedim(-1, -3)
+        return values.reshape(values.shape[0], -1, *self._size).float() * self._scale
+
+
+class Amounts(nn.Module):
+    def __init__(self, leaf: spaces.Leaf, normalize: bool) -> None:
+        super().__init__()
+        shape = spaces.shape_of(leaf)
+        self.normalizer = Normalizer(shape) if normalize and isinstance(leaf, Box) else nn.Identity()
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = self.normalizer(values.float())
+        return values.unsqueeze(1) if values.dim() == 1 else values
+
+
+class Preprocess(nn.Module):
+    """Keeps an observation's structure and makes each part float32: one-hot ids, pixels, or scaled amounts."""
+
+    def __init__(self, space: Space, frame_stack: int, normalize: bool) -> None:
+        super().__init__()
+        self._space, self._frames = space, (frame_stack,) if frame_stack > 1 else ()
+        self._leaves = spaces.leaves(space, "obs")
+        self.parts = nn.ModuleDict({name: _part(leaf, normalize) for name, leaf in self._leaves.items()})
+
+    def forward(self, obs: Any) -> Any:
+        raw = spaces.flatten(self._space, obs, "obs")
+        return spaces.unflatten(self._space, {name: part(raw[name]) for name, part in self.parts.items()}, "obs")
+
+    def example(self) -> Any:
+        """The output for a batch of two, from which networks take their input sizes."""
+        raw = {name: torch.zeros(2, *self._frames, *spaces.shape_of(leaf)) for name, leaf in self._leaves.items()}
+        return self(spaces.unflatten(self._space, raw, "obs"))
+
+    def normalizers(self) -> Iterable[tuple[str, Normalizer]]:
+        """With the names of the columns that they must observe."""
+        for name, part in self.parts.items():
+            if isinstance(part, Amounts) and isinstance(part.normalizer, Normalizer):
+                yield name, part.normalizer
+
+
+def _part(leaf: spaces.Leaf, normalize: bool) -> nn.Module:
+    if isinstance(leaf, Discrete | MultiDiscrete):
+        return OneHot(leaf)
+    return Pixels(leaf) if isinstance(leaf, Box) and spaces.is_image(leaf) else Amounts(leaf, normalize)

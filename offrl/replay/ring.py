@@ -1,0 +1,137 @@
+"""The online replay buffer."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from offrl.data import spaces
+from offrl.data.header import Schema
+from offrl.data.mapping import MappedColumn
+from offrl.data.values import as_numbers, checked
+from offrl.errors import OffrlError, whole_number
+from offrl.replay.table import MOST_FRAMES, Table
+
+
+class RingBuffer:
+    """The newest `capacity` transitions of one stream of episodes. Sample from it with a `Loader`."""
+
+    def __init__(self, capacity: int, observation_space: Space, action_space: Space, *, masks: bool = False):
+        self._ring = Ring(whole_number("capacity", capacity), Schema(observation_space, action_space, masks))
+
+    def __len__(self) -> int:
+        return len(self._ring.table)
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: float,
+        next_obs: Any,
+        terminated: bool,
+        truncated: bool = False,
+        *,
+        action_mask: Any = None,
+        next_action_mask: Any = None,
+    ) -> None:
+        """Add one transition. If `obs` is not the previous `next_obs`, the previous episode was cut off."""
+        schema = self._ring.table.schema
+        given = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        given |= spaces.flatten(schema.observation_space, obs, "obs")
+        given |= spaces.flatten(schema.observation_space, next_obs, "next_obs")
+        given |= spaces.flatten(schema.action_space, action, "action")
+        if (action_mask is not None, next_action_mask is not None) != (schema.has_mask, schema.has_mask):
+            raise OffrlError("Pass both masks to a buffer made with masks=True, and neither to any other.")
+        if schema.has_mask:
+            given |= {"action_mask": action_mask, "next_action_mask": next_action_mask}
+        columns = {name: as_numbers(name, value)[None] for name, value in given.items()}
+        self._ring.extend(checked(schema, columns, np.array([self._ring.table.stop])))
+
+
+def table_of(buffer: RingBuffer) -> Table:
+    return buffer._ring.table
+
+
+class Ring:
+    """Holds each observation once, as a store does. The newest row's successor waits in the next slot."""
+
+    def __init__(self, capacity: int, schema: Schema) -> None:
+        slots = capacity + MOST_FRAMES  # the oldest row keeps the frames before it
+        self._observed = list(schema.observed())
+        types = {name: kind for name, kind in schema.row_types().items() if name != "propensity"}
+        try:
+            self._arrays = {name: np.zeros((slots, *shape), dtype) for name, (dtype, shape) in types.items()}
+        except MemoryError:
+            raise OffrlError(f"A buffer of {capacity:,} rows does not fit in memory. Use a smaller one.") from None
+        self._arrays["truncated"][-1] = True  # no frame comes before the first row
+
+        columns = {name: MappedColumn.over([array]) for name, array in self._arrays.items()}
+        self.table = Table(schema, columns, np.zeros(0, np.int64), capacity, slots, stop=0)
+        self._hold_finals(self.table.ends, {name: self._arrays[name][:0] for name in self._observed})
+
+    def push(self, step: spaces.Columns, row: int = 0) -> None:
+        """Add a transition that is known to be valid and to continue the stream."""
+        table = self.table
+        slot = table.stop % table.slots
+        for name, array in self._arrays.items():
+            array[slot] = step[name][row]
+        table.stop += 1
+        for name in self._observed:
+            self._arrays[name][table.stop % table.slots] = step[f"next_{name}"][row]
+        if step["terminated"][row] or step["truncated"][row]:
+            self._end_episode()
+
+    def extend(self, steps: spaces.Columns) -> None:
+        """Add valid transitions, which need not continue the stream."""
+        for row in range(len(steps["reward"])):
+            slot = self.table.stop % self.table.slots
+            if not all(np.array_equal(self._arrays[name][slot], steps[name][row]) for name in self._observed):
+                self.cut()
+            self.push(steps, row)
+
+    def cut(self) -> None:
+        """End the open episode, if there is one, as truncated."""
+        newest = (self.table.stop - 1) % self.table.slots
+        if not (self._arrays["terminated"][newest] or self._arrays["truncated"][newest]):
+            self._arrays["truncated"][newest] = True
+            self._end_episode()
+
+    def _end_episode(self) -> None:
+        table = self.table
+        if len(table.ends) == len(self._ends):
+            live = table.ends > table.stop - table.capacity
+            self._hold_finals(table.ends[live], {name: final[live] for name, final in self._finals.items()})
+        count = len(table.ends)
+        self._ends[count] = table.stop
+        for name, final in self._finals.items():
+            final[count] = self._arrays[name][table.stop % table.slots]
+        table.ends = self._ends[: count + 1]
+
+    def _hold_finals(self, ends: np.ndarray, finals: spaces.Columns) -> None:
+        """Keep these episodes' ends and final observations, with room for as many again."""
+
+        def with_room(values: np.ndarray) -> np.ndarray:
+            return np.concatenate([values, np.zeros((len(values) + 16, *values.shape[1:]), values.dtype)])
+
+        self._ends, self._finals = with_room(ends), {name: with_room(final) for name, final in finals.items()}
+        self.table.ends = self._ends[: len(ends)]
+        self.table.columns |= {f"final_{name}": MappedColumn.over([final]) for name, final in self._finals.items()}
+
+    def newest(self, name: str, count: int) -> np.ndarray:
+        table = self.table
+        return self._arrays[name][np.arange(table.stop - min(count, len(table)), table.stop) % table.slots]
+
+    def state(self) -> dict[str, Any]:
+        table = self.table
+        return {
+            "stop": table.stop,
+            "rows": {name: array[: table.stop + 1] for name, array in self._arrays.items()},
+            "ends": table.ends,
+            "finals": {name: final[: len(table.ends)] for name, final in self._finals.items()},
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.table.stop = state["stop"]
+        for name, rows in state["rows"].items():
+            self._arrays[name][: len(rows)] = rows
+        self._hold_finals(state["ends"], state["finals"])

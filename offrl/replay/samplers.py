@@ -1,0 +1,180 @@
+"""Choosing rows.
+
+Random numbers are a hash of a key and a counter. So a sampler's state is a few integers, and what it draws
+does not depend on how many batches are asked for at a time.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from offrl.pointers import compiled
+from offrl.replay.table import Table
+
+PRIORITY_FLOOR = 1e-6  # no row's chance falls to zero
+
+
+class Sampler(Protocol):
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Positions in the table, and their importance weights."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+
+@compiled()
+def _hash(key: int, counter: int) -> int:
+    """The output function of SplitMix64 (Steele et al., 2014), cut to 53 bits."""
+    z = np.uint64(key) + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(11))  # type: ignore[return-value]
+
+
+@compiled()
+def _draw_uniform(key: int, start: int, size: int, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = min(int(_hash(key, start + i) * 2.0**-53 * size), size - 1)
+
+
+@compiled()
+def _permute(key: int, epoch: int, start: int, size: int, out: np.ndarray) -> None:
+    """A slice of a random permutation of `range(size)`, without holding the permutation.
+
+    A Feistel network permutes a power of two; values outside the range go through it again (cycle walking).
+    """
+    key, bits = _hash(key, epoch), 6
+    while 1 << bits < size:
+        bits += 1
+    for i in range(len(out)):
+        value = start + i
+        while True:
+            low = bits >> 1
+            for turn in range(6):
+                right = value & ((1 << low) - 1)
+                left = (value >> low) ^ (_hash(key, right * 8 + turn) & ((1 << (bits - low)) - 1))
+                value, low = right << (bits - low) | left, bits - low
+            if value < size:
+                break
+        out[i] = value
+
+
+class Uniform:
+    """With replacement."""
+
+    def __init__(self, table: Table, key: int) -> None:
+        self._table, self._key, self._drawn = table, key, 0
+
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        index = np.empty(count, np.int64)
+        _draw_uniform(self._key, self._drawn, len(self._table), index)
+        self._drawn += count
+        return index, np.ones(count, np.float32)
+
+    def state(self) -> dict[str, Any]:
+        return {"drawn": self._drawn}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._drawn = state["drawn"]
+
+
+class Shuffle:
+    """Consecutive slices of a fresh permutation for each epoch, of the rows that were there when it began."""
+
+    def __init__(self, table: Table, key: int) -> None:
+        self._table, self._key = table, key
+        self._epoch = self._size = self._position = 0
+
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        index, done = np.empty(count, np.int64), 0
+        while done < count:
+            if self._position == self._size:
+                self._epoch, self._size, self._position = self._epoch + 1, len(self._table), 0
+            part = index[done : done + self._size - self._position]
+            _permute(self._key, self._epoch, self._position, self._size, part)
+            self._position, done = self._position + len(part), done + len(part)
+        return index, np.ones(count, np.float32)
+
+    def state(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "size": self._size, "position": self._position}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._epoch, self._size, self._position = state["epoch"], state["size"], state["position"]
+
+
+@compiled()
+def _set_leaves(tree: np.ndarray, index: np.ndarray, priority: np.ndarray) -> None:
+    """Parents are summed afresh and not adjusted, so rounding errors cannot build up."""
+    half = len(tree) >> 1
+    for i in range(len(index)):
+        tree[half + index[i]] = priority[i]
+    level = 1
+    while half >> level:
+        for i in range(len(index)):
+            node = (half + index[i]) >> level
+            tree[node] = tree[2 * node] + tree[2 * node + 1]
+        level += 1
+
+
+@compiled()
+def _descend(tree: np.ndarray, key: int, start: int, beta: float, nodes: np.ndarray, weight: np.ndarray) -> None:
+    """One leaf from each of `len(nodes)` equal shares of the total. Level by level, so that reads overlap."""
+    half, mass = len(tree) >> 1, np.empty(len(nodes))
+    for i in range(len(nodes)):
+        nodes[i], mass[i] = 1, (i + _hash(key, start + i) * 2.0**-53) / len(nodes) * tree[1]
+    while nodes[0] < half:
+        for i in range(len(nodes)):
+            left = tree[2 * nodes[i]]
+            right = (mass[i] >= left) & (tree[2 * nodes[i] + 1] > 0)
+            nodes[i], mass[i] = 2 * nodes[i] + right, mass[i] - left * right
+    least = np.inf
+    for i in range(len(nodes)):
+        least = min(least, tree[nodes[i]])
+    for i in range(len(nodes)):
+        weight[i] = np.float32(least / tree[nodes[i]]) ** np.float32(beta)
+        nodes[i] -= half
+
+
+class Prioritized:
+    """Proportional prioritised replay (Schaul et al., 2016). Each draw is one batch.
+
+    A new row gets the highest priority so far. Weights are scaled so that a batch's largest is 1, and beta
+    rises linearly to 1 over `beta_batches` draws.
+    """
+
+    def __init__(self, table: Table, key: int, alpha: float, beta: float, beta_batches: int) -> None:
+        self._table, self._key = table, key
+        self._alpha, self._first_beta, self._beta_batches = alpha, beta, beta_batches
+        self._tree = np.zeros(2 << (table.capacity - 1).bit_length())
+        self._highest, self._known, self._drawn, self._batches = 1.0, 0, 0, 0
+
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        table = self._table
+        for start in range(max(self._known, table.stop - table.capacity), table.stop, 1 << 16):
+            new = np.arange(start, min(start + (1 << 16), table.stop)) % table.capacity
+            _set_leaves(self._tree, new, np.full(len(new), self._highest))
+        beta = self._first_beta + (1 - self._first_beta) * min(self._batches / self._beta_batches, 1.0)
+        index, weight = np.empty(count, np.int64), np.empty(count, np.float32)
+        _descend(self._tree, self._key, self._drawn, beta, index, weight)
+        self._known, self._drawn, self._batches = table.stop, self._drawn + count, self._batches + 1
+        return index, weight
+
+    def update(self, index: np.ndarray, error: np.ndarray) -> None:
+        priority = (np.abs(error, dtype=np.float64) + PRIORITY_FLOOR) ** self._alpha
+        self._highest = max(self._highest, float(priority.max(initial=0)))
+        _set_leaves(self._tree, index, priority)
+
+    def state(self) -> dict[str, Any]:
+        counts = [self._highest, self._known, self._drawn, self._batches]
+        return {"priority": self._tree[len(self._tree) // 2 :][: len(self._table)], "counts": counts}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._highest, self._known, self._drawn, self._batches = state["counts"]
+        _set_leaves(self._tree, np.arange(len(state["priority"])), state["priority"])
+
+
+def make_sampler(name: str, table: Table, key: int, alpha: float, beta: float, beta_batches: int) -> Sampler:
+    if name == "prioritized":
+        return Prioritized(table, key, alpha, beta, beta_batches)
+    return Uniform(table, key) if name == "uniform" else Shuffle(table, key)

@@ -1,0 +1,41 @@
+"""Rows of transitions in memory, laid out alike for a store and for a ring buffer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from offrl.data.header import Schema
+from offrl.data.mapping import MappedColumn, map_column
+from offrl.data.store import Store
+from offrl.errors import OffrlError
+
+MOST_FRAMES = 32  # that can be stacked
+
+
+@dataclass
+class Table:
+    """Rows are numbered from the first that was ever added, and row `r` lies at place `r % slots`."""
+
+    schema: Schema
+    columns: dict[str, MappedColumn]
+    ends: np.ndarray  # the row after each episode's last, ascending, in step with the `final_` columns
+    capacity: int
+    slots: int
+    stop: int  # the row after the newest
+
+    def __len__(self) -> int:
+        return min(self.stop, self.capacity)
+
+    def rows_at(self, index: np.ndarray) -> np.ndarray:
+        """The rows that now stand at these positions, which run from 0 to `len(self)`."""
+        first = self.stop - self.capacity
+        return index if first <= 0 else first + (index - first) % self.capacity
+
+
+def map_store(store: Store) -> Table:
+    header = store.header
+    if header.rows == 0:
+        raise OffrlError(f"{store.path} has no transitions. Add some with `offrl collect --append`.")
+    columns = {name: map_column(store, name) for name in header.columns if name != "propensity"}
+    ends = np.concatenate(columns.pop("episode_end").chunks)
+    return Table(header.schema, columns, ends, header.rows, header.rows, header.rows)
