@@ -1,0 +1,36 @@
+"""What every engine takes and offers."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from offrl.data.spaces import Columns
+
+
+@dataclass(frozen=True)
+class Job:
+    step: Callable[[dict[str, Tensor], Hashable], Tensor | None]
+    """Takes the inputs and a variant. It must not read a tensor's value in Python."""
+    state: Sequence[Tensor]
+    """Every tensor that lasts from one step to the next."""
+    examples: Columns
+    """Plausible inputs for two steps, stacked."""
+    variants: Sequence[Hashable] = (None,)
+    most_steps: int = 1
+    """In one call of `run`."""
+    needs_eager: str | None = None
+    """A reason known beforehand why only the eager engine will do."""
+
+
+class Engine(Protocol):
+    name: str
+
+    def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
+        """One step for each variant given. Inputs and results are stacked; results last until the next call."""
+
+
+class UnsupportedError(Exception):
+    """An engine cannot run a job. The message completes "... because"."""

@@ -1,0 +1,132 @@
+"""A list of instructions under construction.
+
+Operands are the real tensors of the traced step. Their storages say what memory is shared, and their
+strides make every view free.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from offrl.engines.engine import UnsupportedError
+from offrl.engines.tape.machine import Op
+
+Value: TypeAlias = Tensor | float
+MOST_REPEATS = 1024  # of one instruction, over the axes beyond the two that the machine loops over
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+@dataclass(frozen=True)
+class Operand:
+    tensor: Tensor  # gives the storage and the offset
+    strides: tuple[int, int] = (0, 0)
+    skip: int = 0  # values past the tensor's own offset
+
+
+@dataclass(frozen=True)
+class Instruction:
+    op: Op
+    sizes: tuple[int, int, int]
+    operands: tuple[Operand, ...]
+
+    def written(self) -> tuple[Operand, ...]:
+        return (self.operands[0], *self.operands[2:4]) if self.op == Op.ADAM else self.operands[:1]
+
+
+class Program:
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self.temporaries: dict[int, Tensor] = {}  # by storage; holding them keeps the addresses distinct
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """Note that a tensor was made during the step, and so lasts only until its last use."""
+        self.temporaries[storage_of(tensor)] = tensor
+        return tensor
+
+    def new(self, shape: Sequence[int]) -> Tensor:
+        return self.adopt(torch.empty(tuple(shape), dtype=torch.float32))
+
+    def emit(self, op: Op, sizes: tuple[int, int, int], *operands: Operand) -> None:
+        self.instructions.append(Instruction(op, sizes, operands))
+
+    def map(self, op: Op, *values: Value, out: Tensor | None = None) -> Tensor:
+        """An elementwise operation, with broadcasting."""
+        inputs = [v if isinstance(v, Tensor) else torch.tensor(float(v), dtype=torch.float32) for v in values]
+        if out is None:
+            out = self.new(torch.broadcast_tensors(*inputs)[0].shape)
+        tensors = [out, *(tensor.expand(out.shape) for tensor in inputs)]
+        *outer, (rows, down), (cols, across) = _loops(tensors)
+        if math.prod(size for size, _ in outer) > MOST_REPEATS:
+            raise UnsupportedError(f"it has a tensor of shape {tuple(out.shape)} in an awkward layout")
+        for position in itertools.product(*(range(size) for size, _ in outer)) if out.numel() else ():
+            skips = [sum(at * by[i] for at, (_, by) in zip(position, outer, strict=True)) for i in range(len(tensors))]
+            operands = (Operand(tensor, (down[i], across[i]), skips[i]) for i, tensor in enumerate(tensors))
+            self.emit(op, (rows, cols, len(inputs)), *operands)
+        return out
+
+    def reduce(self, op: Op, dims: Sequence[int], *inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        """Reduce over `dims`, which stay in the result with size 1. Only `DOT` has two inputs."""
+        shape = inputs[0].shape
+        dims = sorted({dim % len(shape) for dim in dims}) if shape else []
+        kept = [dim for dim in range(len(shape)) if dim not in dims]
+        rows, cols = math.prod(shape[dim] for dim in kept), math.prod(shape[dim] for dim in dims)
+        matrices = [self._matrix(tensor.permute([*kept, *dims]), rows, cols, op == Op.DOT) for tensor in inputs]
+        result = out if out is not None and out.is_contiguous() else self.new([rows])
+        self.emit(op, (rows, cols, 0), Operand(result), *(Operand(m, (m.stride(0), m.stride(1))) for m in matrices))
+        if out is not None and result is not out:
+            self.map(Op.COPY, result.view(out.shape), out=out)
+        return result.view([1 if dim in dims else size for dim, size in enumerate(shape)])
+
+    def _matrix(self, tensor: Tensor, rows: int, cols: int, contiguous_rows: bool) -> Tensor:
+        matrix = tensor.reshape(rows, cols)
+        if storage_of(matrix) == storage_of(tensor) and not (contiguous_rows and cols > 1 and matrix.stride(1) != 1):
+            return matrix
+        return self.map(Op.COPY, tensor).view(rows, cols)
+
+    def matmul(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
+        (rows, depth), cols = a.shape, b.shape[1]
+        if not out.is_contiguous():
+            raise UnsupportedError("it has a matrix product whose result is not contiguous")
+        if depth == 1:
+            self.map(Op.MUL_ADD, a, b, 0.0 if bias is None else bias, out=out)
+        elif (rows == 1 or cols == 1) and a.stride(1) == 1 == b.stride(0):
+            # BLAS would spend longer rearranging the matrix than multiplying it by one vector.
+            self.reduce(Op.DOT, [1], a.expand(rows * cols, depth), b.T.expand(rows * cols, depth), out=out)
+            if bias is not None:
+                self.map(Op.ADD, out, bias, out=out)
+        else:
+            if bias is not None:
+                self.map(Op.COPY, bias, out=out)
+            op = Op.MATMUL if bias is None else Op.MATMUL_ADD
+            self.emit(op, (rows, cols, depth), Operand(out), self._for_blas(a), self._for_blas(b))
+
+    def _for_blas(self, matrix: Tensor) -> Operand:
+        """BLAS needs one unit stride, and the other at least as long as a row."""
+        (rows, cols), (down, across) = matrix.shape, matrix.stride()
+        if (across == 1 or cols == 1) and (down >= cols or rows == 1):
+            return Operand(matrix, (max(down, cols), 1))
+        if (down == 1 or rows == 1) and across >= max(rows, 2):
+            return Operand(matrix, (1, across))
+        return Operand(self.map(Op.COPY, matrix), (cols, 1))
+
+
+def _loops(tensors: Sequence[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
+    """The fewest nested loops, and at least two, that visit all elements: sizes and each tensor's stride."""
+    axes = [(size, tuple(t.stride(dim) for t in tensors)) for dim, size in enumerate(tensors[0].shape) if size > 1]
+    loops: list[tuple[int, tuple[int, ...]]] = []
+    for size, strides in sorted(axes, key=lambda axis: -axis[1][0]):
+        if loops and loops[-1][1] == tuple(size * stride for stride in strides):
+            size *= loops.pop()[0]
+        loops.append((size, strides))
+    # The innermost loop follows the output's memory, unless that would make it very short.
+    inner = loops.pop() if loops and loops[-1][0] >= 8 else None
+    loops.sort(key=lambda loop: loop[0])
+    return [(1, (1,) * len(tensors))] * (2 - len(loops) - bool(inner)) + loops + ([inner] if inner else [])

@@ -1,0 +1,119 @@
+"""Giving traced instructions their memory, and running them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from numba.extending import get_cython_function_address
+from torch import Tensor
+
+from offrl.data.spaces import Columns
+from offrl.engines.engine import Job, UnsupportedError
+from offrl.engines.tape import machine
+from offrl.engines.tape.machine import Op
+from offrl.engines.tape.program import Instruction, Program, storage_of
+from offrl.engines.tape.trace import Tracer
+
+SGEMM = get_cython_function_address("scipy.linalg.cython_blas", "sgemm")
+
+
+class Tape:
+    """Works on the job's state where it lies, so PyTorch and other tapes see every change at once.
+
+    Building one runs the step, which changes that state.
+    """
+
+    name = "tape"
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._state = job, {storage_of(tensor): tensor.untyped_storage() for tensor in job.state}
+        self._inputs: Columns = {}  # only those that the step reads
+        self._result: np.ndarray | None = None
+        self._held: list[Tensor] = [torch.empty(machine.SCRATCH_BYTES // 4)]
+        self._scratch = self._held[0].data_ptr()
+        self._spare: dict[int, list[Tensor]] = defaultdict(list)
+        programs = [self._compile(variant) for variant in job.variants]
+        self._code = np.concatenate(programs)
+        self._starts = np.cumsum([0, *map(len, programs)])
+        self._numbers = {variant: number for number, variant in enumerate(job.variants)}
+
+    def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
+        steps = len(variants)
+        assert steps <= self._job.most_steps
+        for name, buffer in self._inputs.items():
+            buffer[:steps] = inputs[name]
+        numbers = np.array([self._numbers[variant] for variant in variants])
+        machine.execute(self._code, self._starts, numbers, SGEMM, self._scratch)
+        return None if self._result is None else self._result[:steps]
+
+    def _compile(self, variant: Hashable) -> np.ndarray:
+        program = Program()
+        inputs = {name: torch.tensor(values[0]) for name, values in self._job.examples.items()}
+        with Tracer(program):
+            result = self._job.step(dict(inputs), variant)
+
+        stacked: dict[int, np.ndarray] = {}  # by storage: the arrays that have an entry for each step
+        if result is not None:
+            self._result = self._stack(result) if self._result is None else self._result
+            stacked[storage_of(program.map(Op.COPY, result.detach()))] = self._result
+        instructions = _needed(program.instructions, set(program.temporaries) - set(stacked))
+        used = {storage_of(operand.tensor) for step in instructions for operand in step.operands}
+        for name, tensor in inputs.items():
+            if storage_of(tensor) in used:
+                stacked[storage_of(tensor)] = self._inputs.setdefault(name, self._stack(tensor))
+        return self._encode(instructions, stacked, set(program.temporaries))
+
+    def _stack(self, tensor: Tensor) -> np.ndarray:
+        return torch.zeros(self._job.most_steps, *tensor.shape, dtype=torch.float32).numpy()
+
+    def _encode(
+        self, instructions: list[Instruction], stacked: dict[int, np.ndarray], temporaries: set[int]
+    ) -> np.ndarray:
+        places = {key: (array.ctypes.data, array[:1].nbytes) for key, array in stacked.items()}
+        last_use = {storage_of(o.tensor): k for k, step in enumerate(instructions) for o in step.operands}
+        borrowed: dict[int, Tensor] = {}
+        code = np.zeros((len(instructions), machine.HEAD + machine.OPERAND * machine.OPERANDS), np.int64)
+        for k, instruction in enumerate(instructions):
+            row = [instruction.op, *instruction.sizes]
+            for operand in instruction.operands:
+                tensor, key = operand.tensor, storage_of(operand.tensor)
+                if key not in places:
+                    if key in temporaries:
+                        borrowed[key] = self._borrow(tensor.untyped_storage().nbytes() // tensor.element_size())
+                    places[key] = (borrowed[key] if key in borrowed else self._lasting(tensor)).data_ptr(), 0
+                address, advance = places[key]
+                row += [address + 4 * (int(tensor.storage_offset()) + operand.skip), advance, *operand.strides]
+            code[k, : len(row)] = row
+            for operand in instruction.written():
+                key = storage_of(operand.tensor)
+                is_state = key in self._state and operand.tensor.dtype == torch.float32
+                if not (is_state or key in temporaries or key in stacked):
+                    raise UnsupportedError("it changes a tensor that is not a float32 parameter or buffer")
+            for key in [key for key in borrowed if last_use[key] == k]:
+                self._spare[len(borrowed[key])].append(borrowed.pop(key))
+        return code
+
+    def _borrow(self, size: int) -> Tensor:
+        """Memory for a temporary: the most recently freed of its size, which is the likeliest to be cached."""
+        if not self._spare[size]:
+            self._spare[size].append(torch.zeros(size, dtype=torch.float32))
+        return self._spare[size].pop()
+
+    def _lasting(self, tensor: Tensor) -> Tensor:
+        """The whole storage of a weight, buffer or constant: itself if it is float32, otherwise a copy."""
+        whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).float()
+        self._held.append(whole)
+        return whole
+
+
+def _needed(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
+    """Without the instructions whose results nothing reads."""
+    read: set[int] = set()
+    kept = []
+    for instruction in reversed(instructions):
+        written = {storage_of(operand.tensor) for operand in instruction.written()}
+        if written & read or written - temporaries:
+            kept.append(instruction)
+            read |= {storage_of(operand.tensor) for operand in instruction.operands}
+    return kept[::-1]

@@ -1,0 +1,68 @@
+"""Watching PyTorch run a step, backward pass and optimiser included."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from offrl.engines.engine import UnsupportedError
+from offrl.engines.tape.lowering import RULES
+from offrl.engines.tape.program import Program, storage_of
+
+EXACT_TYPES = (torch.float32, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+class Tracer(TorchDispatchMode):
+    """Runs each operation for real, and adds its instructions to `program`."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self._program = program
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default guard imports the compiler, which takes longer than the rest of start-up
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name == "_local_scalar_dense":
+            raise UnsupportedError("it reads a tensor's value in Python, as .item() or `if tensor` does")
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise UnsupportedError(f"it draws random numbers ({name}), as dropout does")
+        given = {storage_of(tensor) for tensor in _tensors((args, kwargs))}
+        lower = RULES.get(name.removesuffix("_")) if "out" not in kwargs else None
+        if lower is None and not (func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"):
+            return self._decompose(func, args, kwargs)
+
+        result = func(*args, **kwargs)
+        if lower is None:
+            return result  # a view: its strides say all there is to know
+        for tensor in _tensors(result):
+            if tensor.dtype not in EXACT_TYPES:
+                raise UnsupportedError(f"it computes in {tensor.dtype}")
+            if storage_of(tensor) not in given:
+                self._program.adopt(tensor)
+        try:
+            inspect.signature(lower).bind(self._program, result, *args, **kwargs)
+        except TypeError:
+            raise UnsupportedError(f"it uses the operation {func}") from None
+        with torch.no_grad():
+            lower(self._program, result, *args, **kwargs)
+        return result
+
+    def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            if func.namespace == "aten" and func in decomposition_table:
+                with self:
+                    return decomposition_table[func](*args, **kwargs)
+        except UnsupportedError:
+            pass  # name the operation that the user wrote, not a part of it
+        raise UnsupportedError(f"it uses the operation {func.overloadpacket.__name__}")
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
