@@ -16,20 +16,21 @@ if TYPE_CHECKING:
     from offrl.errors import OffrlError as OffrlError
     from offrl.errors import OffrlWarning as OffrlWarning
     from offrl.evaluation.evaluate import evaluate as evaluate
-    from offrl.replay.batch import Batch as Batch
+    from offrl.nets.batch import Batch as Batch
     from offrl.replay.loader import Loader as Loader
     from offrl.replay.ring import RingBuffer as RingBuffer
     from offrl.training.policy import Policy as Policy
     from offrl.training.policy import load_policy as load_policy
     from offrl.training.run import Run as Run
     from offrl.training.run import open_run as open_run
+    from offrl.training.settings import list_settings as list_settings
     from offrl.training.train import finetune as finetune
     from offrl.training.train import train as train
     from offrl.workflows.collect import collect as collect
     from offrl.workflows.demo import demo as demo
 
 _HOMES = {
-    "Batch": "replay.batch",
+    "Batch": "nets.batch",
     "Dataset": "data.dataset",
     "DivergedError": "errors",
     "Loader": "replay.loader",
@@ -44,6 +45,7 @@ _HOMES = {
     "finetune": "training.train",
     "from_arrays": "data.arrays",
     "info": "data.dataset",
+    "list_settings": "training.settings",
     "load_policy": "training.policy",
     "open_dataset": "data.dataset",
     "open_run": "training.run",

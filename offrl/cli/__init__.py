@@ -1,0 +1,64 @@
+"""The command line. It parses and prints; each command calls the function of the same name."""
+
+import os
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import click
+
+from offrl.cli import data, runs
+from offrl.errors import OffrlError, OffrlWarning
+
+_EXAMPLES = """\b
+Try it:
+  offrl demo
+  offrl collect CartPole-v1 data.zarr --steps 100000
+  offrl train cql --data data.zarr --out runs/offline
+  offrl finetune runs/offline --out runs/tuned --steps 20000
+  offrl evaluate runs/tuned"""
+
+
+@click.group(epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="offrl")
+def cli() -> None:
+    """Offline reinforcement learning: collect datasets, train from them, fine-tune online."""
+
+
+for _command in (*data.COMMANDS, *runs.COMMANDS):
+    cli.add_command(_command)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(message, err=True)
+    sys.exit(status)
+
+
+def main(args: list[str] | None = None) -> None:
+    show_other, shown = warnings.showwarning, set()
+
+    def show(message: Warning | str, category: type[Warning], *details: Any) -> None:
+        if not issubclass(category, OffrlWarning):
+            show_other(message, category, *details)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            click.echo(f"Note: {message}", err=True)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show  # type: ignore[assignment]
+            cli.main(args, prog_name="offrl", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        _fail(error.format_message(), 2)
+    except click.UsageError as error:
+        _fail(f"Error: {error.format_message()}\nSee `{error.ctx.command_path if error.ctx else 'offrl'} --help`.", 2)
+    except click.Abort as error:
+        _fail(f"Stopped. {error.__cause__ or ''}".strip(), 130)
+    except Exception as error:
+        if os.environ.get("OFFRL_TRACEBACK"):
+            raise
+        if isinstance(error, OffrlError):
+            _fail(f"Error: {error}", 1)
+        if isinstance(error, OSError) and error.filename:
+            _fail(f"Error: {error.filename}: {error.strerror}.", 1)
+        _fail(f"Error: {type(error).__name__}: {error}\nSet OFFRL_TRACEBACK=1 to see where it arose.", 1)

@@ -1,0 +1,68 @@
+"""Options that several commands share, and printing results."""
+
+import ast
+import json
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
+from functools import wraps
+from typing import Any
+
+import click
+
+
+def pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise click.BadParameter(f'"{text}" is not of the form name=value.')
+    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in texts)}
+
+
+def _literal(text: str) -> Any:
+    for read in (json.loads, ast.literal_eval):
+        try:
+            return read(text)
+        except (SyntaxError, ValueError):
+            continue
+    return text
+
+
+def _env_args(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    return {name: _literal(text) for name, text in pairs(context, option, texts).items()}
+
+
+env = click.option("--env", metavar="ENV", help="A Gymnasium id, or module:Id. Default: the one recorded.")
+env_args = click.option(
+    "--env-arg", "env_args", multiple=True, metavar="K=V", callback=_env_args, help="An argument of the environment."
+)
+checkpoint = click.option("--checkpoint", default="last", show_default=True, metavar="last|best|N", help="Of the run.")
+seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same result.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+quiet = click.option("--quiet", "progress", is_flag=True, flag_value=False, default=True, help="Show no progress.")
+
+
+def prints(as_text: Callable[[Any], str]) -> Callable[[Callable[..., Any]], Callable[..., None]]:
+    """Print what a command returns: as text, or with --json as one object. Nothing else reaches stdout."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., None]:
+        @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+        @wraps(command)
+        def run(as_json: bool, **arguments: Any) -> None:
+            with redirect_stdout(sys.stderr):
+                result = command(**arguments)
+            click.echo(json.dumps(result) if as_json else as_text(result))
+
+        return run
+
+    return decorate
+
+
+def table(rows: Iterable[tuple[Any, ...]]) -> str:
+    """Left-aligned columns. A row that holds None is left out."""
+    texts = [[str(cell) for cell in row] for row in rows if None not in row]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
+
+
+def number(value: float) -> str:
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

@@ -1,0 +1,142 @@
+"""Commands about training runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import offrl
+from offrl.cli import options
+from offrl.cli.options import number, table
+
+_TRAINING_OPTIONS = [
+    click.option("--out", required=True, metavar="RUN", help="The run folder to write."),
+    click.option("--data", metavar="DATA", help="The dataset to learn from."),
+    options.env,
+    options.env_args,
+    click.option("--offline-fraction", type=float, help="Share of an online batch from the dataset. Default: 0.5."),
+    click.option("--save-data", metavar="DATA", help="A new store for all that is experienced online."),
+    click.option("--set", "settings", multiple=True, metavar="K=V", callback=options.pairs, help="See offrl settings."),
+    click.option("--config", metavar="FILE", help="A TOML file of settings, which --set overrides."),
+    click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N."),
+    click.option("--engine", default="auto", show_default=True, metavar="auto|eager|tape", help="What runs updates."),
+    click.option("--threads", type=int, help="Default: 1, or every core for images."),
+    options.overwrite,
+    options.quiet,
+]
+
+
+def _training_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_TRAINING_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _describe_run(run: dict[str, Any]) -> str:
+    last, best = run["eval_return"], run["best_return"]
+    return table(
+        [
+            ("run", run["run"]),
+            ("trained", f"{run['algo']}, {run['mode']}, on the {run['engine']} engine"),
+            ("updates", f"{run['updates']:,}"),
+            ("steps", f"{run['steps']:,}" if run["steps"] else None),
+            ("last return", None if last is None else number(last)),
+            ("best return", None if best is None else f"{number(best)} at checkpoint {run['best_checkpoint']}"),
+        ]
+    )
+
+
+def _with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    settings = arguments.pop("settings")
+    for name in settings.keys() & {*arguments, "updates", "epochs", "mode", "checkpoint", "run"}:
+        raise offrl.OffrlError(f'"{name}" is not a setting. It has its own place in the command: see --help.')
+    return arguments | settings
+
+
+@click.command(epilog="Example: offrl train cql --data data.zarr --updates 20000 --out runs/a --set lr=3e-4")
+@click.argument("algo")
+@click.option("--updates", type=int, help="Offline gradient updates. Default: 20000.")
+@click.option("--epochs", type=float, help="Passes over the dataset, instead of --updates.")
+@click.option("--steps", type=int, help="Environment steps online.")
+@click.option("--mode", metavar="online|offline|offline-online", help="Default: follows from --data and --steps.")
+@options.seed
+@_training_options
+@options.prints(_describe_run)
+def train(**arguments: Any) -> dict[str, Any]:
+    """Train ALGO (dqn or cql) offline on --data, online for --steps, or both in turn."""
+    return offrl.train(**_with_settings(arguments)).summary()
+
+
+@click.command(epilog="Example: offrl finetune runs/a --out runs/b --steps 20000")
+@click.argument("run")
+@click.option("--steps", type=int, required=True, help="Environment steps.")
+@click.option("--algo", help="Default: the run's.")
+@options.checkpoint
+@click.option("--seed", type=int, help="Default: the run's.")
+@_training_options
+@options.prints(_describe_run)
+def finetune(**arguments: Any) -> dict[str, Any]:
+    """Go on online from RUN, which is left as it is."""
+    return offrl.finetune(**_with_settings(arguments)).summary()
+
+
+def _describe_score(score: dict[str, Any]) -> str:
+    spread = f"std {number(score['return_std'])}, {score['episodes']} episodes, checkpoint {score['checkpoint']}"
+    return f"return {number(score['return_mean'])} ({spread})"
+
+
+@click.command(epilog="Example: offrl evaluate runs/a --checkpoint best --episodes 100")
+@click.argument("run")
+@options.env
+@options.env_args
+@click.option("--episodes", type=int, default=20, show_default=True, help="Episodes to play.")
+@options.checkpoint
+@options.seed
+@options.prints(_describe_score)
+def evaluate(**arguments: Any) -> dict[str, Any]:
+    """Play the greedy policy of RUN and show its return."""
+    return offrl.evaluate(**arguments)
+
+
+def _describe_settings(settings: dict[str, dict[str, Any]]) -> str:
+    def show(value: Any) -> str:
+        return (
+            ",".join(map(str, value)) if isinstance(value, tuple) else "auto" if value is None else str(value).lower()
+        )
+
+    return table(
+        (name, show(entry["default"]), entry["meaning"] + (f" [{'|'.join(entry['choices'])}]" * bool(entry["choices"])))
+        for name, entry in settings.items()
+    )
+
+
+@click.command(epilog="Example: offrl settings dqn")
+@click.argument("algo")
+@options.prints(_describe_settings)
+def settings(algo: str) -> dict[str, dict[str, Any]]:
+    """List the settings of ALGO, with their defaults and meanings."""
+    return offrl.list_settings(algo)
+
+
+def _describe_demo(result: dict[str, Any]) -> str:
+    returns = [
+        ("random data", "data_return"),
+        ("offline policy", "offline_return"),
+        ("fine-tuned policy", "finetuned_return"),
+    ]
+    rows = [(label, f"return {result[key]:.1f}") for label, key in returns]
+    return table([*rows, ("learning curve", result["picture"])])
+
+
+@click.command(epilog="Example: offrl demo --out demo")
+@click.option("--out", default="offrl-demo", show_default=True, metavar="DIR", help="The folder to write into.")
+@options.seed
+@options.overwrite
+@options.quiet
+@options.prints(_describe_demo)
+def demo(**arguments: Any) -> dict[str, Any]:
+    """Collect random CartPole data, train offline, and fine-tune online."""
+    return offrl.demo(**arguments)
+
+
+COMMANDS = [train, finetune, evaluate, settings, demo]

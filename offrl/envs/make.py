@@ -1,0 +1,166 @@
+"""From what the user names to Gymnasium environments."""
+
+import copy
+import importlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+from gymnasium.vector import VectorEnv
+
+from offrl.data.header import EnvRecord, Schema
+from offrl.envs.steppers import SerialStepper
+from offrl.errors import OffrlError, unknown
+
+EnvLike: TypeAlias = str | gym.Env | VectorEnv | Callable[[], gym.Env]
+"""An id (or `module:Id`), an environment, or a function that makes one."""
+
+
+def import_named(module: str) -> ModuleType:
+    """Import a module that the caller named, looking in the current folder too, as `python -m` does."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise OffrlError(f'Cannot import "{module}": {error}. Install it, or run from its folder.') from error
+
+
+class Envs(ExitStack):
+    """Makes instances of one environment, and on exit closes those that it made."""
+
+    def __init__(self, env: EnvLike, args: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        self._given, self._args = env, dict(args or {})
+        self.vector = env if isinstance(env, VectorEnv) else None
+        self.record: EnvRecord | None = None
+        if isinstance(env, str):
+            module, _, name = env.rpartition(":")
+            if module:
+                import_named(module)
+            self._given = _registered(name)
+            self.record = _record(self._given, self._args, module or None)
+        elif self._args:
+            raise OffrlError("env_args go with an environment's id. Leave them out, or pass the id.")
+        elif not (isinstance(env, gym.Env | VectorEnv) or callable(env)):
+            raise OffrlError(f"env must be a Gymnasium environment, its id or a function, not {type(env).__name__}.")
+        self._unused = [] if self.vector else [env if isinstance(env, gym.Env) else self._make()]
+        if self.vector:
+            self.observation_space = self.vector.single_observation_space
+            self.action_space = self.vector.single_action_space
+        else:
+            self.observation_space, self.action_space = (
+                self._unused[0].observation_space,
+                self._unused[0].action_space,
+            )
+        if not isinstance(env, str):
+            self.record = _record_of(self.vector or self._unused[0])
+        self.name = self.record.id if self.record else "the environment"
+
+    @staticmethod
+    def chosen(env: EnvLike | None, args: Mapping[str, Any] | None, record: EnvRecord | None, owner: object) -> "Envs":
+        """The caller's environment, or else the one that the file `owner` records.
+
+        That one is only looked up in the registry: a file never gets code imported.
+        """
+        if isinstance(env, str) and record and env.rpartition(":")[2] == record.id:
+            args = record.args | dict(args or {})
+        if env is not None:
+            return Envs(env, args)
+        if record is None:
+            raise OffrlError(f"{owner} names no environment. Pass --env." if owner else "--steps needs --env.")
+        if record.id not in gym.registry:
+            option = f"{record.module or 'MODULE'}:{record.id}"
+            raise OffrlError(f'{owner} uses "{record.id}", which is not registered. Pass --env {option}.')
+        envs = Envs(record.id, record.args | dict(args or {}))
+        envs.record = envs.record and replace(envs.record, module=record.module)
+        return envs
+
+    def schema(self) -> Schema:
+        """The spaces, and whether there are action masks, which takes a reset to find out."""
+        if not self._unused:
+            self._unused = [self._make()]
+        return SerialStepper(self._unused[:1], seed=0).schema
+
+    def take(self, count: int) -> list[gym.Env]:
+        """Instances that nothing else uses. Take all that you need before stepping any."""
+        return [self._unused.pop() if self._unused else self._make() for _ in range(count)]
+
+    def native_vector(self, count: int) -> VectorEnv | None:
+        """The environment's own vectorised form, if it has one."""
+        if not isinstance(self._given, str) or gym.spec(self._given).vector_entry_point is None:
+            return None
+        try:
+            vector = gym.make_vec(self._given, count, "vector_entry_point", **self._args)
+        except (gym.error.Error, TypeError):  # it may not take the same arguments
+            return None
+        self.callback(vector.close)
+        # Some, such as ALE's, preprocess, and so are not the environment that was asked for.
+        return vector if vector.single_observation_space == self.observation_space else None
+
+    def _make(self) -> gym.Env:
+        given = self._given
+        if isinstance(given, VectorEnv):
+            if self.record is None:
+                raise OffrlError("This needs a single environment, not a vector one. Pass an id or a function.")
+            env = gym.make(self.record.id, **self.record.args)
+        elif isinstance(given, gym.Env):
+            with _explained("Cannot copy the environment", "Pass a function that makes one"):
+                env = copy.deepcopy(given)
+        elif isinstance(given, str):
+            with _explained(f"Cannot make {given}", "Check its arguments and packages"):
+                env = gym.make(given, **self._args)
+        elif not isinstance(env := given(), gym.Env):
+            raise OffrlError(f"The env function returned {type(env).__name__}, not a Gymnasium environment.")
+        self.callback(env.close)
+        return env
+
+
+@contextmanager
+def _explained(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).partition(" was raised from the environment creator")[0].rstrip(".")
+        raise OffrlError(f"{what}: {cause}. {remedy}.") from error
+
+
+def _registered(name: str) -> str:
+    """The id in the registry. One without a version means the newest."""
+    try:
+        namespace, base, version = parse_env_id(name)
+        name = get_env_id(namespace, base, find_highest_version(namespace, base) if version is None else version)
+    except gym.error.Error:
+        pass
+    if name not in gym.registry:
+        raise unknown("environment", name, gym.registry, "For one that a package registers, write module:Id.")
+    return name
+
+
+def _record(name: str, args: dict[str, Any], module: str | None = None) -> EnvRecord | None:
+    """None if the arguments cannot be saved: the id alone would name another environment."""
+    try:
+        return EnvRecord(name, json.loads(json.dumps(args, allow_nan=False)), module)
+    except (TypeError, ValueError):
+        return None
+
+
+def _record_of(env: gym.Env | VectorEnv) -> EnvRecord | None:
+    """None if the id and arguments would not give the same environment, as when it has wrappers."""
+    spec = env.spec
+    if spec is None or spec.id not in gym.registry or spec.additional_wrappers:
+        return None
+    if isinstance(env, VectorEnv) and env is not env.unwrapped:
+        return None
+    plain, for_vector = gym.registry[spec.id], ("num_envs", "vectorization_mode", "vector_kwargs")
+    args = {"max_episode_steps": spec.max_episode_steps} | spec.kwargs
+    usual = {"max_episode_steps": plain.max_episode_steps} | plain.kwargs
+    changed = {key for key in args if key not in usual or repr(args[key]) != repr(usual[key])}
+    return _record(spec.id, {key: args[key] for key in sorted(changed - {"render_mode", *for_vector})})

@@ -1,0 +1,139 @@
+"""From the interleaved steps of parallel lanes to whole episodes in a store."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from offrl.data.spaces import Columns
+from offrl.data.values import BadValueError
+from offrl.data.writer import Writer
+from offrl.errors import OffrlError
+
+BUFFER_BYTES = 64 << 20
+ROWS_BETWEEN_FLUSHES = 1 << 16
+SECONDS_BETWEEN_COMMITS = 2.0
+
+
+class Recorder:
+    """Writes episodes in the order in which they end, so the store does not depend on when it commits.
+
+    Steps wait in a buffer of fixed size. An episode that outgrows it waits in a temporary file.
+    """
+
+    def __init__(self, writer: Writer, lanes: int) -> None:
+        self._writer, self._lanes = writer, lanes
+        schema = writer.header.schema
+        self._observed = list(schema.observed())
+        types = schema.row_types()
+        types |= {f"next_{name}": types[name] for name in self._observed} | {"valid": (np.dtype(bool), ())}
+        self._row = np.dtype([(name, dtype, shape) for name, (dtype, shape) in types.items()])
+        self._length = max(8, BUFFER_BYTES // (lanes * self._row.itemsize))
+        self._buffer = {name: np.empty((self._length, lanes, *shape), dtype) for name, (dtype, shape) in types.items()}
+        self._filled = self._flushed = 0
+        self._starts = np.zeros(lanes, np.int64)  # where each lane's open episode begins in the buffer
+        self._spilled: dict[int, IO[bytes]] = {}
+        self._commit_at = time.monotonic() + SECONDS_BETWEEN_COMMITS
+        self._is_whole = True  # false during a flush, and for good if one fails
+
+    def add(self, step: Columns) -> None:
+        for name, buffer in self._buffer.items():
+            buffer[self._filled] = step.get(name, np.nan)  # only a propensity can be missing
+        self._filled += 1
+        if time.monotonic() >= self._commit_at:
+            self.commit()
+        elif self._filled == self._length or (self._filled - self._flushed) * self._lanes >= ROWS_BETWEEN_FLUSHES:
+            self._flush()
+
+    def commit(self) -> None:
+        """Make the finished episodes durable."""
+        self._flush()
+        self._commit_written()
+        self._commit_at = time.monotonic() + SECONDS_BETWEEN_COMMITS
+
+    def _commit_written(self) -> None:
+        # An empty store must not replace one that exists.
+        if self._writer.header.rows and not self._writer.mid_episode:
+            self._writer.commit()
+
+    def finish(self) -> None:
+        """Commit everything, with unfinished episodes as truncated."""
+        if not self._is_whole:
+            return
+        self._flush()
+        for lane in range(self._lanes):
+            open_rows = np.flatnonzero(self._buffer["valid"][self._starts[lane] : self._filled, lane])
+            if open_rows.size:
+                self._buffer["truncated"][self._starts[lane] + open_rows[-1], lane] = True
+        self.commit()
+
+    def _flush(self) -> None:
+        self._is_whole = False
+        buffer, filled = self._buffer, self._filled
+        ended = (buffer["terminated"][:filled] | buffer["truncated"][:filled]) & buffer["valid"][:filled]
+        times, lanes = np.nonzero(ended & (np.arange(filled)[:, None] >= self._starts))
+        # An episode starts after the previous one in its lane.
+        by_lane = np.argsort(lanes, kind="stable")
+        follows = np.flatnonzero(np.diff(lanes[by_lane]) == 0)
+        starts = self._starts[lanes]
+        starts[by_lane[follows + 1]] = times[by_lane[follows]] + 1
+        np.maximum.at(self._starts, lanes, times + 1)
+
+        first_in_lane = dict(zip(*np.unique(lanes, return_index=True), strict=True)) if self._spilled else {}
+        done = 0
+        for episode in sorted(first_in_lane[lane] for lane in self._spilled if lane in first_in_lane):
+            self._write(self._rows(lanes[done:episode], starts[done:episode], times[done:episode] + 1))
+            self._commit_written()  # a bad value in what follows would take everything uncommitted with it
+            for rows in self._unspill(int(lanes[episode])):
+                self._write(rows)
+            done = episode
+        self._write(self._rows(lanes[done:], starts[done:], times[done:] + 1))
+        self._make_room()
+        self._is_whole = True
+
+    def _rows(self, lanes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Columns:
+        """The valid rows of these stretches of the buffer, one after another."""
+        lengths = stops - starts
+        times = np.arange(lengths.sum()) + np.repeat(stops - lengths.cumsum(), lengths)
+        flat = times * self._lanes + np.repeat(lanes, lengths)
+        flat = flat[self._buffer["valid"].ravel()[flat]]
+        return {name: part.reshape(-1, *part.shape[2:]).take(flat, axis=0) for name, part in self._buffer.items()}
+
+    def _write(self, rows: Columns) -> None:
+        ends = np.flatnonzero(rows["terminated"] | rows["truncated"])
+        try:
+            self._writer.append(rows, {name: rows[f"next_{name}"][ends] for name in self._observed})
+        except BadValueError as error:
+            row, sound = self._writer.header.rows + error.row, ends[ends < error.row]
+            self._write({name: part[: sound.max(initial=-1) + 1] for name, part in rows.items()})
+            self._commit_written()
+            raise OffrlError(
+                f'Row {row}: "{error.column}" {error.problem}. Check the environment and the policy. '
+                f"The {self._writer.committed_rows:,} rows of earlier episodes are kept."
+            ) from error
+
+    def _make_room(self) -> None:
+        keep_from = int(self._starts.min())
+        if self._filled - keep_from > self._length // 2:
+            keep_from = self._filled - 2  # `finish` must find each lane's last valid row here
+            for lane in np.flatnonzero(self._starts < keep_from).tolist():
+                rows = self._rows(np.array([lane]), self._starts[lane : lane + 1], np.array([keep_from]))
+                records = np.empty(len(rows["reward"]), self._row)
+                for name, part in rows.items():
+                    records[name] = part
+                if lane not in self._spilled:
+                    self._spilled[lane] = tempfile.TemporaryFile(dir=self._writer.path.parent)  # noqa: SIM115
+                self._spilled[lane].write(records.tobytes())
+        for part in self._buffer.values():
+            part[: self._filled - keep_from] = part[keep_from : self._filled]
+        self._starts = np.maximum(self._starts - keep_from, 0)
+        self._filled = self._flushed = self._filled - keep_from
+
+    def _unspill(self, lane: int) -> Iterator[Columns]:
+        with self._spilled.pop(lane) as file:
+            file.seek(0)
+            while content := file.read(self._row.itemsize * max(1, BUFFER_BYTES // 8 // self._row.itemsize)):
+                records = np.frombuffer(content, self._row)
+                yield {name: records[name] for name in self._buffer}

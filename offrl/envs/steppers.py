@@ -1,0 +1,184 @@
+"""Stepping any number of environments so that every step is a true transition.
+
+A stepper works on columns with a row for each *lane*, that is, each environment. A step has the columns of
+a store, `next_` columns with the true successor, and `valid`, which is false where a lane did not step.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Discrete
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from offrl.data import spaces
+from offrl.data.header import Schema
+from offrl.data.spaces import Columns
+from offrl.errors import OffrlError
+from offrl.seeds import derive_seed
+
+
+class Stepper:
+    state: Columns
+    """What each lane observes now."""
+    fresh: np.ndarray
+    """Whether that is the first observation of an episode."""
+
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, lanes: int, mask: Any) -> None:
+        has_mask = isinstance(action_space, Discrete) and mask is not None and np.shape(mask) == (action_space.n,)
+        self.schema, self.lanes = Schema(observation_space, action_space, has_mask), lanes
+        self._types = {
+            name: ((lanes, *spaces.shape_of(leaf)), leaf.dtype) for name, leaf in self.schema.observed().items()
+        }
+        self.fresh, self._every, self._none = (np.ones(lanes, bool), np.ones(lanes, bool), np.zeros(lanes, bool))
+
+    def step(self, actions: Columns) -> Columns:
+        raise NotImplementedError
+
+    def restart(self) -> None:
+        """Begin new episodes in the lanes where the last step ended one. Call it before using `state`.
+
+        It is apart from `step` so that a finished episode can be saved before a reset has the chance to fail.
+        """
+
+    def _blank(self) -> Columns:
+        return {name: np.empty(shape, dtype) for name, (shape, dtype) in self._types.items()}
+
+    def _put(self, state: Columns, lanes: Any, obs: Any, info: Any) -> None:
+        """Copy observations in: an environment may reuse its arrays."""
+        try:
+            if "obs" in state:
+                state["obs"][lanes] = obs
+            else:
+                for name, value in spaces.flatten(self.schema.observation_space, obs, "obs").items():
+                    state[name][lanes] = value
+            if self.schema.has_mask:
+                state["action_mask"][lanes] = info.get("action_mask", 1)
+        except (TypeError, ValueError) as error:
+            space = spaces.describe(self.schema.observation_space)
+            raise OffrlError(f"The environment gave an observation that is not in {space}: {error}") from error
+
+    def _transition(self, actions: Columns, successor: Columns, **outcome: np.ndarray) -> Columns:
+        return {**self.state, **actions, **{f"next_{name}": part for name, part in successor.items()}, **outcome}
+
+
+class SerialStepper(Stepper):
+    """Single environments in turn. Each episode has its own seed, so it can be replayed from its actions."""
+
+    def __init__(self, envs: Sequence[gym.Env], seed: int) -> None:
+        self._envs, self._seed, self._episodes = envs, seed, [0] * len(envs)
+        self._ended: list[int] = []
+        starts = [self._reset(lane) for lane in range(len(envs))]
+        super().__init__(envs[0].observation_space, envs[0].action_space, len(envs), starts[0][1].get("action_mask"))
+        self._is_discrete = isinstance(self.schema.action_space, Discrete)
+        self.state = self._blank()
+        for lane, (obs, info) in enumerate(starts):
+            self._put(self.state, lane, obs, info)
+
+    def _reset(self, lane: int) -> tuple[Any, dict[str, Any]]:
+        # 31 bits, because some environments hand the seed to generators that take no more.
+        return self._envs[lane].reset(seed=derive_seed(self._seed, lane, self._episodes[lane]) >> 32)
+
+    def _action(self, actions: Columns, lane: int) -> Any:
+        if self._is_discrete:
+            return int(actions["action"][lane])
+        parts = {name: part[lane].copy() for name, part in actions.items()}
+        return spaces.unflatten(self.schema.action_space, parts, "action")
+
+    def step(self, actions: Columns) -> Columns:
+        successor, reward, ended = self._blank(), np.empty(self.lanes), []
+        terminated = truncated = self._none
+        for lane, env in enumerate(self._envs):
+            obs, gained, has_terminated, is_truncated, info = env.step(self._action(actions, lane))
+            reward[lane] = gained if isinstance(gained, float) else np.asarray(gained).item()
+            self._put(successor, lane, obs, info)
+            if has_terminated or is_truncated:
+                terminated, truncated = terminated.copy(), truncated.copy()
+                terminated[lane], truncated[lane] = has_terminated, is_truncated
+                ended.append(lane)
+        step = self._transition(
+            actions, successor, reward=reward, terminated=terminated, truncated=truncated, valid=self._every
+        )
+        self.state, self.fresh, self._ended = (successor, terminated | truncated if ended else self._none, ended)
+        return step
+
+    def restart(self) -> None:
+        if self._ended:
+            self.state = {name: part.copy() for name, part in self.state.items()}
+        while self._ended:
+            lane = self._ended.pop(0)
+            self._episodes[lane] += 1
+            self._put(self.state, lane, *self._reset(lane))
+
+
+class VectorStepper(Stepper):
+    """A Gymnasium vector environment, in any of its autoreset modes."""
+
+    def __init__(self, env: VectorEnv, seed: int) -> None:
+        self._env, self._mode = env, _autoreset_mode(env)
+        obs, info = env.reset(seed=seed >> 33)
+        mask = info["action_mask"][0] if "action_mask" in info else None
+        super().__init__(env.single_observation_space, env.single_action_space, env.num_envs, mask)
+        self.state, self._ended = self._read(obs, info), self._none
+
+    def _read(self, obs: Any, info: dict[str, Any]) -> Columns:
+        state = self._blank()
+        self._put(state, slice(None), obs, {})
+        if self.schema.has_mask:
+            state["action_mask"] = self._masks(info)
+        return state
+
+    def _masks(self, info: dict[str, Any]) -> np.ndarray:
+        masks = np.ones(*self._types["action_mask"])
+        for lane in np.flatnonzero(info.get("_action_mask", self._every)) if "action_mask" in info else ():
+            masks[lane] = info["action_mask"][lane]
+        return masks
+
+    def step(self, actions: Columns) -> Columns:
+        given = spaces.unflatten(self.schema.action_space, {name: a.copy() for name, a in actions.items()}, "action")
+        obs, reward, terminated, truncated, info = self._env.step(given)
+        state = successor = self._read(obs, info)
+        # In NEXT_STEP mode, a lane spends the step after an ending on its reset.
+        valid = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else self._every
+        terminated, truncated = np.logical_and(terminated, valid), np.logical_and(truncated, valid)
+        ended = terminated | truncated
+        if self._mode == AutoresetMode.SAME_STEP and ended.any():
+            successor = self._finals(state, np.flatnonzero(ended), info)
+        step = self._transition(
+            actions, successor, reward=np.array(reward, float), terminated=terminated, truncated=truncated, valid=valid
+        )
+        self.state, self._ended = state, ended
+        self.fresh = ~valid if self._mode == AutoresetMode.NEXT_STEP else ended
+        return step
+
+    def _finals(self, state: Columns, lanes: np.ndarray, info: dict[str, Any]) -> Columns:
+        if "final_obs" not in info:
+            raise OffrlError('The vector environment resets in the same step, but gives no info["final_obs"].')
+        successor, finals = {name: part.copy() for name, part in state.items()}, info["final_obs"]
+        if isinstance(finals, dict | tuple):  # a native environment may batch them as it does observations
+            finals = list(iterate(self._env.observation_space, finals))
+        masks = self._masks(info.get("final_info", {})) if self.schema.has_mask else self._every
+        for lane in lanes:
+            self._put(successor, lane, finals[lane], {"action_mask": masks[lane]})
+        return successor
+
+    def restart(self) -> None:
+        if self._mode == AutoresetMode.DISABLED and self._ended.any():
+            ended, self._ended = self._ended, self._none
+            after = self._read(*self._env.reset(options={"reset_mask": ended.copy()}))
+            for name, part in after.items():
+                if name != "action_mask" and not np.array_equal(part[~ended], self.state[name][~ended]):
+                    raise OffrlError("The vector environment ignores reset_mask. Use another autoreset mode.")
+                part[~ended] = self.state[name][~ended]
+            self.state = after
+
+
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    """The attribute comes first, because instances may share one `metadata` dict."""
+    layer: Any = env
+    while not hasattr(layer, "autoreset_mode") and hasattr(layer, "env"):
+        layer = layer.env
+    mode = getattr(layer, "autoreset_mode", None) or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(mode)

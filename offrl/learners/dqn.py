@@ -1,0 +1,108 @@
+"""Deep Q-learning (Mnih et al., 2015), and with `cql_alpha` conservative Q-learning (Kumar et al., 2020)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
+from offrl.nets.batch import Batch
+from offrl.nets.exploration import epsilon_greedy
+from offrl.nets.losses import LOSSES, row_loss
+from offrl.nets.networks import Dueling, Target, legal, pick
+from offrl.settings import setting
+
+
+@dataclass(frozen=True)
+class DQNSettings(LearnerSettings):
+    lr_final: float = 0.02
+    batch_size: int = 64
+    hidden: tuple[int, ...] = (128, 128)
+    target: str = setting("double", "How the next state is valued.", choices=("max", "double", "sarsa"))
+    dueling: bool = setting(False, "Split Q into a state's value and actions' advantages.", structural=True)
+    loss: str = setting("mse", "On the TD error. From Python, also a function.", choices=tuple(LOSSES))
+    cql_alpha: float = setting(0.0, "Weight of the penalty on actions that the data did not take.")
+    target_interval: int = setting(100, "Updates between moves of the target network.", least=1)
+    tau: float = setting(1.0, "How far the target network moves. 1: a copy.", least=1e-9, most=1)
+    epsilon_start: float = setting(1.0, "Chance of a random action at the first step.", most=1)
+    epsilon_end: float = setting(0.02, "Chance of a random action after epsilon_steps.", most=1)
+    epsilon_steps: int | None = setting(None, "Steps over which epsilon falls. auto: a fifth of them.", least=1)
+
+
+class DQN(Learner):
+    Settings = DQNSettings
+    ACTIONS = ("discrete",)
+    PARTS = (*Learner.PARTS, "network", "loss")
+    WARM_START: ClassVar = {"epsilon_start": 0.1}
+    VARIANTS = (False, True)  # whether the target network moves
+    settings: DQNSettings
+
+    def __init__(self, task: Task, settings: DQNSettings) -> None:
+        super().__init__(task, settings)
+        if settings.dueling:
+            self.q: nn.Module = nn.Sequential(self.make_network("network", 1 + task.action_size), Dueling())
+        else:
+            self.q = self.make_network("network", task.action_size)
+        self.target_q = Target(self.q)
+        self.q_optimizer = self.make_optimizer(self.q.parameters(), settings.lr)
+        self.loss = row_loss(task.parts.get("loss", settings.loss))
+
+    @staticmethod
+    def implied(given: Mapping[str, Any]) -> dict[str, Any]:
+        """`tau` alone means Polyak averaging at every update, and `target_interval` alone means copies."""
+        if "tau" in given:
+            return {"target_interval": 1 if given["tau"] < 1 else DQNSettings.target_interval}
+        return {"tau": 1.0} if "target_interval" in given else {}
+
+    def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
+        return legal(self.q(obs), mask)
+
+    def q_values(self, obs: Any) -> Tensor:
+        return self.q(obs)
+
+    def exploration(self, progress: Progress) -> dict[str, float]:
+        start, end = self.settings.epsilon_start, self.settings.epsilon_end
+        done = min(progress.steps / (self.settings.epsilon_steps or progress.total / 5), 1.0)
+        return {"epsilon": start + (end - start) * done}
+
+    def explore(
+        self, scores: np.ndarray, mask: np.ndarray | None, progress: Progress, rng: np.random.Generator
+    ) -> Choice:
+        epsilon = self.exploration(progress)["epsilon"]
+        return epsilon_greedy(scores.argmax(axis=1), self.task.action_size, mask, epsilon, rng)
+
+    def variant(self, update: int) -> bool:
+        return update % self.settings.target_interval == 0
+
+    @torch.no_grad()
+    def td_target(self, batch: Batch) -> Tensor:
+        """The target network values one next action; `target` says who chooses it."""
+        next_values = self.target_q(batch.next_obs)
+        if self.settings.target == "sarsa":  # the logging policy
+            choice = batch.next_action
+        elif self.settings.target == "double":  # the online network (van Hasselt et al., 2016)
+            choice = legal(self.q(batch.next_obs), batch.next_action_mask).argmax(dim=1)
+        else:
+            choice = legal(next_values, batch.next_action_mask).argmax(dim=1)
+        return batch.reward + batch.discount * pick(next_values, choice)
+
+    def update(self, batch: Batch, inputs: Tensors, move_target: bool) -> Tensors:
+        target = self.td_target(batch)
+        values = self.q(batch.obs)
+        value = pick(values, batch.action)
+        losses, td_error = self.loss(value, target), target - value.detach()
+        if self.settings.target == "sarsa":  # a row that was cut off has no next action, and so no target
+            has_target = batch.has_next_action | (batch.discount == 0)
+            losses, td_error = losses * has_target, td_error * has_target
+        if self.settings.cql_alpha:
+            penalty = legal(values, batch.action_mask).logsumexp(dim=1) - value
+            losses = losses + self.settings.cql_alpha * penalty.relu()  # below 0 only if the action was illegal
+        loss = (batch.weight * losses).mean()
+
+        self.q_optimizer.minimize(loss, inputs["lr_scale"])
+        if move_target:
+            self.target_q.follow(self.q, self.settings.tau)
+        return {"loss": loss, "q_mean": value.mean(), "td_error": td_error}

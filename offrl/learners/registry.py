@@ -1,0 +1,29 @@
+"""The algorithms that have a name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from offrl.errors import unknown
+from offrl.learners.dqn import DQN
+from offrl.learners.learner import Learner
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    learner: type[Learner]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What sets it apart from its learner's own defaults."""
+
+
+ALGORITHMS = {
+    algorithm.name: algorithm
+    for algorithm in [Algorithm("dqn", DQN), Algorithm("cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True})]
+}
+
+
+def find_algorithm(name: str) -> Algorithm:
+    if name not in ALGORITHMS:
+        raise unknown("algorithm", name, ALGORITHMS)
+    return ALGORITHMS[name]

@@ -1,0 +1,60 @@
+"""metrics.csv, and the measurements of speed and memory that go into it."""
+
+import csv
+import io
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offrl import files
+
+FIRST_COLUMNS = ["clock", "phase", "updates", "steps"]
+
+
+class MetricsFile:
+    """Gains a column when a metric first appears. A metric that was not measured for a row is left empty."""
+
+    def __init__(self, run: Path) -> None:
+        self._path, self._columns = run / "metrics.csv", list(FIRST_COLUMNS)
+        self._rewrite([])
+
+    def append(self, row: dict[str, Any]) -> None:
+        if new := [name for name in row if name not in self._columns]:
+            self._columns += new
+            with self._path.open(newline="") as file:
+                self._rewrite(list(csv.DictReader(file)))
+        with self._path.open("a", newline="") as file:
+            csv.DictWriter(file, self._columns, lineterminator="\n").writerow(row)
+
+    def _rewrite(self, rows: list[dict[str, str]]) -> None:
+        writer = csv.DictWriter(text := io.StringIO(), self._columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        files.write_file(self._path, text.getvalue().encode())
+
+
+class Gauges:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._started = device, time.perf_counter()
+        self.mark(0, 0)
+
+    def mark(self, updates: int, steps: int) -> None:
+        """Measure the next speeds from here. Marking after an evaluation leaves its time out."""
+        self._mark = time.perf_counter(), updates, steps
+
+    def read(self, updates: int, steps: int) -> dict[str, float]:
+        now, (then, updates_then, steps_then) = time.perf_counter(), self._mark
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        readings = {
+            "seconds": now - self._started,
+            "updates_per_second": (updates - updates_then) / (now - then),
+            "steps_per_second": (steps - steps_then) / (now - then),
+            "peak_memory_mb": peak / 1e6,
+        }
+        if self._device.type == "cuda":
+            readings["gpu_memory_mb"] = torch.cuda.max_memory_allocated(self._device) / 1e6
+        return {name: round(value, 3) for name, value in readings.items()}

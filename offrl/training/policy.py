@@ -1,0 +1,86 @@
+"""A trained policy, as users call it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+
+from offrl.data import spaces
+from offrl.data.values import as_numbers, checked
+from offrl.errors import OffrlError
+from offrl.files import PathLike
+from offrl.replay.windows import delivered_dtype
+from offrl.training.model import Model
+from offrl.training.run import Run, as_run, load_model
+
+
+class Policy:
+    """Takes raw observations, one or a batch, and answers in the environment's own actions. NumPy in and out.
+
+    A policy trained with `frame_stack=k` takes the last k observations, oldest first, along one more axis,
+    as Gymnasium's `FrameStackObservation` gives them.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    @property
+    def observation_space(self) -> Space:
+        return self._model.schema.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self._model.schema.action_space
+
+    @torch.no_grad()
+    def act(self, obs: Any, action_mask: Any = None) -> Any:
+        """The greedy action. With `action_mask`, the best of the actions that are true there."""
+        state, is_single = self._state(obs)
+        if action_mask is not None:
+            state["action_mask"] = self._mask(action_mask, len(next(iter(state.values()))))
+        codec = self._model.actions
+        actions = codec.to_env(codec.greedy(self._model(state).numpy()))
+        return actions[0] if is_single else actions
+
+    @torch.no_grad()
+    def q_values(self, obs: Any) -> np.ndarray:
+        """The estimated return of each discrete action."""
+        state, is_single = self._state(obs)
+        if (values := self._model.learner.q_values(self._model.observe(state))) is None:
+            raise OffrlError(f"This {self._model.algorithm.name} policy has no value for each action. Use act().")
+        return values.numpy()[0] if is_single else values.numpy()
+
+    def _state(self, obs: Any) -> tuple[dict[str, torch.Tensor], bool]:
+        schema, stack = self._model.schema, self._model.settings.frame_stack
+        leaves, state, batches = schema.observed(), {}, set()
+        for name, given in spaces.flatten(schema.observation_space, obs, "obs").items():
+            values, shape = as_numbers(name, given), spaces.shape_of(leaves[name])
+            one = (stack, *shape) if stack > 1 else shape
+            if one not in (values.shape, values.shape[1:]):
+                raise OffrlError(f'"{name}" has the shape {values.shape}. Pass {one}, or a batch of that shape.')
+            batches.add(None if values.shape == one else len(values))
+            rows = values.reshape(-1, *shape)
+            rows = checked(schema, {name: rows}, np.arange(len(rows)) // stack)[name]
+            state[name] = torch.from_numpy(rows.reshape(-1, *one).astype(delivered_dtype(name, leaves[name])))
+        if len(batches) > 1:
+            raise OffrlError("The parts of obs have different numbers of rows.")
+        return state, batches == {None}
+
+    def _mask(self, given: Any, rows: int) -> torch.Tensor:
+        mask, size = as_numbers("action_mask", given), self._model.actions.size
+        if not self._model.learner.task.discrete or mask.shape not in ((size,), (rows, size)):
+            raise OffrlError(f"action_mask has the shape {mask.shape}. It needs an entry for each discrete action.")
+        return torch.from_numpy(np.broadcast_to(mask, (rows, size)) != 0)
+
+
+def model_of(policy: Policy) -> Model:
+    return policy._model
+
+
+def load_policy(run: Run | PathLike, checkpoint: str | int = "last", **parts: Any) -> Policy:
+    """The policy of a run at `"last"`, `"best"` or a checkpoint's number. It needs no dataset or environment.
+
+    Code is never saved. If the run used your own modules, pass them again, as in `network=MyNetwork()`.
+    """
+    return Policy(load_model(as_run(run), checkpoint, parts))

@@ -1,0 +1,95 @@
+"""A run folder, as users read it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from offrl.errors import OffrlError, unknown
+from offrl.files import PathLike
+from offrl.learners.registry import find_algorithm
+from offrl.training.checkpoints import Checkpoints
+from offrl.training.model import Model
+from offrl.training.plan import Plan
+from offrl.training.settings import resolve
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TRAINING_ONLY_PARTS = ("optimizer", "loss")
+
+
+class Run:
+    """What `train` and `finetune` return, and `open_run` opens. It can be used wherever a run's path can."""
+
+    def __init__(self, path: PathLike, parts: Mapping[str, Any] | None = None) -> None:
+        self.path = Path(path)
+        self._plan, self._checkpoints, self._parts = (Plan.read(self.path), Checkpoints(self.path), dict(parts or {}))
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path}: {self._plan.algo}, {self._plan.mode}>"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting, as it was used."""
+        return dict(self._plan.settings)
+
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.read_csv(self.path / "metrics.csv", float_precision="round_trip")
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """The clock at each checkpoint that is kept."""
+        return self._checkpoints.numbers()
+
+    def summary(self) -> dict[str, Any]:
+        """What was run and how far it got, as of the last checkpoint. `updates` counts all, online ones too."""
+        plan, index = self._plan, self._checkpoints.index()
+        counts = self._checkpoints.counts(self._checkpoints.find("last"))
+        return {
+            "run": str(self.path),
+            **{name: getattr(plan, name) for name in ("algo", "mode", "engine", "device", "seed")},
+            **{name: counts[name] for name in ("updates", "steps", "eval_return")},
+            "finished": index["last"] == plan.updates + plan.steps,
+            "best_checkpoint": index.get("best"),
+            "best_return": index.get("best_return"),
+        }
+
+
+def open_run(path: PathLike) -> Run:
+    return Run(path)
+
+
+def as_run(run: Run | PathLike) -> Run:
+    return run if isinstance(run, Run) else Run(run)
+
+
+def plan_of(run: Run) -> Plan:
+    return run._plan
+
+
+def parts_for(run: Run, given: Mapping[str, Any], optional: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The user's own modules and functions for a run: those given, or those that it was just trained with."""
+    parts = run._parts | dict(given)
+    if missing := [name for name in run._plan.parts if name not in parts and name not in optional]:
+        raise OffrlError(
+            f"{run.path} was trained with your own {' and '.join(missing)}, and code is never saved. "
+            f"Pass it again from Python, as {missing[0]}=..."
+        )
+    return parts
+
+
+def load_model(run: Run, checkpoint: str | int, given: Mapping[str, Any]) -> Model:
+    plan, algorithm = run._plan, find_algorithm(run._plan.algo)
+    for name in given.keys() - set(algorithm.learner.PARTS):
+        raise unknown("argument", name, algorithm.learner.PARTS)
+    parts = parts_for(run, given, TRAINING_ONLY_PARTS)
+    model = Model(algorithm, plan.schema, resolve(algorithm, plan.settings).learner, parts, plan.seed)
+    model.load(run._checkpoints.weights(run._checkpoints.find(checkpoint)), run.path)
+    model.inferred = plan.inferred
+    return model

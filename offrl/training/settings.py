@@ -1,0 +1,103 @@
+"""All of a run's settings under one set of names, from defaults, files and the caller."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from offrl.errors import OffrlError, unknown
+from offrl.files import PathLike
+from offrl.learners.learner import LearnerSettings
+from offrl.learners.registry import Algorithm, find_algorithm
+from offrl.replay.loader import SAMPLERS
+from offrl.settings import Setting, declared, setting
+
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    n_step: int = setting(1, "Steps of reward in a target.", least=1)
+    sampler: str = setting("uniform", "How rows are drawn. With --epochs: shuffle.", choices=SAMPLERS)
+    priority_alpha: float = setting(0.6, "How strongly prioritized sampling favours large errors.", most=1)
+    priority_beta: float = setting(0.4, "First exponent of the importance weights; it rises to 1.", most=1)
+    buffer_size: int = setting(1_000_000, "Most online transitions to keep.", least=1)
+    warmup: int = setting(1000, "Random steps before the first update, when starting from nothing.")
+    updates_per_step: float = setting(1.0, "Updates for each environment step; any ratio.")
+    train_every: int = setting(1, "Steps to take before running the updates that they earn.", least=1)
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    """Intervals are on the run's clock: offline updates, and then environment steps."""
+
+    eval_every: int | None = setting(None, "Clock between evaluations. 0: never. auto: 10 a phase.")
+    eval_episodes: int = setting(10, "Episodes in an evaluation.", least=1)
+    checkpoint_every: int | None = setting(None, "Clock between checkpoints. 0: at the end only. auto: 10 a phase.")
+    keep_checkpoints: int = setting(25, "Newest checkpoints to keep, besides the best. 0: all.")
+    log_every: int | None = setting(None, "Clock between rows of metrics.csv. auto: 100 a phase.", least=1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    learner: LearnerSettings
+    replay: ReplaySettings
+    loop: LoopSettings
+
+    def flat(self) -> dict[str, Any]:
+        return asdict(self.learner) | asdict(self.replay) | asdict(self.loop)
+
+
+def _groups(algorithm: Algorithm) -> list[type]:
+    return [algorithm.learner.Settings, ReplaySettings, LoopSettings]
+
+
+def known_settings(algorithm: Algorithm) -> dict[str, Setting]:
+    known = {name: entry for group in _groups(algorithm) for name, entry in declared(group).items()}
+    return known | {name: replace(known[name], default=value) for name, value in algorithm.defaults.items()}
+
+
+def list_settings(algo: str) -> dict[str, dict[str, Any]]:
+    """Each setting of an algorithm, with its `default`, `meaning` and, where they are few, `choices`."""
+    known = known_settings(find_algorithm(algo)).values()
+    return {s.name: {"default": s.default, "meaning": s.meaning, "choices": list(s.choices)} for s in known}
+
+
+def parse(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
+    known = known_settings(algorithm)
+    for name in given.keys() - known.keys():
+        raise unknown("setting", name, known, f"`offrl settings {algorithm.name}` lists them.")
+    return {name: known[name].parse(value) for name, value in given.items()}
+
+
+def resolve(algorithm: Algorithm, *layers: Mapping[str, Any]) -> Settings:
+    """The algorithm's defaults, overridden by each layer in turn."""
+    values: dict[str, Any] = {}
+    for layer in (algorithm.defaults, *layers):
+        parsed = parse(algorithm, layer)
+        values |= algorithm.learner.implied(parsed) | parsed
+    return Settings(
+        *(group(**{name: values[name] for name in declared(group) if name in values}) for group in _groups(algorithm))
+    )
+
+
+def split_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Keyword arguments as settings, and as the user's own modules and functions."""
+    parts = {name: value for name, value in given.items() if name in algorithm.learner.PARTS and callable(value)}
+    for name in (given.keys() - parts.keys()) & set(algorithm.learner.PARTS):
+        if name not in known_settings(algorithm) or not isinstance(given[name], str):
+            raise OffrlError(f"{name} must be a class, module or function, not {type(given[name]).__name__}.")
+    return {name: value for name, value in given.items() if name not in parts}, parts
+
+
+def read_config(path: PathLike | None) -> dict[str, Any]:
+    """A TOML file of `name = value` lines."""
+    if path is None:
+        return {}
+    try:
+        content = Path(path).read_bytes()
+        is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace"))
+    except OSError as error:
+        raise OffrlError(f"Cannot read {path}: {error.strerror}.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise OffrlError(f'{path} is not valid TOML: {error}. Write lines such as lr = 1e-3, loss = "mse".') from error
