@@ -42,7 +42,12 @@ def publish(draft: Path, path: Path) -> None:
         replaced = beside(path, "replaced")
         remove(replaced)
         os.replace(path, replaced)
-        os.replace(draft, path)
+        try:
+            os.replace(draft, path)
+        except BaseException:
+            if not path.exists():
+                os.replace(replaced, path)
+            raise
         remove(replaced)
     else:
         os.replace(draft, path)

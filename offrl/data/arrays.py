@@ -68,7 +68,7 @@ def from_arrays(
     if observation_space is None and next_obs is not None:
         schema = replace(schema, observation_space=_widened(schema.observation_space, next_obs))
     if schema.has_mask and action_space is None and isinstance(schema.action_space, Discrete):
-        schema = replace(schema, action_space=Discrete(np.shape(action_mask)[-1]))
+        schema = replace(schema, action_space=Discrete(np.atleast_1d(as_numbers("action_mask", action_mask)).shape[-1]))
     if schema.has_mask and not isinstance(schema.action_space, Discrete):
         raise OffrlError("action_mask needs a Discrete action space.")
 

@@ -140,13 +140,20 @@ def store_of(data: Dataset) -> Store:
     return data._store
 
 
+def _histogram(values: np.ndarray) -> dict[str, list[float]]:
+    low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
+    # Values that differ only by rounding leave no room for edges between them.
+    bins = 1 if np.isclose(low, high, rtol=1e-9, atol=0) else min(10, len(np.unique(values)))
+    counts, edges = np.histogram(values, np.linspace(low, high, bins + 1))
+    return {"edges": edges.tolist(), "counts": counts.tolist()}
+
+
 def info(data: Dataset | PathLike) -> dict[str, Any]:
     """Spaces, counts, the distribution of returns and the size on disk, as plain values."""
     data = as_dataset(data)
     store, episodes = store_of(data), data._episode_columns
     returns = episodes["return"]
     statistics: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
-    counts, edges = np.histogram(returns, bins=min(10, len(np.unique(returns))) or 1)
     return {
         "path": str(data.path),
         "format": store.backend.NAME,
@@ -159,7 +166,7 @@ def info(data: Dataset | PathLike) -> dict[str, Any]:
         "truncated": int(episodes["truncated"].sum()),
         "reward_sum": float(returns.sum()),
         **{f"return_{name}": float(of(returns)) if len(data) else None for name, of in statistics.items()},
-        "return_histogram": {"edges": edges.tolist(), "counts": counts.tolist()},
+        "return_histogram": _histogram(returns),
         "has_propensity": store.header.schema.has_propensity,
         "has_mask": store.header.schema.has_mask,
         "compressed": any(column.compressed for column in store.header.columns.values()),

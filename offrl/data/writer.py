@@ -14,6 +14,7 @@ from offrl import files
 from offrl.data import spaces
 from offrl.data.backend import backend_for
 from offrl.data.header import EnvRecord, Header, Schema, plan_columns
+from offrl.data.journal import journal_path
 from offrl.data.store import Store
 from offrl.data.values import checked
 from offrl.errors import OffrlError, notify
@@ -50,7 +51,7 @@ class Writer:
         self.path, self._backend = path, backend_for(path)
         self._draft: Path | None = None
         self.mid_episode = self._failed = False
-        with ExitStack() as cleanup:
+        with self._writing(), ExitStack() as cleanup:
             cleanup.enter_context(files.sole_writer(path))
             check_destination(path, append=append, overwrite=overwrite)
             if append and path.exists():
@@ -67,8 +68,8 @@ class Writer:
                 self._draft = files.beside(path.resolve(), "draft")
                 files.remove(self._draft)
                 cleanup.callback(files.remove, self._draft)
-                with self._writing():
-                    self._backend.create(self._draft, header)
+                cleanup.callback(files.remove, journal_path(self._draft))
+                self._backend.create(self._draft, header)
             origin = {"first_row": header.rows, "offrl": version("offrl"), **source}
             self.header = replace(header, provenance=(*header.provenance, origin))
             self.committed_rows = header.rows

@@ -5,6 +5,8 @@ Chunks are written here and not through zarr, which never syncs and skips chunks
 """
 
 import json
+import os
+import weakref
 from pathlib import Path
 
 import google_crc32c
@@ -67,7 +69,10 @@ def _chunk_path(path: Path, header: Header, name: str, index: int) -> Path:
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
-        self._identity = self._identify()
+        # While it is open, the file system cannot give this inode to a store that replaces this one.
+        descriptor = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        self._identity = os.fstat(descriptor).st_ino
         try:
             content = json.loads((path / "zarr.json").read_bytes())["attributes"]["offrl"]
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
