@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Discrete
 
 from offrl.data import spaces
 from offrl.data.header import Schema
@@ -17,6 +18,8 @@ class RingBuffer:
     """The newest `capacity` transitions of one stream of episodes. Sample from it with a `Loader`."""
 
     def __init__(self, capacity: int, observation_space: Space, action_space: Space, *, masks: bool = False):
+        if masks and not isinstance(action_space, Discrete):
+            raise OffrlError("masks=True needs a Discrete action space.")
         self._ring = Ring(whole_number("capacity", capacity), Schema(observation_space, action_space, masks))
 
     def __len__(self) -> int:

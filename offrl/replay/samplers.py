@@ -149,18 +149,26 @@ class Prioritized:
         self._tree = np.zeros(2 << (table.capacity - 1).bit_length())
         self._highest, self._known, self._drawn, self._batches = 1.0, 0, 0, 0
 
-    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def _admit_new_rows(self) -> None:
         table = self._table
         for start in range(max(self._known, table.stop - table.capacity), table.stop, 1 << 16):
             new = np.arange(start, min(start + (1 << 16), table.stop)) % table.capacity
             _set_leaves(self._tree, new, np.full(len(new), self._highest))
+        self._known = table.stop
+
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        self._admit_new_rows()
         beta = self._first_beta + (1 - self._first_beta) * min(self._batches / self._beta_batches, 1.0)
         index, weight = np.empty(count, np.int64), np.empty(count, np.float32)
         _descend(self._tree, self._key, self._drawn, beta, index, weight)
-        self._known, self._drawn, self._batches = table.stop, self._drawn + count, self._batches + 1
+        self._drawn, self._batches = self._drawn + count, self._batches + 1
         return index, weight
 
     def update(self, index: np.ndarray, error: np.ndarray) -> None:
+        # Before the first draw, every row would count as new and lose what is set here. After it, a row that
+        # is new must not inherit the error of the one that it replaced, so it waits for the next draw.
+        if self._batches == 0:
+            self._admit_new_rows()
         priority = (np.abs(error, dtype=np.float64) + PRIORITY_FLOOR) ** self._alpha
         self._highest = max(self._highest, float(priority.max(initial=0)))
         _set_leaves(self._tree, index, priority)
