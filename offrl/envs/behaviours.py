@@ -58,14 +58,13 @@ def function_behaviour(function: Callable[..., Any], schema: Schema) -> Behaviou
     space, types = schema.action_space, schema.row_types()
 
     def behave(state: Columns) -> tuple[Columns, np.ndarray | None]:
-        answers, chances = [], []
+        answers, chances = [], {}
         for lane in range(len(next(iter(state.values())))):
             seen = {name: part[lane].copy() for name, part in state.items()}
             obs = spaces.unflatten(schema.observation_space, seen, "obs")
             answer = function(obs, action_mask=seen["action_mask"]) if takes_mask else function(obs)
             if isinstance(space, Discrete) and isinstance(answer, tuple) and len(answer) == 2:
-                answer, chance = answer
-                chances.append(chance)
+                answer, chances[lane] = answer
             answers.append(spaces.flatten(space, answer, "action"))
         try:
             actions = {name: as_numbers(name, [answer[name] for answer in answers]) for name in answers[0]}
@@ -76,24 +75,29 @@ def function_behaviour(function: Callable[..., Any], schema: Schema) -> Behaviou
         except OffrlError as error:
             cause = f'"{error.column}" {error.problem}.' if isinstance(error, BadValueError) else error
             raise OffrlError(f"The policy returned an action that does not fit: {cause}") from error
-        return actions, _probabilities(chances, actions["action"] - space.start, space) if chances and isinstance(
-            space, Discrete
-        ) else None
+        if chances and isinstance(space, Discrete):
+            return actions, _probabilities(chances, actions["action"] - space.start, int(space.n))
+        return actions, None
 
     return behave
 
 
-def _probabilities(chances: list[Any], action: np.ndarray, space: Discrete) -> np.ndarray:
-    """A column for each action, with NaN where the policy did not say."""
-    table = np.full((len(action), int(space.n)), np.nan)
-    for lane, chance in enumerate(chances):
-        if np.shape(chance) == (space.n,):
-            table[lane] = chance
-        elif np.ndim(chance) == 0 and isinstance(chance, int | float | np.number):
-            table[lane] = 0 if chance == 1 else np.nan
-            table[lane, action[lane]] = chance
-        else:
-            raise OffrlError(f"The policy returned {chance!r} beside its action. Return a probability, or {space.n}.")
+def _probabilities(chances: dict[int, Any], action: np.ndarray, count: int) -> np.ndarray:
+    """From what the policy said in each lane to a column for each action, with NaN where it did not say."""
+    table = np.full((len(action), count), np.nan)
+    for lane, chance in chances.items():
+        given = np.asarray(chance)
+        in_range = given.dtype.kind in "iuf" and ((given >= 0) & (given <= 1)).all()
+        if in_range and given.shape == (count,) and abs(given.sum() - 1) < 0.01:  # allows for rounding
+            table[lane] = given
+        elif in_range and given.ndim == 0:
+            table[lane] = 0 if given == 1 else np.nan
+            table[lane, action[lane]] = given
+        if chance is not None and not table[lane, action[lane]] > 0:
+            raise OffrlError(
+                f"The policy returned {chance!r} beside its action. Return that action's probability, "
+                f"above 0 and at most 1, or all {count} actions' probabilities, which sum to 1."
+            )
     return table
 
 

@@ -49,11 +49,12 @@ class Stepper:
     def _put(self, state: Columns, lanes: Any, obs: Any, info: Any) -> None:
         """Copy observations in: an environment may reuse its arrays."""
         try:
-            if "obs" in state:
-                state["obs"][lanes] = obs
-            else:
-                for name, value in spaces.flatten(self.schema.observation_space, obs, "obs").items():
-                    state[name][lanes] = value
+            parts = {"obs": obs} if "obs" in state else spaces.flatten(self.schema.observation_space, obs, "obs")
+            for name, part in parts.items():
+                value, place = np.asarray(part), state[name][lanes, ...]
+                if value.size != place.size:  # NumPy would repeat it to fit
+                    raise ValueError(f'"{name}" has the shape {value.shape}.')
+                place[...] = value
             if self.schema.has_mask:
                 state["action_mask"][lanes] = info.get("action_mask", 1)
         except (TypeError, ValueError) as error:
@@ -146,6 +147,9 @@ class VectorStepper(Stepper):
         ended = terminated | truncated
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             successor = self._finals(state, np.flatnonzero(ended), info)
+        elif self._mode == AutoresetMode.NEXT_STEP and self.schema.has_mask:
+            # The policy is asked for the reset step's action too, and a final mask may allow none.
+            state = state | {"action_mask": state["action_mask"] | ended[:, None]}
         step = self._transition(
             actions, successor, reward=np.array(reward, float), terminated=terminated, truncated=truncated, valid=valid
         )
