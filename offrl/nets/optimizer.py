@@ -15,7 +15,7 @@ class Optimizer(nn.Module):
     """Keeps its state in buffers, so that engines can replay it and checkpoints hold it.
 
     `rule` is "adam", "rmsprop" or "sgd", each as in `torch.optim` with its defaults, or else a `torch.optim`
-    class, or a function from parameters to such an optimiser.
+    class, or a function from parameters to such an optimiser, whose own learning rates then stand for `lr`.
     """
 
     step: Tensor
@@ -43,7 +43,11 @@ class Optimizer(nn.Module):
                 for i, parameter in enumerate(self._trained):
                     self.register_buffer(f"moment{order + 1}_{i}", torch.zeros_like(parameter))
         else:
-            self.external = rule(self._trained, lr=lr) if isinstance(rule, type) else rule(self._trained)
+            is_class = isinstance(rule, type) and issubclass(rule, torch.optim.Optimizer)
+            self.external = rule(self._trained, **({"lr": lr} if is_class else {}))
+            if not isinstance(self.external, torch.optim.Optimizer):
+                raise OffrlError("optimizer must be a torch.optim class, or a function from parameters to one.")
+            self._external_lrs = [group["lr"] for group in self.external.param_groups]
 
     def _moments(self, order: int) -> list[Tensor]:
         return [getattr(self, f"moment{order}_{i}") for i in range(len(self._trained))]
@@ -52,21 +56,24 @@ class Optimizer(nn.Module):
         """One step down the gradient of `loss`. With `clip_norm`, returns the norm before clipping."""
         found = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         with torch.no_grad():
-            gradients, norm = [gradient.contiguous() for gradient in found], None
+            gradients, norm = [_laid_out_as(*pair) for pair in zip(found, self._trained, strict=True)], None
             if self._clip_value:
                 gradients = [gradient.clamp(-self._clip_value, self._clip_value) for gradient in gradients]
             if self._clip_norm:
                 norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
                 gradients = list(torch._foreach_mul(gradients, (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)))
-            self._apply_rule(gradients, self._lr if lr_scale is None else self._lr * lr_scale)
+            self._apply_rule(gradients, 1.0 if lr_scale is None else lr_scale)
         return norm
 
-    def _apply_rule(self, gradients: list[Tensor], lr: Any) -> None:
+    def _apply_rule(self, gradients: list[Tensor], lr_scale: Any) -> None:
         if self.external is not None:
             for parameter, gradient in zip(self._trained, gradients, strict=True):
                 parameter.grad = gradient
+            for group, lr in zip(self.external.param_groups, self._external_lrs, strict=True):
+                group["lr"] = lr * float(lr_scale)
             self.external.step()
             return
+        lr = self._lr * lr_scale
         self.step += 1
         if self._rule == "adam":
             state: Any = self._moments(1), self._moments(2), [], [self.step] * len(gradients)
@@ -87,13 +94,23 @@ class Optimizer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for i, state in self.external.state_dict()["state"].items() if self.external else ():
             tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-            destination.update({f"{prefix}external_{i}_{name}": value for name, value in tensors.items()})
+            kind = type(self.external).__name__
+            destination.update({f"{prefix}{kind}.{i}.{name}": value for name, value in tensors.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **options: Any) -> None:
-        state: dict[int, dict[str, Tensor]] = {}
-        for key in [key for key in state_dict if key.startswith(f"{prefix}external_")]:
-            _, i, name = key.removeprefix(prefix).split("_", 2)
-            state.setdefault(int(i), {})[name] = state_dict.pop(key)
+        """Another rule's state is left out: Adam's mean gradient would be RMSprop's mean square."""
+        saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         if self.external is not None:
+            state: dict[int, dict[str, Tensor]] = {}
+            for key, value in saved.items():
+                if key.startswith(f"{type(self.external).__name__}."):
+                    _, i, name = key.split(".", 2)
+                    state.setdefault(int(i), {})[name] = value
             self.external.load_state_dict(self.external.state_dict() | {"state": state})
-        super()._load_from_state_dict(state_dict, prefix, *rest, **options)
+        elif saved.keys() == self._buffers.keys():
+            super()._load_from_state_dict(state_dict, prefix, *rest, **options)
+
+
+def _laid_out_as(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """Fused Adam pairs values by their place in memory, without looking at strides."""
+    return gradient.contiguous() if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
