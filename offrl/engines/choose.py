@@ -51,7 +51,7 @@ def _undone(state: Sequence[Tensor]) -> Iterator[None]:
 def _trial(engine: Engine, job: Job, variant: Hashable) -> list[Tensor]:
     """The state, and then any result, after one step on inputs that the tape was not traced with."""
     with _undone(job.state):
-        result = engine.run({name: values[1:] for name, values in job.examples.items()}, [variant])
+        result = engine.run({name: values[1:].copy() for name, values in job.examples.items()}, [variant])
         after = [tensor.detach().clone() for tensor in job.state]
     return after if result is None else [*after, torch.tensor(result)]
 
@@ -65,7 +65,7 @@ def _agree(before: Sequence[Tensor], expected: list[Tensor], found: list[Tensor]
     weights_off = weights = 0
     for i, (right, value) in enumerate(zip(expected, found, strict=True)):
         right, value = right.double(), value.double()
-        change = right - before[i].detach() if i < len(before) else right
+        change = right - before[i].detach().double() if i < len(before) else right
         if i < len(before) and isinstance(before[i], nn.Parameter):
             close = (value - right).abs() <= 0.05 * change.abs() + 1e-6 * right.abs() + 1e-9
             weights_off, weights = weights_off + int((~close).sum()), weights + int((change != 0).sum())

@@ -36,7 +36,14 @@ class Updater:
             self.most_at_once,
             "it uses a torch.optim optimiser, which keeps state in Python" if model.uses_torch_optim() else None,
         )
+        buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
         self.engine, reason = choose_engine(engine, job, model.device)
+        # An engine knows tensors, not their names, so it would go on reading a buffer that a module has replaced.
+        if any(getattr(module, name) is not buffer for module, name, buffer in buffers):
+            for module, name, buffer in buffers:
+                setattr(module, name, buffer)
+            job = replace(job, needs_eager="it replaces a buffer instead of changing it in place")
+            self.engine, reason = choose_engine(engine, job, model.device)
         if reason:
             notify(f"Using the eager engine: the tape cannot run this update, because {reason}.")
 

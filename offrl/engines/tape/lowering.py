@@ -42,7 +42,7 @@ def _direct(op: Op, order: int, p: Program, out: Tensor, *values: Value) -> None
 
 for _name, _op in {
     **{name: Op[name.upper()] for name in ["mul", "maximum", "minimum", "where", "lerp", "relu", "tanh"]},
-    **{name: Op[name.upper()] for name in ["tanh_backward", "exp", "log", "log1p", "erf", "sqrt", "abs"]},
+    **{name: Op[name.upper()] for name in ["tanh_backward", "exp", "expm1", "log", "log1p", "erf", "sqrt", "abs"]},
     "lt": Op.LESS,
     "le": Op.LESS_EQUAL,
     "eq": Op.EQUAL,
@@ -112,8 +112,7 @@ RULES["neg"] = lambda p, out, a: p.map(Op.MUL, a, -1, out=out)
 RULES["reciprocal"] = lambda p, out, a: p.map(Op.DIV, 1, a, out=out)
 RULES["rsqrt"] = lambda p, out, a: p.map(Op.DIV, 1, p.map(Op.SQRT, a), out=out)
 RULES["isnan"] = lambda p, out, a: p.map(Op.NOT_EQUAL, a, a, out=out)
-RULES["expm1"] = lambda p, out, a: p.map(Op.SUB, p.map(Op.EXP, a), 1, out=out)
-RULES["sigmoid"] = lambda p, out, a: p.map(Op.MUL_ADD, p.map(Op.TANH, p.map(Op.MUL, a, 0.5)), 0.5, 0.5, out=out)
+RULES["sigmoid"] = lambda p, out, a: p.map(Op.DIV, 1, p.map(Op.ADD, p.map(Op.EXP, p.map(Op.MUL, a, -1)), 1), out=out)
 RULES["masked_fill"] = lambda p, out, a, mask, value: p.map(Op.WHERE, mask, value, a, out=out)
 RULES["sgn"] = RULES["sign"] = lambda p, out, a: p.map(Op.SUB, p.map(Op.LESS, 0, a), p.map(Op.LESS, a, 0), out=out)
 
@@ -131,11 +130,15 @@ def _convert(p: Program, out: Tensor, a: Tensor, **placement: Any) -> None:
 
 @rule("zeros", "ones", "full", "arange", "eye", "scalar_tensor", "zero")
 @rule("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-@rule("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 def _constant(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
     """The result is the same at every step. It is still copied, because the step may go on to change it."""
-    value = out.detach().float().nan_to_num(0.0, math.inf, -math.inf).clone()
+    value = out.detach().float().clone()
     p.map(Op.COPY, value.flatten()[0] if value.unique().numel() == 1 else value, out=out)
+
+
+@rule("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+def _empty(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
+    p.map(Op.COPY, 0, out=out)
 
 
 @rule("cat")
@@ -216,22 +219,23 @@ def _std(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
     p.map(Op.SQRT, out, out=out)
 
 
-def _log_sum_exp(p: Program, a: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The largest value, `a` less it, and the log-sum-exp of that difference."""
-    largest = p.reduce(Op.MAX, dims, a)
+def _log_sum_exp(p: Program, a: Tensor, largest: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """`a` less its largest value, and the log-sum-exp of that difference."""
     shifted = p.map(Op.SUB, a, largest)
-    return largest, shifted, p.map(Op.LOG, p.reduce(Op.SUM, dims, p.map(Op.EXP, shifted)))
+    return shifted, p.map(Op.LOG, p.reduce(Op.SUM, dims, p.map(Op.EXP, shifted)))
 
 
 @rule("logsumexp")
 def _logsumexp(p: Program, out: Tensor, a: Tensor, dim: Sequence[int], keepdim: bool = False) -> None:
-    largest, _, rest = _log_sum_exp(p, a, dim)
+    limit = torch.finfo(torch.float32).max  # an infinite shift would turn an infinite result into NaN
+    largest = _clamp(p, None, p.reduce(Op.MAX, dim, a), -limit, limit)
+    _, rest = _log_sum_exp(p, a, largest, dim)
     p.map(Op.ADD, largest.view(out.shape), rest.view(out.shape), out=out)
 
 
 @rule("_log_softmax")
 def _log_softmax(p: Program, out: Tensor | None, a: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
-    return p.map(Op.SUB, *_log_sum_exp(p, a, [dim])[1:], out=out)
+    return p.map(Op.SUB, *_log_sum_exp(p, a, p.reduce(Op.MAX, [dim], a), [dim]), out=out)
 
 
 RULES["_softmax"] = lambda p, out, a, dim, half_to_float: p.map(Op.EXP, _log_softmax(p, None, a, dim), out=out)
@@ -253,12 +257,14 @@ def _gather(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, sparse_
 
 @rule("scatter")
 def _scatter(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, source: Value) -> None:
+    _require(not isinstance(source, Tensor) or source.shape == index.shape, "scattering part of a tensor")
     p.map(Op.WHERE, _chosen(p, a, dim, index), source, a, out=out)
 
 
 @rule("scatter_add")
 def _scatter_add(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
-    p.map(Op.MUL_ADD, _chosen(p, a, dim, index), source, a, out=out)
+    _require(source.shape == index.shape, "scattering part of a tensor")
+    p.map(Op.ADD, p.map(Op.WHERE, _chosen(p, a, dim, index), source, 0), a, out=out)
 
 
 # Layers, losses and the optimiser
@@ -341,7 +347,8 @@ def _adam(p: Program, out: None, *tensors: Sequence[Tensor], lr: Value, **option
     for value, place in [(constants, numbers), (steps[0], numbers[0]), (lr, numbers[1])]:
         p.map(Op.COPY, value, out=place)
     for group in zip(weights, gradients, means, squares, strict=True):
-        _require(all(tensor.is_contiguous() for tensor in group), "weights that are not contiguous")
+        is_flat = all(tensor.is_contiguous() and tensor.shape == group[0].shape for tensor in group)
+        _require(is_flat, "weights that are not contiguous")
         p.emit(Op.ADAM, (1, group[0].numel(), 0), *(Operand(tensor) for tensor in (*group, numbers)))
 
 

@@ -40,6 +40,7 @@ class Op(IntEnum):
     TANH = auto()
     TANH_BACKWARD = auto()
     EXP = auto()
+    EXPM1 = auto()
     LOG = auto()
     LOG1P = auto()
     ERF = auto()
@@ -139,6 +140,9 @@ def _apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> Non
     elif op == Op.EXP:
         for i in range(n):
             out[i] = math.exp(a[i])
+    elif op == Op.EXPM1:
+        for i in range(n):
+            out[i] = math.expm1(a[i])
     elif op == Op.LOG:
         for i in range(n):
             out[i] = math.log(a[i])

@@ -7,7 +7,7 @@ strides make every view free.
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -55,7 +55,9 @@ class Program:
         return self.adopt(torch.empty(tuple(shape), dtype=torch.float32))
 
     def emit(self, op: Op, sizes: tuple[int, int, int], *operands: Operand) -> None:
-        self.instructions.append(Instruction(op, sizes, operands))
+        # An alias keeps this memory and offset, whatever is later done to the tensor itself.
+        aliases = tuple(replace(operand, tensor=operand.tensor.detach()) for operand in operands)
+        self.instructions.append(Instruction(op, sizes, aliases))
 
     def map(self, op: Op, *values: Value, out: Tensor | None = None) -> Tensor:
         """An elementwise operation, with broadcasting."""
@@ -95,13 +97,16 @@ class Program:
         (rows, depth), cols = a.shape, b.shape[1]
         if not out.is_contiguous():
             raise UnsupportedError("it has a matrix product whose result is not contiguous")
+        if not rows * cols * depth:
+            raise UnsupportedError("it has a product of empty matrices")
         if depth == 1:
             self.map(Op.MUL_ADD, a, b, 0.0 if bias is None else bias, out=out)
         elif (rows == 1 or cols == 1) and a.stride(1) == 1 == b.stride(0):
             # BLAS would spend longer rearranging the matrix than multiplying it by one vector.
-            self.reduce(Op.DOT, [1], a.expand(rows * cols, depth), b.T.expand(rows * cols, depth), out=out)
+            pair = a.expand(rows * cols, depth), b.T.expand(rows * cols, depth)
+            product = self.reduce(Op.DOT, [1], *pair, out=out if bias is None else None)  # `out` may be the bias
             if bias is not None:
-                self.map(Op.ADD, out, bias, out=out)
+                self.map(Op.ADD, product.view(out.shape), bias, out=out)
         else:
             if bias is not None:
                 self.map(Op.COPY, bias, out=out)

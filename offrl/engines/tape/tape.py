@@ -30,34 +30,45 @@ class Tape:
         self._job, self._state = job, {storage_of(tensor): tensor.untyped_storage() for tensor in job.state}
         self._inputs: Columns = {}  # only those that the step reads
         self._result: np.ndarray | None = None
-        self._held: list[Tensor] = [torch.empty(machine.SCRATCH_BYTES // 4)]
+        self._held: list[Tensor] = [torch.empty(machine.SCRATCH_BYTES // 4, dtype=torch.float32)]
+        self._mirrors: list[tuple[Tensor, Tensor]] = []  # float32 copies of state of other types, and that state
+        self._result_shapes: set[torch.Size | None] = set()
         self._scratch = self._held[0].data_ptr()
         self._spare: dict[int, list[Tensor]] = defaultdict(list)
         programs = [self._compile(variant) for variant in job.variants]
+        if {storage_of(tensor) for tensor in job.state} != self._state.keys():
+            raise UnsupportedError("it gives a parameter or buffer new memory, as assigning to .data does")
         self._code = np.concatenate(programs)
         self._starts = np.cumsum([0, *map(len, programs)])
         self._numbers = {variant: number for number, variant in enumerate(job.variants)}
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
         steps = len(variants)
-        assert steps <= self._job.most_steps
+        if steps > self._job.most_steps:  # the machine would write past the ends of its arrays
+            raise ValueError(f"This tape runs at most {self._job.most_steps} steps a call, not {steps}.")
+        for mirror, original in self._mirrors:
+            mirror.copy_(original)
         for name, buffer in self._inputs.items():
             buffer[:steps] = inputs[name]
-        numbers = np.array([self._numbers[variant] for variant in variants])
+        numbers = np.array([self._numbers[variant] for variant in variants], np.int64)
         machine.execute(self._code, self._starts, numbers, SGEMM, self._scratch)
         return None if self._result is None else self._result[:steps]
 
     def _compile(self, variant: Hashable) -> np.ndarray:
         program = Program()
-        inputs = {name: torch.tensor(values[0]) for name, values in self._job.examples.items()}
+        inputs = {name: torch.tensor(values[0]).contiguous() for name, values in self._job.examples.items()}
         with Tracer(program):
             result = self._job.step(dict(inputs), variant)
 
+        self._result_shapes.add(None if result is None else result.shape)
+        if len(self._result_shapes) > 1:
+            raise UnsupportedError("its variants give results of different shapes")
         stacked: dict[int, np.ndarray] = {}  # by storage: the arrays that have an entry for each step
         if result is not None:
             self._result = self._stack(result) if self._result is None else self._result
             stacked[storage_of(program.map(Op.COPY, result.detach()))] = self._result
         instructions = _needed(program.instructions, set(program.temporaries) - set(stacked))
+        _check_layouts([*inputs.values(), *(operand.tensor for step in instructions for operand in step.operands)])
         used = {storage_of(operand.tensor) for step in instructions for operand in step.operands}
         for name, tensor in inputs.items():
             if storage_of(tensor) in used:
@@ -102,9 +113,20 @@ class Tape:
 
     def _lasting(self, tensor: Tensor) -> Tensor:
         """The whole storage of a weight, buffer or constant: itself if it is float32, otherwise a copy."""
-        whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).float()
-        self._held.append(whole)
+        original = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+        self._held.append(whole := original.float())
+        if whole is not original and storage_of(tensor) in self._state:
+            self._mirrors.append((whole, original))
         return whole
+
+
+def _check_layouts(tensors: list[Tensor]) -> None:
+    """Every view lies within its storage. So it lies within the tape's memory too, if all agree on the storage."""
+    layouts: dict[int, tuple[torch.dtype, int]] = {}
+    for tensor in tensors:
+        layout = tensor.dtype, tensor.untyped_storage().nbytes()
+        if tensor.numel() and layouts.setdefault(storage_of(tensor), layout) != layout:
+            raise UnsupportedError("it reads a tensor's memory as another type or size")
 
 
 def _needed(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:

@@ -1,19 +1,19 @@
 """Watching PyTorch run a step, backward pass and optimiser included."""
 
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from offrl.engines.engine import UnsupportedError
 from offrl.engines.tape.lowering import RULES
 from offrl.engines.tape.program import Program, storage_of
 
 EXACT_TYPES = (torch.float32, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+# Views that PyTorch does not mark as such. Not resize_ or set_, which would move a tensor's memory under the tape.
+OTHER_VIEWS = ("_unsafe_view", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_")
 
 
 class Tracer(TorchDispatchMode):
@@ -33,9 +33,12 @@ class Tracer(TorchDispatchMode):
             raise UnsupportedError("it reads a tensor's value in Python, as .item() or `if tensor` does")
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise UnsupportedError(f"it draws random numbers ({name}), as dropout does")
-        given = {storage_of(tensor) for tensor in _tensors((args, kwargs))}
+        operands = _tensors([*args, *kwargs.values()])
+        if any(tensor.layout != torch.strided for tensor in operands):
+            raise UnsupportedError("it uses a sparse tensor")
+        given = {storage_of(tensor) for tensor in operands}
         lower = RULES.get(name.removesuffix("_")) if "out" not in kwargs else None
-        if lower is None and not (func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"):
+        if lower is None and not (func.is_view or name in OTHER_VIEWS):
             return self._decompose(func, args, kwargs)
 
         result = func(*args, **kwargs)
@@ -47,16 +50,16 @@ class Tracer(TorchDispatchMode):
             if storage_of(tensor) not in given:
                 self._program.adopt(tensor)
         try:
-            inspect.signature(lower).bind(self._program, result, *args, **kwargs)
-        except TypeError:
-            raise UnsupportedError(f"it uses the operation {func}") from None
-        with torch.no_grad():
-            lower(self._program, result, *args, **kwargs)
+            with torch.no_grad():
+                lower(self._program, result, *args, **kwargs)
+        except (ArithmeticError, LookupError, RuntimeError, TypeError) as error:
+            # PyTorch has just run it, so these are arguments that the rule did not foresee.
+            raise UnsupportedError(f"it uses a form of the operation {name}") from error
         return result
 
     def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            if func.namespace == "aten" and func in decomposition_table:
+            if func.namespace == "aten" and func in decomposition_table and torch.Tag.inplace_view not in func.tags:
                 with self:
                     return decomposition_table[func](*args, **kwargs)
         except UnsupportedError:
@@ -65,4 +68,6 @@ class Tracer(TorchDispatchMode):
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    if isinstance(tree, list | tuple):
+        return [tensor for branch in tree for tensor in _tensors(branch)]
+    return [tree] if isinstance(tree, Tensor) else []
