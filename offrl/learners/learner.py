@@ -133,15 +133,22 @@ class Learner(nn.Module):
     def user_module(self, part: str) -> nn.Module:
         """A copy of the module that the user passed, or what their function builds."""
         given = self.task.parts[part]
-        module = copy.deepcopy(given) if isinstance(given, nn.Module) else given()
+        rule = f"{part} must be an nn.Module, or a function without arguments that makes one."
+        try:
+            module = copy.deepcopy(given) if isinstance(given, nn.Module) else given()
+        except TypeError as error:
+            raise OffrlError(f"{rule} This one failed: {error}") from error
         if not isinstance(module, nn.Module):
-            raise OffrlError(f"{part} must be an nn.Module, or a function without arguments that makes one.")
+            raise OffrlError(rule)
         return module.cpu()
 
     def probe(self, part: str, module: nn.Module, *more: Tensor) -> Tensor:
         """What a module makes of the example observations."""
         try:
             with torch.no_grad():
-                return module.eval()(self.task.example_obs, *more)
+                output = module.eval()(self.task.example_obs, *more)
         except (RuntimeError, TypeError) as error:
             raise OffrlError(f"{part} cannot take a batch of these observations: {error}") from error
+        if not isinstance(output, Tensor):
+            raise OffrlError(f"{part} returns a {type(output).__name__}, and must return one tensor.")
+        return output

@@ -72,7 +72,6 @@ def launch(
     algorithm = find_algorithm(plan.algo)
     settings = resolve(algorithm, plan.settings)
     with ExitStack() as stack:
-        stack.enter_context(files.sole_writer(out))
         stack.enter_context(limited_threads(plan.threads))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(derive_seed(plan.seed, "torch"))
@@ -124,6 +123,8 @@ def launch(
         def largest_reward() -> float:
             return max(logged, interaction.largest_reward if interaction else 0)
 
+        stack.enter_context(files.sole_writer(out))
+        check_out(out, overwrite, None)  # again: another run may have taken it meanwhile
         draft = files.beside(out.resolve(), "draft")
         files.remove(draft)
         draft.mkdir()

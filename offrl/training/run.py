@@ -40,7 +40,7 @@ class Run:
     def metrics(self) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.read_csv(self.path / "metrics.csv", float_precision="round_trip")
+        return pd.read_csv(self.path / "metrics.csv")
 
     @property
     def checkpoints(self) -> list[int]:

@@ -68,10 +68,8 @@ def train(
     usual = dict(algorithm.learner.WARM_START) if mode == "offline-online" else {}
     resolved = resolve(algorithm, usual | ({"sampler": "shuffle"} if epochs else {}), given)
     dataset = None if data is None else as_dataset(data)
-    if dataset is not None and len(dataset) == 0:
-        raise OffrlError(f"{dataset.path} has no transitions. Add some with `offrl collect --append`.")
     if dataset is not None and epochs is not None:
-        updates = math.ceil(epochs * len(dataset) / resolved.learner.batch_size)
+        updates = max(math.ceil(round(epochs * len(dataset) / resolved.learner.batch_size, 6)), 1)  # 1.1 * 100 > 110
     updates = 0 if dataset is None else whole_number("updates", DEFAULT_UPDATES if updates is None else updates)
     steps = 0 if steps is None else whole_number("steps", steps)
     if mode == "online" and steps <= resolved.replay.warmup:
@@ -144,9 +142,14 @@ def finetune(
     given, parts = split_parts(algorithm, read_config(config) | settings)
     parts = {name: part for name, part in parts_for(run, parts, tuple(given)).items() if name not in given}
     resolved = resolve(algorithm, algorithm.learner.WARM_START, _inherited(before, algorithm, given), given)
-    if Path(out).resolve().is_relative_to(run.path.resolve()) or run.path.resolve().is_relative_to(Path(out).resolve()):
-        raise OffrlError(f"{out} overlaps {run.path}, which fine-tuning leaves alone. Choose another --out.")
+    for option, path in [("--out", out), ("--save-data", save_data)]:
+        if path is not None and (_is_within(path, run) or _is_within(run, path)):
+            raise OffrlError(f"{path} overlaps {run.path}, which fine-tuning leaves alone. Choose another {option}.")
     dataset = as_dataset(data) if data is not None else None if offline_fraction == 0 else _dataset_of(run)
+    if dataset is not None:  # the network may know fewer actions than the environment has
+        header = store_of(dataset).header
+        actions_only = replace(before.schema, action_space=header.schema.action_space)
+        check_match(actions_only, dataset.path, before.schema, run.path, header.inferred)
 
     with ExitStack() as stack:
         envs = stack.enter_context(Envs.chosen(env, env_args, before.env, run.path))
@@ -180,6 +183,10 @@ def finetune(
             progress=progress,
         )
     return Run(out, parts)
+
+
+def _is_within(path: PathLike, folder: PathLike) -> bool:
+    return Path(path).resolve().is_relative_to(Path(folder).resolve())
 
 
 def _mode(asked: str | None, has_data: bool, updates: object, epochs: float | None, steps: object) -> str:
@@ -227,6 +234,8 @@ def _common(
     overwrite: bool,
 ) -> dict[str, Any]:
     """The fields of a plan that training and fine-tuning fill alike."""
+    if dataset is not None and len(dataset) == 0:
+        raise OffrlError(f"{dataset.path} has no transitions. Add some with `offrl collect --append`.")
     check_out(out, overwrite, dataset.path if dataset is not None else None)
     if offline_fraction is not None and not 0 <= offline_fraction <= 1:
         raise OffrlError(f"offline_fraction must be between 0 and 1, not {offline_fraction}.")
@@ -237,6 +246,8 @@ def _common(
             raise OffrlError("--save-data keeps what is experienced online. Pass --steps.")
         if dataset is not None and Path(save_data).resolve() == dataset.path.resolve():
             raise OffrlError(f"--save-data would replace {dataset.path}, which this run reads. Choose another name.")
+        if _is_within(out, save_data):
+            raise OffrlError(f"--save-data would replace the run folder {out}. Choose another name.")
         check_destination(Path(save_data), overwrite=overwrite)
     if threads is None:  # more threads only pay for convolutions
         has_images = any(spaces.is_image(leaf) for leaf in schema.observed().values())

@@ -1,0 +1,125 @@
+import json
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+import offrl
+from offrl.cli import cli, main
+from offrl.data.header import Schema
+from offrl.data.writer import Writer
+from tests.toys import Walk, one_step_data, snapshot
+
+SMALL = "--set hidden=8 --set eval_episodes=1 --set checkpoint_every=0"
+
+
+@pytest.fixture
+def offrl_says(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds d.h5, and gives its exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    one_step_data("d.h5")
+
+    def run(command):
+        try:
+            main(command.split())
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+def test_the_main_job_prints_one_json_object_a_command(offrl_says):
+    for command, expected in [
+        ("collect CartPole-v1 c.zarr --steps 200", {"transitions": 200}),
+        ("info c.zarr", {"transitions": 200, "reward_sum": 200}),
+        (f"train cql --data c.zarr --updates 20 --out a {SMALL}", {"mode": "offline", "engine": "tape", "updates": 20}),
+        ("finetune a --out b --steps 30", {"mode": "offline-online", "steps": 30}),
+        (f"train dqn --env CartPole-v1 --steps 30 --out c --set warmup=10 {SMALL}", {"mode": "online", "steps": 30}),
+        ("evaluate b --episodes 2 --env-arg max_episode_steps=4", {"return_mean": 4, "return_std": 0}),
+    ]:
+        status, out, err = offrl_says(f"{command} --json")
+        assert status == 0, err
+        assert json.loads(out).items() >= expected.items()
+
+
+def test_results_go_to_stdout_and_progress_to_stderr_unless_quiet(offrl_says):
+    _, out, err = offrl_says(f"train dqn --data d.h5 --updates 20 --out a {SMALL}")
+    assert "dqn, offline, on the tape engine" in out and "20/20" in err
+    assert offrl_says(f"train dqn --data d.h5 --updates 20 --out b {SMALL} --quiet")[2] == ""
+    assert "[max|double|sarsa]" in offrl_says("settings dqn")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("dqm --data d.h5", 'Did you mean "dqn"?'),
+        ("dqn --env CartPol-v1 --steps 2000", 'Did you mean "CartPole-v1"?'),
+        ("dqn --data d.h5 --set gama=0.9", 'Did you mean "gamma"?'),
+        ("dqn --data d.h5 --set target=dobule", 'Did you mean "double"?'),
+        ("dqn --data d.h5 --engine tap", 'Did you mean "tape"?'),
+        ("dqn --data d.h5 --set gamma=2", "from 0 to 1"),
+        ("dqn --data d.h5 --set gamma", "name=value"),
+        ("dqn --data d.h5 --set seed=1", "not a setting"),
+        ("dqn --env Pendulum-v1 --steps 2000 --set warmup=1", "dqn needs discrete actions"),
+        ("dqn --data d.h5 --env CartPole-v1", "d.h5 does not match CartPole-v1"),
+        ("dqn --data gone.h5", "gone.h5"),
+        ("dqn --data empty.h5", "no transitions"),
+        ("dqn --data page.h5", "page.h5"),
+        ("dqn", "nothing to train on"),
+        ("dqn --data d.h5 --updates 0", "at least 1"),
+        ("dqn --data d.h5 --updates 5 --epochs 1", "only one"),
+        ("dqn --data d.h5 --mode online", "--mode online takes"),
+        ("dqn --data d.h5 --steps 5", "Pass --env"),
+        ("dqn --data d.h5 --offline-fraction 2", "between 0 and 1"),
+        ("dqn --data d.h5 --device gpu", "Unknown device"),
+        ("dqn --data d.h5 --config page.h5", "not valid TOML"),
+        ("dqn --data d.h5 --out notes", "notes"),
+        ("dqn --data d.h5 --out notes --overwrite", "notes"),
+        ("dqn --data d.h5 --out . --overwrite", "would destroy"),
+        ("dqn --env CartPole-v1 --steps 2000 --set warmup=1 --save-data d.h5", "d.h5"),
+        ("dqn --env CartPole-v1 --steps 2000 --set warmup=1 --out x.zarr --save-data x.zarr", "the run folder"),
+    ],
+)
+def test_bad_input_gets_a_short_message_before_anything_is_written(offrl_says, tmp_path, arguments, message):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/mine.txt").write_text("precious")
+    (tmp_path / "page.h5").write_text("<html>")
+    schema = Schema(Walk.observation_space, Walk.action_space)
+    with Writer(tmp_path / "empty.h5", schema, source={}, expected_rows=1) as writer:
+        writer.commit()
+    before = snapshot(tmp_path)
+    status, out, err = offrl_says(f"train --out runs/a {arguments}")
+    assert status != 0 and out == "" and message in err
+    assert err.startswith("Error: ") and err.count("\n") <= 2 and "OFFRL_TRACEBACK" not in err
+    assert snapshot(tmp_path) == before
+
+
+def test_nan_written_into_a_store_by_other_software_is_refused(offrl_says, tmp_path):
+    with h5py.File("d.h5", "r+") as file:
+        file["reward"][7] = np.nan
+    status, _, err = offrl_says("train dqn --data d.h5 --out run")
+    assert status == 1 and "reward" in err and "d.h5" in err
+    assert not (tmp_path / "run").exists()
+
+
+def test_ctrl_c_says_what_was_kept(offrl_says, monkeypatch):
+    def interrupted(**arguments):
+        raise KeyboardInterrupt("run keeps checkpoint 5.")
+
+    monkeypatch.setattr(offrl, "train", interrupted, raising=False)
+    status, _, err = offrl_says("train dqn --out run")
+    assert (status, err.strip()) == (130, "Stopped. run keeps checkpoint 5.")
+
+
+@pytest.mark.parametrize("command", cli.commands)
+def test_help_has_an_example(offrl_says, command):
+    assert f"Example: offrl {command}" in offrl_says(f"{command} --help")[1]
+
+
+def test_help_and_info_do_not_import_torch(offrl_says):
+    code = "import sys; from offrl.cli import main; main(['--help']); main(['info', 'd.h5']); print(*sys.modules)"
+    words = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "transitions" in words and "offrl.cli" in words and "torch" not in words
