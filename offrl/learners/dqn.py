@@ -18,7 +18,7 @@ from offrl.settings import setting
 
 @dataclass(frozen=True)
 class DQNSettings(LearnerSettings):
-    lr_final: float = 0.02
+    lr_final: float = 0.0
     batch_size: int = 64
     hidden: tuple[int, ...] = (128, 128)
     target: str = setting("double", "How the next state is valued.", choices=("max", "double", "sarsa"))
@@ -30,6 +30,16 @@ class DQNSettings(LearnerSettings):
     epsilon_start: float = setting(1.0, "Chance of a random action at the first step.", most=1)
     epsilon_end: float = setting(0.02, "Chance of a random action after epsilon_steps.", most=1)
     epsilon_steps: int | None = setting(None, "Steps over which epsilon falls. auto: a fifth of them.", least=1)
+
+
+def sarsa_weight(batch: Batch) -> Tensor:
+    """A row that was cut off has no next action, and so no target.
+
+    That leaves only the terminations among the rows at a time limit, which would make ending look likelier than
+    it is. They count for a tenth: little beside other rows, and enough where a task always ends at its limit.
+    """
+    is_terminal = batch.discount == 0
+    return batch.has_next_action + is_terminal * torch.where(batch.truncated, 0.1, 1.0) * ~batch.has_next_action
 
 
 class DQN(Learner):
@@ -94,9 +104,8 @@ class DQN(Learner):
         values = self.q(batch.obs)
         value = pick(values, batch.action)
         losses, td_error = self.loss(value, target), target - value.detach()
-        if self.settings.target == "sarsa":  # a row that was cut off has no next action, and so no target
-            has_target = batch.has_next_action | (batch.discount == 0)
-            losses, td_error = losses * has_target, td_error * has_target
+        if self.settings.target == "sarsa":
+            losses, td_error = losses * sarsa_weight(batch), td_error * sarsa_weight(batch)
         if self.settings.cql_alpha:
             penalty = legal(values, batch.action_mask).logsumexp(dim=1) - value
             losses = losses + self.settings.cql_alpha * penalty.relu()  # below 0 only if the action was illegal

@@ -19,7 +19,7 @@ class Algorithm:
 
 ALGORITHMS = {
     algorithm.name: algorithm
-    for algorithm in [Algorithm("dqn", DQN), Algorithm("cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True})]
+    for algorithm in [Algorithm("dqn", DQN), Algorithm("cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3})]
 }
 
 

@@ -33,6 +33,8 @@ class Batch:
     """Importance weights of prioritised sampling, otherwise 1."""
     index: Tensor
     """The rows' positions in the source, for `Loader.update_priorities`."""
+    truncated: Tensor
+    """Whether the window ends at a time limit or other cut, even if the episode also terminated there."""
     action_mask: Tensor | None = None
     """True for the legal actions, where the data has masks."""
     next_action_mask: Tensor | None = None
@@ -50,6 +52,7 @@ def assemble(schema: Schema, fields: Mapping[str, Tensor]) -> Batch:
         fields["discount"],
         fields["weight"],
         fields["index"],
+        fields["truncated"],
         fields.get("action_mask"),
         fields.get("next_action_mask"),
     )

@@ -38,9 +38,12 @@ def _follow(
     gamma: float,
     sums: np.ndarray,
     places: np.ndarray,
-    has_next_action: np.ndarray,
+    flags: np.ndarray,
 ) -> None:
-    """Walk forward from each row. Fills reward and discount, and the places of obs, next_obs, next_action."""
+    """Walk forward from each row.
+
+    Fills `sums` (reward, discount), `places` (of obs, next_obs, next_action) and `flags` (has_next_action, truncated).
+    """
     for i in range(len(rows)):
         places[0, i] = rows[i] if rows[i] < slots else rows[i] % slots
     for i in range(len(rows)):
@@ -52,10 +55,9 @@ def _follow(
         for _ in range(n_step):
             total += discount * as_float64(_address(rewards, reward_shift, 8, slot))[0]
             discount *= gamma
+            flags[1, i] = ended = as_uint8(_address(truncated, truncated_shift, 1, slot))[0] != 0
             if as_uint8(_address(terminated, terminated_shift, 1, slot))[0]:
                 discount, ended = 0.0, True
-            elif as_uint8(_address(truncated, truncated_shift, 1, slot))[0]:
-                ended = True
             row, slot = row + 1, slot + 1 if slot + 1 < slots else 0
             if ended or row == stop:
                 break
@@ -63,10 +65,10 @@ def _follow(
         while size > 1:  # the episode that ends at `row`
             half = size >> 1
             low, size = low + half if ends[low + half] <= row else low, size - half
-        has_next_action[i] = not ended and row < stop
+        flags[0, i] = not ended and row < stop
         sums[0, i], sums[1, i] = total, discount
         places[1, i] = ~low if ended else slot
-        places[2, i] = slot if has_next_action[i] else places[0, i]
+        places[2, i] = slot if flags[0, i] else places[0, i]
 
 
 @compiled()
@@ -152,7 +154,7 @@ class Windows:
         reward, terminated, truncated = (table.columns[name] for name in ("reward", "terminated", "truncated"))
         flags = terminated.addresses, truncated.addresses, terminated.shift, truncated.shift
         sums, places = np.empty((2, count), np.float32), np.empty((3, count), np.int64)
-        has_next_action = np.empty(count, bool)
+        endings = np.empty((2, count), bool)
         _follow(
             table.rows_at(index),
             table.stop,
@@ -165,9 +167,10 @@ class Windows:
             self.gamma,
             sums,
             places,
-            has_next_action,
+            endings,
         )
-        fields = {"reward": sums[0], "discount": sums[1], "has_next_action": has_next_action, "index": index}
+        fields = {"reward": sums[0], "discount": sums[1], "index": index}
+        fields |= {"has_next_action": endings[0], "truncated": endings[1]}
 
         states = frames = places[:2].ravel()
         if self.frame_stack > 1:

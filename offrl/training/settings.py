@@ -17,7 +17,7 @@ from offrl.settings import Setting, declared, setting
 @dataclass(frozen=True)
 class ReplaySettings:
     n_step: int = setting(1, "Steps of reward in a target.", least=1)
-    sampler: str = setting("uniform", "How rows are drawn. With --epochs: shuffle.", choices=SAMPLERS)
+    sampler: str = setting("uniform", "How rows are drawn. Offline, the default is shuffle.", choices=SAMPLERS)
     priority_alpha: float = setting(0.6, "How strongly prioritized sampling favours large errors.", most=1)
     priority_beta: float = setting(0.4, "First exponent of the importance weights; it rises to 1.", most=1)
     buffer_size: int = setting(1_000_000, "Most online transitions to keep.", least=1)

@@ -66,7 +66,7 @@ def train(
     given, parts = split_parts(algorithm, read_config(config) | settings)
     mode = _mode(mode, data is not None, updates, epochs, steps)
     usual = dict(algorithm.learner.WARM_START) if mode == "offline-online" else {}
-    resolved = resolve(algorithm, usual | ({"sampler": "shuffle"} if epochs else {}), given)
+    resolved = resolve(algorithm, usual | ({"sampler": "shuffle"} if epochs or mode == "offline" else {}), given)
     dataset = None if data is None else as_dataset(data)
     if dataset is not None and epochs is not None:
         updates = max(math.ceil(round(epochs * len(dataset) / resolved.learner.batch_size, 6)), 1)  # 1.1 * 100 > 110

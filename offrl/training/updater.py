@@ -98,7 +98,8 @@ class Updater:
         if model.schema.has_mask:
             np.put_along_axis(fields["action_mask"], fields["action"][..., None], True, axis=-1)
         fields |= {name: rng.random(shape, np.float32) for name in ("reward", "discount", "weight")}
-        fields |= {"has_next_action": rng.random(shape) < 0.9, "index": np.zeros(shape, np.int64)}
+        fields |= {"has_next_action": rng.random(shape) < 0.9, "truncated": rng.random(shape) < 0.1}
+        fields |= {"index": np.zeros(shape, np.int64)}
         return fields | {"lr_scale": np.array([1.0, 0.7], np.float32)}
 
     def means(self) -> dict[str, float]:
