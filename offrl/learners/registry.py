@@ -14,12 +14,17 @@ class Algorithm:
     name: str
     learner: type[Learner]
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """What sets it apart from its learner's own defaults."""
+    """Where they differ from its learner's."""
+    defining: tuple[str, ...] = ()
+    """Settings that make it this algorithm, and so do not carry over when fine-tuning switches to or from it."""
 
 
 ALGORITHMS = {
     algorithm.name: algorithm
-    for algorithm in [Algorithm("dqn", DQN), Algorithm("cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3})]
+    for algorithm in [
+        Algorithm("dqn", DQN),
+        Algorithm("cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3, "clip_norm": 1.0}, ("cql_alpha",)),
+    ]
 }
 
 

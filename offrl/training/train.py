@@ -275,8 +275,10 @@ def _inherited(before: Plan, algorithm: Algorithm, given: Mapping[str, Any]) -> 
         if known[name].structural and old.get(name, value) != value:
             raise OffrlError(f"{name} is {old[name]} in the source run and shapes its weights, so it cannot change.")
     renewed = {*algorithm.learner.WARM_START, *(name for name in declared(LoopSettings) if name.endswith("_every"))}
-    if algorithm != source:  # what only defined the old algorithm stays behind
-        renewed |= {name for name in old if name in source.defaults or old[name] == source_defaults[name]}
+    if algorithm != source:
+        renewed |= {*source.defining, *algorithm.defining}
+    if algorithm.learner is not source.learner:  # one learner's defaults may not suit another
+        renewed |= {name for name in old if old[name] == source_defaults[name]}
     return {
         name: value for name, value in old.items() if name in known and (known[name].structural or name not in renewed)
     }

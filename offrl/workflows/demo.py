@@ -28,7 +28,7 @@ def demo(
             raise OffrlError(f"{path} exists. Choose another --out, or pass --overwrite to replace it.")
     options: dict[str, Any] = {"seed": seed, "overwrite": overwrite, "progress": progress}
     data = collect(ENV, paths[0], ROWS, num_envs=32, **options)
-    offline = train("cql", data=data, updates=UPDATES, out=paths[1], **options)
+    offline = train("cql", data=data, updates=UPDATES, hidden=(64, 64), out=paths[1], **options)
     finetuned = finetune(offline, steps=STEPS, out=paths[2], **options)
     returns = {
         "data_return": info(data)["return_mean"],

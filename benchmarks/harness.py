@@ -1,0 +1,55 @@
+"""What the benchmark scripts share: peers' environments, and reporting."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+SAMPLES = ROOT.parent / "shared" / "samples"
+PEERS = {"sb3": ["stable-baselines3==2.9.2"]}
+
+
+def peer_python(peer):
+    """The interpreter of a peer's own virtual environment, which is made on first use."""
+    folder = ROOT / ".peers" / peer
+    if not (folder / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        install = [folder / "bin" / "pip", "install", "-q", "-c", ROOT / "constraints.txt"]
+        subprocess.run([*install, "torch"], check=True)
+        subprocess.run([*install, *PEERS[peer]], check=True)
+        (folder / "installed").touch()
+    return folder / "bin" / "python"
+
+
+def run_peer(peer, script, **arguments):
+    """Run a script from peers/ on one thread. It takes JSON arguments and prints a JSON result last."""
+    command = [peer_python(peer), ROOT / "benchmarks" / "peers" / script, json.dumps(arguments, default=str)]
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=one_thread)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def machine():
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    model = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor())
+    return f"{model}, {os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}"
+
+
+def print_table(header, rows):
+    """As Markdown, ready for docs/benchmarks.md."""
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()
+
+
+def conclude(targets):
+    """Say which targets were met, and fail if any was not."""
+    for target, is_met in targets.items():
+        print(f"{'met' if is_met else 'MISSED'}: {target}")
+    print(machine())
+    sys.exit(not all(targets.values()))

@@ -1,0 +1,17 @@
+import pytest
+
+import offrl
+from offrl.workflows import demo
+
+
+def test_demo_writes_its_outputs_and_will_not_replace_them(tmp_path, monkeypatch):
+    for name, value in {"ROWS": 5000, "UPDATES": 500, "STEPS": 200}.items():
+        monkeypatch.setattr(demo, name, value)
+    result = offrl.demo(tmp_path, progress=False)
+
+    assert result["data_return"] == pytest.approx(22, abs=4)
+    assert result["finetuned_return"] == offrl.evaluate(tmp_path / "finetuned")["return_mean"]
+    assert offrl.open_run(tmp_path / "offline").summary()["updates"] == 500
+    assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(offrl.OffrlError, match="data.zarr exists"):
+        offrl.demo(tmp_path)
