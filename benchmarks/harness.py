@@ -10,7 +10,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLES = ROOT.parent / "shared" / "samples"
-PEERS = {"sb3": ["stable-baselines3==2.9.2"]}
+PEERS = {  # the arguments of each `pip install`. rl_zoo3 is there only for its files of tuned settings.
+    "sb3": [["stable-baselines3==2.9.2", "pyyaml"], ["--no-deps", "rl_zoo3==2.9.2"]],
+    "d3rlpy": [["d3rlpy==2.8.1"]],
+}
 
 
 def peer_python(peer):
@@ -19,8 +22,8 @@ def peer_python(peer):
     if not (folder / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         install = [folder / "bin" / "pip", "install", "-q", "-c", ROOT / "constraints.txt"]
-        subprocess.run([*install, "torch"], check=True)
-        subprocess.run([*install, *PEERS[peer]], check=True)
+        for packages in [["torch"], *PEERS[peer]]:
+            subprocess.run([*install, *packages], check=True)
         (folder / "installed").touch()
     return folder / "bin" / "python"
 

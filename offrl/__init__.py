@@ -16,39 +16,51 @@ if TYPE_CHECKING:
     from offrl.errors import OffrlError as OffrlError
     from offrl.errors import OffrlWarning as OffrlWarning
     from offrl.evaluation.evaluate import evaluate as evaluate
+    from offrl.learners.learner import Learner as Learner
+    from offrl.learners.learner import LearnerSettings as LearnerSettings
     from offrl.nets.batch import Batch as Batch
+    from offrl.nets.networks import Target as Target
     from offrl.replay.loader import Loader as Loader
     from offrl.replay.ring import RingBuffer as RingBuffer
+    from offrl.settings import setting as setting
+    from offrl.training.agent import Agent as Agent
+    from offrl.training.finetune import finetune as finetune
     from offrl.training.policy import Policy as Policy
     from offrl.training.policy import load_policy as load_policy
+    from offrl.training.resume import resume as resume
     from offrl.training.run import Run as Run
     from offrl.training.run import open_run as open_run
     from offrl.training.settings import list_settings as list_settings
-    from offrl.training.train import finetune as finetune
     from offrl.training.train import train as train
     from offrl.workflows.collect import collect as collect
     from offrl.workflows.demo import demo as demo
 
 _HOMES = {
+    "Agent": "training.agent",
     "Batch": "nets.batch",
     "Dataset": "data.dataset",
     "DivergedError": "errors",
+    "Learner": "learners.learner",
+    "LearnerSettings": "learners.learner",
     "Loader": "replay.loader",
     "OffrlError": "errors",
     "OffrlWarning": "errors",
     "Policy": "training.policy",
     "RingBuffer": "replay.ring",
     "Run": "training.run",
+    "Target": "nets.networks",
     "collect": "workflows.collect",
     "demo": "workflows.demo",
     "evaluate": "evaluation.evaluate",
-    "finetune": "training.train",
+    "finetune": "training.finetune",
     "from_arrays": "data.arrays",
     "info": "data.dataset",
     "list_settings": "training.settings",
     "load_policy": "training.policy",
     "open_dataset": "data.dataset",
     "open_run": "training.run",
+    "resume": "training.resume",
+    "setting": "settings",
     "train": "training.train",
 }
 __all__ = list(_HOMES)

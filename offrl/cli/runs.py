@@ -48,7 +48,7 @@ def _describe_run(run: dict[str, Any]) -> str:
 
 def _with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     settings = arguments.pop("settings")
-    for name in settings.keys() & {*arguments, "updates", "epochs", "mode", "checkpoint", "run"}:
+    for name in settings.keys() & {*arguments, "updates", "epochs", "mode", "checkpoint", "run", "preset", "callback"}:
         raise offrl.OffrlError(f'"{name}" is not a setting. It has its own place in the command: see --help.')
     return arguments | settings
 
@@ -59,18 +59,22 @@ def _with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 @click.option("--epochs", type=float, help="Passes over the dataset, instead of --updates.")
 @click.option("--steps", type=int, help="Environment steps online.")
 @click.option("--mode", metavar="online|offline|offline-online", help="Default: follows from --data and --steps.")
+@click.option("--preset/--no-preset", default=True, help="Online, start from settings tuned for the environment.")
 @options.seed
 @_training_options
 @options.prints(_describe_run)
 def train(**arguments: Any) -> dict[str, Any]:
-    """Train ALGO (dqn or cql) offline on --data, online for --steps, or both in turn."""
+    """Train ALGO offline on --data, online for --steps, or both in turn.
+
+    ALGO is dqn, cql or bcq for discrete actions, td3 or td3bc for continuous ones, or iql, bc or ppo for either.
+    """
     return offrl.train(**_with_settings(arguments)).summary()
 
 
 @click.command(epilog="Example: offrl finetune runs/a --out runs/b --steps 20000")
 @click.argument("run")
 @click.option("--steps", type=int, required=True, help="Environment steps.")
-@click.option("--algo", help="Default: the run's.")
+@click.option("--algo", help="Default: the run's, or ppo after bc.")
 @options.checkpoint
 @click.option("--seed", type=int, help="Default: the run's.")
 @_training_options
@@ -78,6 +82,17 @@ def train(**arguments: Any) -> dict[str, Any]:
 def finetune(**arguments: Any) -> dict[str, Any]:
     """Go on online from RUN, which is left as it is."""
     return offrl.finetune(**_with_settings(arguments)).summary()
+
+
+@click.command(epilog="Example: offrl resume runs/a")
+@click.argument("run")
+@options.env
+@click.option("--data", metavar="DATA", help="Where the run's dataset is now, if it has moved.")
+@options.quiet
+@options.prints(_describe_run)
+def resume(**arguments: Any) -> dict[str, Any]:
+    """Finish RUN, exactly as if it had never been stopped."""
+    return offrl.resume(**arguments).summary()
 
 
 def _describe_score(score: dict[str, Any]) -> str:
@@ -139,4 +154,4 @@ def demo(**arguments: Any) -> dict[str, Any]:
     return offrl.demo(**arguments)
 
 
-COMMANDS = [train, finetune, evaluate, settings, demo]
+COMMANDS = [train, finetune, resume, evaluate, settings, demo]

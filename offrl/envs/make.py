@@ -16,7 +16,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from gymnasium.vector import VectorEnv
 
 from offrl.data.header import EnvRecord, Schema
-from offrl.envs.steppers import SerialStepper
+from offrl.envs.steppers import SerialStepper, VectorStepper
 from offrl.errors import OffrlError, unknown
 
 EnvLike: TypeAlias = str | gym.Env | VectorEnv | Callable[[], gym.Env]
@@ -85,6 +85,8 @@ class Envs(ExitStack):
 
     def schema(self) -> Schema:
         """The spaces, and whether there are action masks, which takes a reset to find out."""
+        if self.vector:
+            return VectorStepper(self.vector, seed=0).schema
         if not self._unused:
             self._unused = [self._make()]
         return SerialStepper(self._unused[:1], seed=0).schema

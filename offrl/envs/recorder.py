@@ -36,6 +36,7 @@ class Recorder:
         self._starts = np.zeros(lanes, np.int64)  # where each lane's open episode begins in the buffer
         self._spilled: dict[int, IO[bytes]] = {}
         self._commit_at = time.monotonic() + SECONDS_BETWEEN_COMMITS
+        self._repeats = 0
         self._is_whole = True  # false during a flush, and for good if one fails
 
     def add(self, step: Columns) -> None:
@@ -47,11 +48,24 @@ class Recorder:
         elif self._filled == self._length or (self._filled - self._flushed) * self._lanes >= ROWS_BETWEEN_FLUSHES:
             self._flush()
 
-    def commit(self) -> None:
-        """Make the finished episodes durable."""
-        self._flush()
-        self._commit_written()
+    def commit(self) -> int:
+        """Make the finished episodes durable. Returns how many rows that makes since recording first began."""
+        if self._is_whole:
+            self._flush()
+            self._commit_written()
         self._commit_at = time.monotonic() + SECONDS_BETWEEN_COMMITS
+        return self._writer.header.rows - self._repeats
+
+    def resume(self, open_steps: list[Columns], rows: int | None) -> None:
+        """Go on from where `commit` returned `rows`. What the store gained since will come again, and is skipped.
+
+        Pass None if the steps to come will not be the same ones.
+        """
+        if rows is not None and rows > self._writer.header.rows:
+            raise OffrlError(f"{self._writer.path} no longer holds the {rows:,} rows recorded so far. Put it back.")
+        self._repeats = 0 if rows is None else self._writer.header.rows - rows
+        for step in open_steps:
+            self.add(step)
 
     def _commit_written(self) -> None:
         # An empty store must not replace one that exists.
@@ -102,6 +116,8 @@ class Recorder:
         return {name: part.reshape(-1, *part.shape[2:]).take(flat, axis=0) for name, part in self._buffer.items()}
 
     def _write(self, rows: Columns) -> None:
+        if skipped := min(self._repeats, len(rows["reward"])):
+            rows, self._repeats = {name: part[skipped:] for name, part in rows.items()}, self._repeats - skipped
         ends = np.flatnonzero(rows["terminated"] | rows["truncated"])
         try:
             self._writer.append(rows, {name: rows[f"next_{name}"][ends] for name in self._observed})

@@ -69,7 +69,7 @@ class SerialStepper(Stepper):
     """Single environments in turn. Each episode has its own seed, so it can be replayed from its actions."""
 
     def __init__(self, envs: Sequence[gym.Env], seed: int) -> None:
-        self._envs, self._seed, self._episodes = envs, seed, [0] * len(envs)
+        self._envs, self._seed, self.episodes = envs, seed, [0] * len(envs)
         self._ended: list[int] = []
         starts = [self._reset(lane) for lane in range(len(envs))]
         super().__init__(envs[0].observation_space, envs[0].action_space, len(envs), starts[0][1].get("action_mask"))
@@ -80,7 +80,7 @@ class SerialStepper(Stepper):
 
     def _reset(self, lane: int) -> tuple[Any, dict[str, Any]]:
         # 31 bits, because some environments hand the seed to generators that take no more.
-        return self._envs[lane].reset(seed=derive_seed(self._seed, lane, self._episodes[lane]) >> 32)
+        return self._envs[lane].reset(seed=derive_seed(self._seed, lane, self.episodes[lane]) >> 32)
 
     def _action(self, actions: Columns, lane: int) -> Any:
         if self._is_discrete:
@@ -88,10 +88,14 @@ class SerialStepper(Stepper):
         parts = {name: part[lane].copy() for name, part in actions.items()}
         return spaces.unflatten(self.schema.action_space, parts, "action")
 
-    def step(self, actions: Columns) -> Columns:
-        successor, reward, ended = self._blank(), np.empty(self.lanes), []
+    def step(self, actions: Columns, valid: np.ndarray | None = None) -> Columns:
+        """With `valid`, only those lanes step."""
+        successor = self._blank() if valid is None else {name: part.copy() for name, part in self.state.items()}
+        reward, ended = np.zeros(self.lanes), []
         terminated = truncated = self._none
         for lane, env in enumerate(self._envs):
+            if valid is not None and not valid[lane]:
+                continue
             obs, gained, has_terminated, is_truncated, info = env.step(self._action(actions, lane))
             reward[lane] = gained if isinstance(gained, float) else np.asarray(gained).item()
             self._put(successor, lane, obs, info)
@@ -100,7 +104,12 @@ class SerialStepper(Stepper):
                 terminated[lane], truncated[lane] = has_terminated, is_truncated
                 ended.append(lane)
         step = self._transition(
-            actions, successor, reward=reward, terminated=terminated, truncated=truncated, valid=self._every
+            actions,
+            successor,
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+            valid=self._every if valid is None else valid,
         )
         self.state, self.fresh, self._ended = (successor, terminated | truncated if ended else self._none, ended)
         return step
@@ -110,8 +119,13 @@ class SerialStepper(Stepper):
             self.state = {name: part.copy() for name, part in self.state.items()}
         while self._ended:
             lane = self._ended.pop(0)
-            self._episodes[lane] += 1
+            self.episodes[lane] += 1
             self._put(self.state, lane, *self._reset(lane))
+
+    def jump(self, lane: int, episode: int) -> None:
+        """Put a lane at the start of its episode with this number."""
+        self.episodes[lane], self._ended = episode - 1, [lane]
+        self.restart()
 
 
 class VectorStepper(Stepper):
@@ -177,6 +191,13 @@ class VectorStepper(Stepper):
                     raise OffrlError("The vector environment ignores reset_mask. Use another autoreset mode.")
                 part[~ended] = self.state[name][~ended]
             self.state = after
+
+
+def limit_to_budget(step: Columns, budget: int) -> int:
+    """Mark the lanes beyond the first `budget` transitions of a step as not valid, and count the others."""
+    if budget < len(step["valid"]):
+        step["valid"] = step["valid"] & (step["valid"].cumsum() <= budget)
+    return int(np.count_nonzero(step["valid"]))
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:

@@ -9,10 +9,10 @@ from offrl.files import PathLike
 from offrl.seeds import derive_seed
 from offrl.training.actor import Actor
 from offrl.training.checkpoints import Checkpoints
-from offrl.training.launch import limited_threads
 from offrl.training.matching import check_match
-from offrl.training.rollouts import play
+from offrl.training.playing import play
 from offrl.training.run import Run, as_run, load_model, plan_of
+from offrl.training.threads import Threads
 
 
 def evaluate(
@@ -33,7 +33,7 @@ def evaluate(
     run, episodes = as_run(run), whole_number("episodes", episodes)
     plan, number = plan_of(run), Checkpoints(run.path).find(checkpoint)
     model = load_model(run, number, parts)
-    with Envs.chosen(env, env_args, plan.env, run.path) as envs, limited_threads(1):
+    with Envs.chosen(env, env_args, plan.env, run.path) as envs, Threads(1):
         check_match(plan.schema, run.path, envs.schema(), envs.name, plan.inferred)
         seed = derive_seed(whole_number("seed", seed, 0), "evaluation")
         returns, lengths = play(Actor(model, 1), envs.take(1)[0], episodes, seed)

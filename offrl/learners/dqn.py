@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), and with `cql_alpha` conservative Q-learning (Kumar et al., 2020)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
 from offrl.nets.batch import Batch
-from offrl.nets.exploration import epsilon_greedy
+from offrl.nets.exploration import boltzmann, epsilon_greedy
 from offrl.nets.losses import LOSSES, row_loss
 from offrl.nets.networks import Dueling, Target, legal, pick
+from offrl.nets.parameter_noise import ParameterNoise
 from offrl.settings import setting
 
 
 @dataclass(frozen=True)
 class DQNSettings(LearnerSettings):
-    lr_final: float = 0.0
+    lr_end_factor: float = 0.0
     batch_size: int = 64
     hidden: tuple[int, ...] = (128, 128)
     target: str = setting("double", "How the next state is valued.", choices=("max", "double", "sarsa"))
@@ -27,9 +28,12 @@ class DQNSettings(LearnerSettings):
     cql_alpha: float = setting(0.0, "Weight of the penalty on actions that the data did not take.")
     target_interval: int = setting(100, "Updates between moves of the target network.", least=1)
     tau: float = setting(1.0, "How far the target network moves. 1: a copy.", least=1e-9, most=1)
+    exploration: str = setting("epsilon", "How to act online.", choices=("epsilon", "boltzmann", "parameter_noise"))
     epsilon_start: float = setting(1.0, "Chance of a random action at the first step.", most=1)
     epsilon_end: float = setting(0.02, "Chance of a random action after epsilon_steps.", most=1)
     epsilon_steps: int | None = setting(None, "Steps over which epsilon falls. auto: a fifth of them.", least=1)
+    temperature: float = setting(0.1, "Of Boltzmann exploration, in units of Q.", least=1e-9)
+    noise_distance: float = setting(0.05, "KL divergence that parameter noise is scaled to reach.", least=1e-9)
 
 
 def sarsa_weight(batch: Batch) -> Tensor:
@@ -46,6 +50,7 @@ class DQN(Learner):
     Settings = DQNSettings
     ACTIONS = ("discrete",)
     PARTS = (*Learner.PARTS, "network", "loss")
+    POLICY = ("q",)
     WARM_START: ClassVar = {"epsilon_start": 0.1}
     VARIANTS = (False, True)  # whether the target network moves
     settings: DQNSettings
@@ -59,6 +64,7 @@ class DQN(Learner):
         self.target_q = Target(self.q)
         self.q_optimizer = self.make_optimizer(self.q.parameters(), settings.lr)
         self.loss = row_loss(task.parts.get("loss", settings.loss))
+        self.noise = ParameterNoise(self.q) if settings.exploration == "parameter_noise" else None
 
     @staticmethod
     def implied(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,14 +79,31 @@ class DQN(Learner):
     def q_values(self, obs: Any) -> Tensor:
         return self.q(obs)
 
+    def exploring_forward(self, obs: Any, mask: Tensor | None) -> Tensor:
+        return legal((self.noise.perturbed if self.noise else self.q)(obs), mask)
+
+    def start_episode(self, recent: Callable[[], Batch | None], rng: np.random.Generator) -> None:
+        if self.noise:
+            self.noise.perturb(self.q, rng)
+            if batch := recent():
+                self.noise.adapt(self.q, batch.obs, batch.action_mask, self.settings.noise_distance)
+
     def exploration(self, progress: Progress) -> dict[str, float]:
-        start, end = self.settings.epsilon_start, self.settings.epsilon_end
-        done = min(progress.steps / (self.settings.epsilon_steps or progress.total / 5), 1.0)
-        return {"epsilon": start + (end - start) * done}
+        settings = self.settings
+        if self.noise:
+            return {"noise_std": float(self.noise.std), "noise_distance": float(self.noise.distance)}
+        if settings.exploration == "boltzmann":
+            return {"temperature": settings.temperature}
+        done = min(progress.steps / (settings.epsilon_steps or progress.total / 5), 1.0)
+        return {"epsilon": settings.epsilon_start + (settings.epsilon_end - settings.epsilon_start) * done}
 
     def explore(
         self, scores: np.ndarray, mask: np.ndarray | None, progress: Progress, rng: np.random.Generator
     ) -> Choice:
+        if self.noise:
+            return scores.argmax(axis=1), None
+        if self.settings.exploration == "boltzmann":
+            return boltzmann(scores, self.settings.temperature, rng)
         epsilon = self.exploration(progress)["epsilon"]
         return epsilon_greedy(scores.argmax(axis=1), self.task.action_size, mask, epsilon, rng)
 

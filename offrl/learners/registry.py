@@ -2,11 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from offrl.errors import unknown
+from offrl.errors import OffrlError, unknown
+from offrl.learners.bc import BC
+from offrl.learners.bcq import BCQ
 from offrl.learners.dqn import DQN
+from offrl.learners.iql import IQL
 from offrl.learners.learner import Learner
+from offrl.learners.ppo import PPO
+from offrl.learners.td3 import TD3
+
+AlgoLike: TypeAlias = str | type[Learner]
 
 
 @dataclass(frozen=True)
@@ -18,17 +25,39 @@ class Algorithm:
     defining: tuple[str, ...] = ()
     """Settings that make it this algorithm, and so do not carry over when fine-tuning switches to or from it."""
 
+    @property
+    def is_on_policy(self) -> bool:
+        return bool(self.learner.ROLLOUT_INPUTS)
+
+    @property
+    def can_explore(self) -> bool:
+        return self.learner.explore is not Learner.explore
+
+    @property
+    def is_built_in(self) -> bool:
+        return self in ALGORITHMS.values()
+
 
 ALGORITHMS = {
     algorithm.name: algorithm
     for algorithm in [
         Algorithm("dqn", DQN),
         Algorithm("cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3, "clip_norm": 1.0}, ("cql_alpha",)),
+        Algorithm("bcq", BCQ),
+        Algorithm("td3", TD3),
+        Algorithm("td3bc", TD3, {"bc_weight": 0.4, "normalize_obs": True}, ("bc_weight", "critic_penalty")),
+        Algorithm("iql", IQL),
+        Algorithm("bc", BC),
+        Algorithm("ppo", PPO),
     ]
 }
 
 
-def find_algorithm(name: str) -> Algorithm:
-    if name not in ALGORITHMS:
-        raise unknown("algorithm", name, ALGORITHMS)
-    return ALGORITHMS[name]
+def find_algorithm(algo: AlgoLike) -> Algorithm:
+    if isinstance(algo, type) and issubclass(algo, Learner):
+        return Algorithm(algo.__name__, algo)
+    if not isinstance(algo, str):
+        raise OffrlError(f"algo must be a name or a subclass of offrl.Learner, not {algo!r}.")
+    if algo not in ALGORITHMS:
+        raise unknown("algorithm", algo, ALGORITHMS)
+    return ALGORITHMS[algo]

@@ -5,6 +5,8 @@ from gymnasium.spaces import Box, Discrete
 
 
 class DiscreteActions:
+    bounded = True
+
     def __init__(self, space: Discrete) -> None:
         self.size, self._start, self._dtype = int(space.n), int(space.start), space.dtype
 
@@ -27,7 +29,7 @@ class ContinuousActions:
         bounded = np.isfinite(self._low) & np.isfinite(self._high)
         low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
         self._centre, self._radius = (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
-        self.size = len(low)
+        self.size, self.bounded = len(low), bool(bounded.all())
 
     def to_learner(self, actions: np.ndarray) -> np.ndarray:
         return ((actions.reshape(len(actions), -1) - self._centre) / self._radius).astype(np.float32)

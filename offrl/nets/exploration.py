@@ -24,3 +24,9 @@ def epsilon_greedy(
     probabilities = epsilon * uniform(np.ones((len(greedy), actions)) if mask is None else mask)
     probabilities[np.arange(len(greedy)), greedy] += 1 - epsilon
     return draw(np.minimum(probabilities, 1.0), rng)
+
+
+def boltzmann(scores: np.ndarray, temperature: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """In proportion to `exp(score / temperature)`. The highest score is taken off first, so nothing overflows."""
+    weights = np.exp((scores.astype(np.float64) - scores.max(axis=1, keepdims=True)) / temperature)
+    return draw(weights / weights.sum(axis=1, keepdims=True), rng)

@@ -53,6 +53,24 @@ class Encoder(nn.Module):
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
 
+class Critic(nn.Module):
+    """The value of a continuous action, which joins the observation's features."""
+
+    def __init__(self, encoder: nn.Module, layers: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.layers = encoder, layers
+
+    def forward(self, obs: Any, action: Tensor) -> Tensor:
+        return self.layers(torch.cat([self.encoder(obs), action], dim=1))
+
+
+class Twins(nn.ModuleList):
+    """Critics that are asked together. Given actions, each answers with a flat vector."""
+
+    def forward(self, obs: Any, action: Tensor | None = None) -> list[Tensor]:
+        return [critic(obs) if action is None else critic(obs, action).flatten() for critic in self]
+
+
 class Dueling(nn.Module):
     """Q = V + A - mean(A) (Wang et al., 2016), from a layer whose first output is V and whose others are A."""
 

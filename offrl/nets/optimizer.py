@@ -1,6 +1,6 @@
 """The optimiser step: gradients, clipping, and a change of weights, all as tensor operations."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -52,18 +52,25 @@ class Optimizer(nn.Module):
     def _moments(self, order: int) -> list[Tensor]:
         return [getattr(self, f"moment{order}_{i}") for i in range(len(self._trained))]
 
-    def minimize(self, loss: Tensor, lr_scale: Tensor | None = None) -> Tensor | None:
-        """One step down the gradient of `loss`. With `clip_norm`, returns the norm before clipping."""
+    def minimize(
+        self, loss: Tensor, lr_scale: Tensor | None = None, measured: Mapping[str, Iterable[nn.Module]] | None = None
+    ) -> dict[str, Tensor]:
+        """One step down the gradient of `loss`. Returns its unclipped norm in each `measured` set of modules."""
         found = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         with torch.no_grad():
-            gradients, norm = [_laid_out_as(*pair) for pair in zip(found, self._trained, strict=True)], None
+            gradients, norms = [_laid_out_as(*pair) for pair in zip(found, self._trained, strict=True)], {}
+            for name, modules in (measured or {}).items():
+                members = {weight for module in modules for weight in module.parameters()}
+                norms[name] = _norm(
+                    [g for g, weight in zip(gradients, self._trained, strict=True) if weight in members]
+                )
             if self._clip_value:
                 gradients = [gradient.clamp(-self._clip_value, self._clip_value) for gradient in gradients]
             if self._clip_norm:
-                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-                gradients = list(torch._foreach_mul(gradients, (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)))
+                scale = (self._clip_norm / (_norm(gradients) + 1e-6)).clamp(max=1.0)
+                gradients = list(torch._foreach_mul(gradients, scale))
             self._apply_rule(gradients, 1.0 if lr_scale is None else lr_scale)
-        return norm
+        return norms
 
     def _apply_rule(self, gradients: list[Tensor], lr_scale: Any) -> None:
         if self.external is not None:
@@ -114,3 +121,7 @@ class Optimizer(nn.Module):
 def _laid_out_as(gradient: Tensor, parameter: Tensor) -> Tensor:
     """Fused Adam pairs values by their place in memory, without looking at strides."""
     return gradient.contiguous() if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else torch.zeros(())

@@ -16,10 +16,11 @@ from offrl.training.model import Model
 class Actor:
     """Remembers each lane's last frames, if the model stacks them."""
 
-    def __init__(self, model: Model, lanes: int, engine: str = "auto") -> None:
+    def __init__(self, model: Model, lanes: int, engine: str = "auto", exploring: bool = False) -> None:
         self._model, self._stack = model, model.settings.frame_stack
+        self._exploring = exploring
         self._dtypes = {name: delivered_dtype(name, leaf) for name, leaf in model.schema.observed().items()}
-        self._frames: Columns = {}
+        self.frames: Columns = {}
         self._no_mask: Columns = {}
         every_action = np.ones((1, lanes, model.actions.size), bool)
         examples = model.example_state((2, lanes), np.random.default_rng(0))
@@ -33,7 +34,7 @@ class Actor:
     def _step(self, state: dict[str, Tensor], variant: Hashable) -> Tensor:
         if self._model.training:
             self._model.eval()
-        return self._model(state)
+        return self._model(state, self._exploring)
 
     def see(self, state: Columns, fresh: np.ndarray) -> Columns:
         """The model's input. Call this once for each step, in order."""
@@ -42,10 +43,10 @@ class Actor:
             return seen
         for name in seen.keys() - {"action_mask"}:
             newest = seen[name][:, None]
-            earlier = self._frames[name][:, 1:] if name in self._frames else newest.repeat(self._stack - 1, axis=1)
-            self._frames[name] = np.concatenate([earlier, newest], axis=1)
-            self._frames[name][fresh] = newest[fresh]
-        return seen | self._frames
+            earlier = self.frames[name][:, 1:] if name in self.frames else newest.repeat(self._stack - 1, axis=1)
+            self.frames[name] = np.concatenate([earlier, newest], axis=1)
+            self.frames[name][fresh] = newest[fresh]
+        return seen | self.frames
 
     def scores(self, seen: Columns) -> np.ndarray:
         """The result of the learner's `forward`. It lasts until the next call."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from offrl import files
 from offrl.errors import OffrlError
+from offrl.training.packing import read_packed, write_packed
 
 
 class Checkpoints:
@@ -17,7 +18,7 @@ class Checkpoints:
         self._run, self._folder = run, run / "checkpoints"
 
     def index(self) -> dict[str, Any]:
-        """`last`, and after an evaluation `best` and `best_return`."""
+        """`last`, `finished`, and after an evaluation `best` and `best_return`."""
         path = self._folder / "index.json"
         return _read_json(path) if path.exists() else {}
 
@@ -44,20 +45,38 @@ class Checkpoints:
             raise OffrlError(f"{path} is missing or damaged. Use another checkpoint.")
         return safetensors.torch.load(content)
 
-    def save(self, number: int, weights: dict[str, Tensor], counts: dict[str, Any], **index: Any) -> None:
+    def state(self, number: int) -> dict[str, Any]:
+        """All else that resuming needs. It includes the replay buffer, so only the last checkpoint keeps it."""
+        return dict(read_packed(self._folder / str(number) / "resume"))
+
+    def save(
+        self,
+        number: int,
+        weights: dict[str, Tensor],
+        counts: dict[str, Any],
+        state: dict[str, Any] | None,
+        **index: Any,
+    ) -> None:
         """Write a checkpoint, and only then make these changes to the index."""
+        if self.index().get("last") == number and state is not None:
+            return  # stopped again before any progress: the one that is there says the same
         draft = files.beside(self._folder / str(number), "draft")
         files.remove(draft)
         draft.mkdir(parents=True)
         content = safetensors.torch.save({name: tensor.cpu().contiguous().clone() for name, tensor in weights.items()})
         files.write_file(draft / "weights.safetensors", content)
         files.write_json(draft / "checkpoint.json", counts | {"crc32": zlib.crc32(content)})
+        if state is not None:
+            write_packed(draft / "resume", state)
         files.publish(draft, self._folder / str(number))
         files.write_json(self._folder / "index.json", self.index() | index)
 
     def rotate(self, scheduled: list[int], keep: int, pinned: int) -> None:
         """Delete all but the newest `keep` of `scheduled`, the last, the best and `pinned`."""
         index = self.index()
+        for path in self._folder.glob("*/resume.*"):
+            if path.parent.name != str(index["last"]):
+                path.unlink()
         for number in set(self.numbers()) - {*scheduled[-keep:], index["last"], index.get("best"), pinned}:
             doomed = files.beside(self._folder / str(number), "old")  # so that half of one is never listed
             files.remove(doomed)

@@ -1,40 +1,53 @@
 """Building everything that a plan needs, and running it. Nothing is written until all of it is built."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from threadpoolctl import threadpool_limits
-from torch import Tensor
 
 from offrl import files
 from offrl.data.dataset import Dataset, store_of
+from offrl.data.header import Schema
 from offrl.data.writer import Writer
 from offrl.envs.make import Envs
 from offrl.envs.recorder import Recorder
-from offrl.envs.steppers import SerialStepper
-from offrl.errors import OffrlError
-from offrl.learners.registry import find_algorithm
-from offrl.replay.table import map_store
+from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper
+from offrl.errors import OffrlError, notify
+from offrl.learners.registry import Algorithm
+from offrl.replay.table import Table, map_store
 from offrl.seeds import derive_seed
+from offrl.training import trackers
 from offrl.training.actor import Actor
-from offrl.training.interaction import Interaction
+from offrl.training.checkpoints import Checkpoints
+from offrl.training.experience import Experience, ReplayExperience, RolloutExperience
+from offrl.training.explorer import Explorer
 from offrl.training.loop import Loop
 from offrl.training.model import Model
-from offrl.training.phases import Offline, Online, Phase
+from offrl.training.phases import Offline, Online, Phase, largest_reward
 from offrl.training.plan import Plan
-from offrl.training.rollouts import play
-from offrl.training.settings import resolve
+from offrl.training.playing import play
+from offrl.training.settings import ReplaySettings, RolloutSettings, Settings, resolve
+from offrl.training.threads import Threads
 from offrl.training.updater import Updater
 
 
-def check_out(out: Path, overwrite: bool, data: Path | None) -> None:
-    """Only an empty folder may be written to, or with `overwrite` a run folder that does not hold the data."""
-    if data is not None and data.resolve().is_relative_to(out.resolve()):
-        raise OffrlError(f"Writing to {out} would destroy {data}, which this run reads. Choose another --out.")
+@dataclass(frozen=True)
+class Materials:
+    """The live objects that a plan only names."""
+
+    algorithm: Algorithm
+    parts: Mapping[str, Any]
+    data: Dataset | None
+    envs: Envs | None
+    callback: trackers.Tracker | None
+    progress: bool
+
+
+def check_out(out: Path, overwrite: bool) -> None:
+    """Only an empty folder may be written to, or with `overwrite` a run folder."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     if not overwrite:
@@ -43,99 +56,118 @@ def check_out(out: Path, overwrite: bool, data: Path | None) -> None:
         raise OffrlError(f"{out} is not a run folder, so offrl will not replace it. Choose another name.")
 
 
-@contextmanager
-def limited_threads(threads: int) -> Iterator[None]:
-    """For PyTorch, and for the BLAS that the tape calls."""
-    import scipy.linalg.cython_blas  # noqa: F401 (its thread pool has to exist before it can be limited)
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with threadpool_limits(threads, user_api="blas"):
-            yield
-    finally:
-        torch.set_num_threads(before)
+def create_folder(plan: Plan, out: Path, overwrite: bool) -> None:
+    """The caller is the sole writer of `out`."""
+    check_out(out, overwrite)
+    draft = files.beside(out.resolve(), "draft")
+    files.remove(draft)
+    draft.mkdir()
+    plan.write(draft)
+    files.publish(draft, out.resolve())
 
 
-def launch(
-    plan: Plan,
-    out: Path,
-    *,
-    parts: Mapping[str, Any],
-    data: Dataset | None,
-    envs: Envs | None,
-    weights: Mapping[str, Tensor] | None,
-    overwrite: bool,
-    progress: bool,
-) -> None:
-    """`weights` are those of the run that is fine-tuned."""
-    algorithm = find_algorithm(plan.algo)
-    settings = resolve(algorithm, plan.settings)
+def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, resumes: bool = False) -> None:
+    settings = resolve(using.algorithm, plan.settings)
     with ExitStack() as stack:
-        stack.enter_context(limited_threads(plan.threads))
+        if resumes:  # before reading checkpoints, which a live run would be replacing
+            stack.enter_context(files.sole_writer(out))
+        stack.enter_context(Threads(plan.threads))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(derive_seed(plan.seed, "torch"))
 
-        eval_env = envs.take(1)[0] if envs and settings.loop.eval_every != 0 else None
-        stepper = SerialStepper(envs.take(1), derive_seed(plan.seed, "episodes")) if envs and plan.steps else None
-        table = map_store(store_of(data)) if data is not None else None
-        model = Model(algorithm, plan.schema, settings.learner, parts, plan.seed)
-        if weights is not None:
-            model.load(weights, plan.source["run"] if plan.source else out)
-        elif table is not None:
-            for name, normalizer in model.preprocess.normalizers():
-                for rows in table.columns[name].blocks():
-                    normalizer.observe(rows)
-        model.to(plan.device)
-        updater = Updater(model, plan.engine, wants_errors=settings.replay.sampler == "prioritized")
+        checkpoints = Checkpoints(out)
+        last = checkpoints.index().get("last") if resumes else None
+        table = None if using.data is None else map_store(store_of(using.data))
+        model = Model(using.algorithm, plan.schema, settings.learner, using.parts, plan.seed)
+        _initialize(model, plan, table, None if last is None else (out, last))
+        updater = Updater(model.to(plan.device), settings, plan.engine, plan.seed)
         plan = replace(plan, engine=updater.engine.name)
+        evaluate = _evaluation(plan, settings, model, using.envs)
+        plan = replace(plan, evaluates=evaluate is not None)
 
         phases: list[Phase] = []
-        interaction = None
         if plan.updates:
-            assert table is not None
-            phases.append(Offline(updater, table, settings, plan.updates, derive_seed(plan.seed, "offline")))
-        if stepper:
-            interaction = Interaction(model, stepper, plan.steps, plan.engine, plan.seed)
-            key, is_warm = derive_seed(plan.seed, "online") >> 1, plan.mode != "online"
-            fraction = plan.offline_fraction
-            phases.append(
-                Online(
-                    model,
-                    updater,
-                    interaction,
-                    settings,
-                    key,
-                    is_warm=is_warm,
-                    dataset=table,
-                    offline_fraction=fraction,
-                )
-            )
-        actor = Actor(model, 1, plan.engine) if eval_env else None
+            assert table is not None and isinstance(settings.feed, ReplaySettings)
+            phases.append(Offline(model, updater, table, settings.feed, plan.updates, plan.seed))
+        if plan.steps:
+            assert using.envs is not None
+            stepper = _stepper(using.envs, settings, derive_seed(plan.seed, "episodes"))
+            phases.append(online := _online(plan, settings, model, updater, stepper, table))
 
-        def evaluate() -> dict[str, float]:
-            assert actor and eval_env
-            returns, _ = play(actor, eval_env, settings.loop.eval_episodes, derive_seed(plan.seed, "validation"))
-            return {"eval_return": float(returns.mean()), "eval_return_std": float(returns.std())}
+        if not resumes:
+            stack.enter_context(files.sole_writer(out))
+            create_folder(plan, out, overwrite)
+        if plan.save_data:
+            schema = replace(stepper.schema, has_propensity=model.learner.task.discrete)
+            online.recorder = Recorder(stack.enter_context(_writer(plan, schema)), stepper.lanes)
+            stack.callback(online.recorder.commit)  # an open episode waits in the checkpoint, for `resume`
+        followers = [using.callback] if using.callback else []
+        if settings.loop.tensorboard:
+            followers.append(stack.enter_context(trackers.tensorboard(out, 0 if last is None else last + 1)))
+        loop = Loop(out, model, updater, phases, settings.loop, evaluate, followers)
+        loop.run(None if last is None else checkpoints.state(last), using.progress)
 
-        logged = max((abs(rows).max() for rows in table.columns["reward"].blocks()), default=0) if table else 0
 
-        def largest_reward() -> float:
-            return max(logged, interaction.largest_reward if interaction else 0)
+def _initialize(model: Model, plan: Plan, table: Table | None, resumed: tuple[Path, int] | None) -> None:
+    if start := resumed or (plan.source and (Path(plan.source["run"]), plan.source["checkpoint"])):
+        folder, number = start
+        model.load(Checkpoints(folder).weights(number), folder)
+    elif table is not None:
+        for name, normalizer in model.preprocess.normalizers():
+            for rows in table.columns[name].blocks():
+                normalizer.observe(rows)
 
-        stack.enter_context(files.sole_writer(out))
-        check_out(out, overwrite, None)  # again: another run may have taken it meanwhile
-        draft = files.beside(out.resolve(), "draft")
-        files.remove(draft)
-        draft.mkdir()
-        plan.write(draft)
-        files.publish(draft, out.resolve())
-        if plan.save_data and interaction:
-            schema = replace(interaction.schema, has_propensity=model.learner.task.discrete)
-            source = {"made_by": "train", "algo": plan.algo, "seed": plan.seed}
-            writer = Writer(
-                Path(plan.save_data), schema, source=source, expected_rows=plan.steps, env=plan.env, overwrite=overwrite
-            )
-            interaction.recorder = Recorder(stack.enter_context(writer), lanes=1)
-            stack.callback(interaction.recorder.finish)
-        Loop(out, model, updater, phases, settings.loop, evaluate if actor else None, largest_reward).run(progress)
+
+def _evaluation(
+    plan: Plan, settings: Settings, model: Model, envs: Envs | None
+) -> Callable[[], dict[str, float]] | None:
+    if envs and envs.vector and not envs.record and settings.loop.eval_every != 0:
+        notify("Training without evaluation, which needs a single environment. Pass an id or a function to get it.")
+        envs = None
+    if envs is None or settings.loop.eval_every == 0:
+        if settings.loop.stop_return is not None:
+            raise OffrlError("stop_return needs evaluations. Pass --env, and leave eval_every above 0.")
+        return None
+    actor, env, seed = Actor(model, 1, plan.engine), envs.take(1)[0], derive_seed(plan.seed, "validation")
+
+    def evaluate() -> dict[str, float]:
+        returns, _ = play(actor, env, settings.loop.eval_episodes, seed)
+        return {"eval_return": float(returns.mean()), "eval_return_std": float(returns.std())}
+
+    return evaluate
+
+
+def _stepper(envs: Envs, settings: Settings, seed: int) -> Stepper:
+    if not isinstance(settings.feed, RolloutSettings):
+        if envs.vector:
+            raise OffrlError("Only ppo steps a vector environment. Pass a single one, its id or a function.")
+        return SerialStepper(envs.take(1), seed)
+    return VectorStepper(envs.vector, seed) if envs.vector else SerialStepper(envs.take(settings.feed.num_envs), seed)
+
+
+def _online(
+    plan: Plan, settings: Settings, model: Model, updater: Updater, stepper: Stepper, table: Table | None
+) -> Online:
+    feed, shared = settings.feed, dict[str, Any](seed=plan.seed, is_warm=plan.mode != "online")
+    experience: Experience
+    if isinstance(feed, RolloutSettings):
+        experience = RolloutExperience(model, updater, feed, stepper.lanes, **shared)
+    else:
+        feed = replace(feed, buffer_size=min(feed.buffer_size, plan.steps))
+        shared |= {"steps": plan.steps, "dataset": table, "offline_fraction": plan.offline_fraction}
+        experience = ReplayExperience(model, updater, feed, stepper.schema, **shared)
+    online = Online(model, stepper, Explorer(model, stepper.lanes, plan.engine, plan.seed), experience, plan.steps)
+    online.largest_reward = largest_reward(table)
+    return online
+
+
+def _writer(plan: Plan, schema: Schema) -> Writer:
+    """For the store of what is experienced. A resumed run adds to the one that it began."""
+    assert plan.save_data is not None
+    path, source = Path(plan.save_data["path"]), {"made_by": "train", "algo": plan.algo, "run": plan.save_data["run"]}
+    try:
+        is_ours = store_of(Dataset(path)).header.provenance[0].get("run") == source["run"]
+    except OffrlError:
+        is_ours = False
+    how = {"append": is_ours, "overwrite": plan.save_data["overwrite"] and not is_ours}
+    return Writer(path, schema, source=source, expected_rows=plan.steps, env=plan.env, **how)

@@ -15,9 +15,8 @@ from offrl.training.metrics import Gauges, MetricsFile
 from offrl.training.model import Model
 from offrl.training.phases import Phase
 from offrl.training.settings import LoopSettings
+from offrl.training.trackers import Tracker
 from offrl.training.updater import Updater
-
-IMPOSSIBLE_FACTOR = 1000  # a mean Q this many times the largest possible return will not come back
 
 
 class Loop:
@@ -29,14 +28,14 @@ class Loop:
         phases: Sequence[Phase],
         settings: LoopSettings,
         evaluate: Callable[[], dict[str, float]] | None,
-        largest_reward: Callable[[], float],
+        trackers: Sequence[Tracker],
     ) -> None:
         self._folder, self._model, self._updater, self._phases = folder, model, updater, phases
-        self._settings, self._evaluate, self._largest_reward = settings, evaluate, largest_reward
-        self._metrics, self._checkpoints = MetricsFile(folder), Checkpoints(folder)
-        self._gauges = Gauges(model.device)
+        self._settings, self._evaluate, self._trackers = settings, evaluate, trackers
+        self._metrics, self._checkpoints, self._gauges = MetricsFile(folder), Checkpoints(folder), Gauges(model.device)
         self._scheduled: list[int] = []
         self._latest: dict[str, Any] = {}
+        self._is_finished = False
 
     @property
     def _clock(self) -> int:
@@ -46,14 +45,21 @@ class Loop:
         steps = sum(phase.done for phase in self._phases if phase.name == "online")
         return {"updates": self._updater.updates, "steps": steps}
 
-    def run(self, progress: bool) -> None:
-        """Raises `KeyboardInterrupt` after Ctrl-C or SIGTERM, once a checkpoint is written."""
+    def run(self, state: dict[str, Any] | None, progress: bool) -> None:
+        """From the start, or from a checkpoint's `state`. Ctrl-C and SIGTERM write one and raise KeyboardInterrupt."""
         try:
             with deferred_interrupts() as interrupted:
-                self._pause(self._phases[0], log=False, evaluate=True, save=True)
+                if state is None:
+                    self._metrics.restore(None)
+                    self._pause(self._phases[0], log=False, evaluate=True, save=True)
+                else:
+                    self._restore(state)
                 for phase in self._phases:
-                    self._run_phase(phase, interrupted.is_set, progress)
+                    if phase.done < phase.total and not self._is_finished:
+                        self._run_phase(phase, interrupted.is_set, progress)
         except DivergedError as cause:
+            for phase in self._phases:
+                phase.finish()
             raise DivergedError(
                 f"Training diverged after {self._updater.updates:,} updates: {cause}. {self._folder} keeps "
                 f"checkpoint {self._checkpoints.index().get('last')}. Try a lower lr, clip_norm or normalize_obs=true."
@@ -67,52 +73,71 @@ class Loop:
             _interval(settings.checkpoint_every, phase.total, 10),
         ]
         with show_progress(f"{self._model.algorithm.name} {phase.name}", phase.total, progress) as report:
-            while phase.done < phase.total:
+            while phase.done < phase.total and not self._is_finished:
                 due = [min((phase.done // every + 1) * every, phase.total) for every in intervals]
                 until = min(due)
                 while phase.done < until and not is_interrupted():
                     phase.round(until - phase.done)
                 log, evaluate, save = (phase.done >= time for time in due)
                 stops = is_interrupted()
-                self._pause(phase, log=log, evaluate=evaluate, save=save or stops)
-                if stops:
-                    raise KeyboardInterrupt(f"{self._folder} keeps checkpoint {self._clock}.")
-                shown = ("loss", "train_return", "eval_return")
-                report(
-                    phase.done, "  ".join(f"{name} {self._latest[name]:.4g}" for name in shown if name in self._latest)
-                )
+                self._pause(phase, log=log, evaluate=evaluate, save=save, stops=stops)
+                if stops and not self._is_finished:
+                    raise KeyboardInterrupt(f"Go on from checkpoint {self._clock} with `offrl resume {self._folder}`.")
+                shown = [name for name in ("loss", "train_return", "eval_return") if name in self._latest]
+                report(phase.done, "  ".join(f"{name} {self._latest[name]:.4g}" for name in shown))
 
-    def _pause(self, phase: Phase, *, log: bool, evaluate: bool, save: bool) -> None:
-        means, counts = self._updater.means(), self._counts()
+    def _pause(self, phase: Phase, *, log: bool, evaluate: bool, save: bool, stops: bool = False) -> None:
+        counts = self._counts()
         gauges = self._gauges.read(**counts)
-        self._check_health(means)
+        means = self._updater.healthy_means(max(phase.largest_reward for phase in self._phases))
         scores = self._evaluate() if evaluate and self._evaluate else {}
-        if log or scores:
-            row = {"clock": self._clock, "phase": phase.name, **counts, **means, **phase.metrics(), **scores, **gauges}
+        row = {"clock": self._clock, "phase": phase.name, **counts}
+        if is_logged := log or bool(scores):
+            row |= means | phase.metrics() | scores | gauges
             self._metrics.append(row)
             self._latest |= row
             self._updater.clear()
 
-        marks: dict[str, Any] = {"last": self._clock} if save else {}
-        if scores and scores["eval_return"] >= self._checkpoints.index().get("best_return", -math.inf):
-            marks |= {"best": self._clock, "best_return": scores["eval_return"]}
-        if marks:
-            details = counts | {"eval_return": scores.get("eval_return")}
-            self._checkpoints.save(self._clock, self._model.state_dict(), details, **marks)
-            self._scheduled += [self._clock] if save else []
-            # The end of an offline phase is the policy that going online started from.
-            self._checkpoints.rotate(self._scheduled, self._settings.keep_checkpoints, self._phases[0].total)
+        score, goal = scores.get("eval_return"), self._settings.stop_return
+        is_reached = score is not None and goal is not None and score >= goal
+        self._is_finished = is_reached or all(phase.done == phase.total for phase in self._phases)
+        self._scheduled += [self._clock] if save else []
+        self._save(score, is_last=save or stops or self._is_finished)
+        for track in self._trackers if is_logged else ():
+            track(dict(row))
         self._gauges.mark(**counts)
 
-    def _check_health(self, means: dict[str, float]) -> None:
-        for name, value in means.items():
-            if not math.isfinite(value):
-                raise DivergedError(f"{name} is {value}")
-        if not math.isfinite(sum(torch._foreach_norm([weight.detach() for weight in self._model.parameters()]))):
-            raise DivergedError("the weights are no longer finite")
-        possible = max(self._largest_reward(), 1.0) / max(1 - self._model.settings.gamma, 1e-4)
-        if abs(means.get("q_mean", 0)) > IMPOSSIBLE_FACTOR * max(possible, 100):
-            raise DivergedError(f"mean Q is {means['q_mean']:.3g}, and no return can exceed {possible:.3g}")
+    def _save(self, score: float | None, is_last: bool) -> None:
+        marks: dict[str, Any] = {"last": self._clock, "finished": self._is_finished} if is_last else {}
+        if score is not None and score >= self._checkpoints.index().get("best_return", -math.inf):
+            marks |= {"best": self._clock, "best_return": score}
+        for phase in self._phases if self._is_finished else ():
+            phase.finish()
+        if marks:
+            state = self._state() if is_last and not self._is_finished else None
+            details = self._counts() | {"eval_return": score}
+            self._checkpoints.save(self._clock, self._model.state_dict(), details, state, **marks)
+            # The end of an offline phase is the policy that going online started from.
+            self._checkpoints.rotate(self._scheduled, self._settings.keep_checkpoints, self._phases[0].total)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "phases": [phase.state() for phase in self._phases],
+            "updater": self._updater.state(),
+            "metrics": self._metrics.state(),
+            "loop": [self._scheduled, self._latest, self._gauges.seconds()],
+            "torch_rng": torch.get_rng_state().numpy(),  # for the user's own modules, such as dropout
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        for phase, saved in zip(self._phases, state["phases"], strict=True):
+            phase.restore(saved)
+        self._updater.restore(state["updater"])
+        self._metrics.restore(state["metrics"])
+        self._scheduled, self._latest, seconds = state["loop"]
+        self._gauges = Gauges(self._model.device, seconds)
+        self._gauges.mark(**self._counts())
+        torch.set_rng_state(torch.tensor(state["torch_rng"]))
 
 
 def _interval(every: int | None, total: int, times: int) -> int:

@@ -20,27 +20,40 @@ class MetricsFile:
 
     def __init__(self, run: Path) -> None:
         self._path, self._columns = run / "metrics.csv", list(FIRST_COLUMNS)
-        self._rewrite([])
+        self._rows = 0
 
     def append(self, row: dict[str, Any]) -> None:
         if new := [name for name in row if name not in self._columns]:
             self._columns += new
-            with self._path.open(newline="") as file:
-                self._rewrite(list(csv.DictReader(file)))
+            self._rewrite()
         with self._path.open("a", newline="") as file:
             csv.DictWriter(file, self._columns, lineterminator="\n").writerow(row)
+        self._rows += 1
 
-    def _rewrite(self, rows: list[dict[str, str]]) -> None:
-        writer = csv.DictWriter(text := io.StringIO(), self._columns, lineterminator="\n")
+    def state(self) -> dict[str, Any]:
+        files.sync(self._path)
+        return {"columns": self._columns, "rows": self._rows}
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        """Drop the rows written since `state`, or with None start an empty file."""
+        self._columns, self._rows = (state["columns"], state["rows"]) if state else (list(FIRST_COLUMNS), 0)
+        self._rewrite()
+
+    def _rewrite(self) -> None:
+        rows = list(csv.DictReader(io.StringIO(self._path.read_text())))[: self._rows] if self._rows else []
+        writer = csv.DictWriter(text := io.StringIO(), self._columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
         files.write_file(self._path, text.getvalue().encode())
 
 
 class Gauges:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._started = device, time.perf_counter()
+    def __init__(self, device: torch.device, seconds: float = 0.0) -> None:
+        self._device, self._started = device, time.perf_counter() - seconds
         self.mark(0, 0)
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
 
     def mark(self, updates: int, steps: int) -> None:
         """Measure the next speeds from here. Marking after an evaluation leaves its time out."""

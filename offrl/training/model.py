@@ -1,5 +1,6 @@
 """A learner with all that stands between it and the raw data."""
 
+import re
 from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,21 +18,27 @@ from offrl.errors import OffrlError
 from offrl.learners.learner import LearnerSettings, Task
 from offrl.learners.registry import ALGORITHMS, Algorithm
 from offrl.nets.actions import ContinuousActions, DiscreteActions
+from offrl.nets.batch import Batch, assemble
 from offrl.nets.optimizer import Optimizer
 from offrl.nets.preprocess import Preprocess
 from offrl.replay.windows import delivered_dtype
 from offrl.seeds import derive_seed
 
 
+def action_kind(space: Space) -> str | None:
+    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
+        return "continuous" if space.is_bounded() else "unbounded"
+    return "discrete" if isinstance(space, Discrete) else None
+
+
 def check_action_space(algorithm: Algorithm, space: Space) -> None:
-    is_continuous = isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)
-    kind = "discrete" if isinstance(space, Discrete) else "continuous" if is_continuous else None
-    if kind not in algorithm.learner.ACTIONS:
+    if (kind := action_kind(space)) not in algorithm.learner.ACTIONS:
         able = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.learner.ACTIONS)
-        remedy = f"Use one of: {able}." if able else "Wrap the environment so that its actions are."
+        remedy = f"Use one of: {able}." if able else "No learner takes these: wrap them as Discrete or a float Box."
         found = f"{kind}, {spaces.describe(space)}" if kind else spaces.describe(space)
-        takes = " or ".join(algorithm.learner.ACTIONS)
-        raise OffrlError(f"{algorithm.name} needs {takes} actions, and these are {found}. {remedy}")
+        takes = " or ".join(name for name in algorithm.learner.ACTIONS if name != "unbounded")
+        bounds = " with bounds" if kind == "unbounded" and "continuous" in takes else ""
+        raise OffrlError(f"{algorithm.name} needs {takes} actions{bounds}, and these are {found}. {remedy}")
 
 
 class Model(nn.Module):
@@ -47,7 +54,9 @@ class Model(nn.Module):
         self.inferred: Container[str] = ()  # which spaces were guessed from a dataset's values
         self.actions = DiscreteActions(space) if isinstance(space, Discrete) else ContinuousActions(space)
         self.preprocess = Preprocess(schema.observation_space, settings.frame_stack, settings.normalize_obs)
-        task = Task(self.preprocess.example(), self.actions.size, isinstance(space, Discrete), parts)
+        task = Task(
+            self.preprocess.example(), self.actions.size, isinstance(space, Discrete), parts, self.actions.bounded
+        )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
             self.learner = algorithm.learner(task, settings)
@@ -56,9 +65,16 @@ class Model(nn.Module):
     def observe(self, fields: Mapping[str, Tensor], name: str = "obs") -> Any:
         return self.preprocess(spaces.unflatten(self.schema.observation_space, fields, name))
 
-    def forward(self, state: Mapping[str, Tensor]) -> Tensor:
-        mask = state.get("action_mask")
-        return self.learner(self.observe(state), None if mask is None else mask != 0)
+    def forward(self, state: Mapping[str, Tensor], exploring: bool = False) -> Tensor:
+        mask, policy = state.get("action_mask"), self.learner.exploring_forward if exploring else self.learner
+        return policy(self.observe(state), None if mask is None else mask != 0)
+
+    def batch(self, fields: Mapping[str, Tensor | np.ndarray]) -> Batch:
+        """As a learner takes it, with its observations preprocessed."""
+        tensors = {name: torch.as_tensor(part, device=self.device) for name, part in fields.items()}
+        return replace(
+            assemble(self.schema, tensors), obs=self.observe(tensors), next_obs=self.observe(tensors, "next_obs")
+        )
 
     @property
     def device(self) -> torch.device:
@@ -84,10 +100,21 @@ class Model(nn.Module):
         return state
 
     def load(self, weights: Mapping[str, Tensor], source: object) -> None:
-        """Take weights, targets and normalisers. An optimiser's state is taken where it fits."""
-        optimizers = tuple(f"{name}." for name, module in self.named_modules() if isinstance(module, Optimizer))
-        own = self.state_dict()
-        for name, tensor in own.items():
-            if not name.startswith(optimizers) and (name not in weights or weights[name].shape != tensor.shape):
-                raise OffrlError(f'The weights in {source} do not fit this network at "{name}". Use the same one.')
-        self.load_state_dict(weights, strict=False)
+        """Take each part of the learner that `weights` has. A target that they lack starts as a copy of its network.
+
+        The policy and the normalisers must be there. A part that only another learner shaped is left as it is.
+        """
+        own, taken = self.state_dict(), dict(weights)
+        for name in own.keys() - weights.keys():
+            if (plain := re.sub(r"^learner\.target_(\w+)\.network\.", r"learner.\1.", name)) in weights:
+                taken[name] = weights[plain]
+        needed = ["preprocess", *(f"learner.{name}" for name in self.learner.POLICY)]
+        for part in ["preprocess", *(f"learner.{name}" for name, _ in self.learner.named_children())]:
+            names = [name for name in own if name.startswith(f"{part}.")]
+            unfit = [name for name in names if name not in taken or taken[name].shape != own[name].shape]
+            is_optimizer = isinstance(self.get_submodule(part), Optimizer)
+            if unfit and (part in needed or not (self.learner.POLICY or is_optimizer)):
+                raise OffrlError(f'The weights in {source} do not fit this network at "{unfit[0]}". Use the same one.')
+            if unfit:
+                taken = {name: tensor for name, tensor in taken.items() if not name.startswith(f"{part}.")}
+        self.load_state_dict(taken, strict=False)

@@ -1,6 +1,7 @@
 """What a run is to do, with everything resolved: the content of run.json."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
@@ -13,22 +14,24 @@ from offrl.errors import OffrlError
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     algo: str
     mode: str
-    updates: int  # offline
+    updates: int = 0  # offline
     steps: int
     seed: int
     settings: dict[str, Any]
+    preset: bool = False  # whether the settings started from one
     parts: list[str]  # the names of the user's own modules and functions, which are never saved
     schema: Schema
-    inferred: list[str]  # which of its spaces were guessed from a dataset's values
-    env: EnvRecord | None
-    data: dict[str, str] | None  # path, relative (to the run folder), fingerprint
-    offline_fraction: float
-    source: dict[str, Any] | None  # run and checkpoint, when fine-tuning
-    save_data: str | None
+    inferred: Sequence[str] = ()  # which of its spaces were guessed from a dataset's values
+    env: EnvRecord | None = None
+    evaluates: bool = False
+    data: dict[str, str] | None = None  # path, relative (to the run folder), fingerprint
+    offline_fraction: float = 0.0
+    source: dict[str, Any] | None = None  # run and checkpoint, when fine-tuning
+    save_data: dict[str, Any] | None = None  # path, overwrite, run (a mark by which the run knows its store again)
     device: str
     engine: str
     threads: int

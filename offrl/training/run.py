@@ -1,12 +1,12 @@
 """A run folder, as users read it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offrl.errors import OffrlError, unknown
 from offrl.files import PathLike
-from offrl.learners.registry import find_algorithm
+from offrl.learners.registry import Algorithm, find_algorithm
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.model import Model
 from offrl.training.plan import Plan
@@ -15,7 +15,7 @@ from offrl.training.settings import resolve
 if TYPE_CHECKING:
     import pandas as pd
 
-TRAINING_ONLY_PARTS = ("optimizer", "loss")
+TRAINING_ONLY_PARTS = ("optimizer", "loss", "init")
 
 
 class Run:
@@ -55,7 +55,7 @@ class Run:
             "run": str(self.path),
             **{name: getattr(plan, name) for name in ("algo", "mode", "engine", "device", "seed")},
             **{name: counts[name] for name in ("updates", "steps", "eval_return")},
-            "finished": index["last"] == plan.updates + plan.steps,
+            "finished": index["finished"],
             "best_checkpoint": index.get("best"),
             "best_return": index.get("best_return"),
         }
@@ -73,22 +73,30 @@ def plan_of(run: Run) -> Plan:
     return run._plan
 
 
-def parts_for(run: Run, given: Mapping[str, Any], optional: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The user's own modules and functions for a run: those given, or those that it was just trained with."""
-    parts = run._parts | dict(given)
-    if missing := [name for name in run._plan.parts if name not in parts and name not in optional]:
+def parts_for(run: Run, given: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
+    """The `wanted` ones of the user's own modules and functions: as given, or as the run was just trained with."""
+    parts, names = run._parts | dict(given), [name for name in run._plan.parts if name in wanted]
+    if missing := [name for name in names if name not in parts]:
         raise OffrlError(
             f"{run.path} was trained with your own {' and '.join(missing)}, and code is never saved. "
             f"Pass it again from Python, as {missing[0]}=..."
         )
-    return parts
+    return {name: parts[name] for name in names}
+
+
+def algorithm_of(run: Run, given: Mapping[str, Any]) -> Algorithm:
+    return find_algorithm(parts_for(run, given, ["algo"]).get("algo", run._plan.algo))
+
+
+def check_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> None:
+    for name in given.keys() - {"algo", *algorithm.learner.PARTS}:
+        raise unknown("argument", name, algorithm.learner.PARTS)
 
 
 def load_model(run: Run, checkpoint: str | int, given: Mapping[str, Any]) -> Model:
-    plan, algorithm = run._plan, find_algorithm(run._plan.algo)
-    for name in given.keys() - set(algorithm.learner.PARTS):
-        raise unknown("argument", name, algorithm.learner.PARTS)
-    parts = parts_for(run, given, TRAINING_ONLY_PARTS)
+    plan, algorithm = run._plan, algorithm_of(run, given)
+    check_parts(algorithm, given)
+    parts = parts_for(run, given, [name for name in algorithm.learner.PARTS if name not in TRAINING_ONLY_PARTS])
     model = Model(algorithm, plan.schema, resolve(algorithm, plan.settings).learner, parts, plan.seed)
     model.load(run._checkpoints.weights(run._checkpoints.find(checkpoint)), run.path)
     model.inferred = plan.inferred

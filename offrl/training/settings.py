@@ -1,5 +1,6 @@
 """All of a run's settings under one set of names, from defaults, files and the caller."""
 
+import math
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 from offrl.errors import OffrlError, unknown
 from offrl.files import PathLike
 from offrl.learners.learner import LearnerSettings
-from offrl.learners.registry import Algorithm, find_algorithm
+from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
 from offrl.replay.loader import SAMPLERS
 from offrl.settings import Setting, declared, setting
 
@@ -27,6 +28,13 @@ class ReplaySettings:
 
 
 @dataclass(frozen=True)
+class RolloutSettings:
+    num_envs: int = setting(8, "Environments to step together.", least=1)
+    rollout_steps: int = setting(128, "Steps of each environment between rounds of learning.", least=1)
+    rollout_epochs: int = setting(10, "Passes over a rollout.", least=1)
+
+
+@dataclass(frozen=True)
 class LoopSettings:
     """Intervals are on the run's clock: offline updates, and then environment steps."""
 
@@ -35,20 +43,22 @@ class LoopSettings:
     checkpoint_every: int | None = setting(None, "Clock between checkpoints. 0: at the end only. auto: 10 a phase.")
     keep_checkpoints: int = setting(25, "Newest checkpoints to keep, besides the best. 0: all.")
     log_every: int | None = setting(None, "Clock between rows of metrics.csv. auto: 100 a phase.", least=1)
+    stop_return: float | None = setting(None, "Finish at an evaluation this good. auto: never.", least=-math.inf)
+    tensorboard: bool = setting(False, "Write the metrics for TensorBoard too, into the run folder.")
 
 
 @dataclass(frozen=True)
 class Settings:
     learner: LearnerSettings
-    replay: ReplaySettings
+    feed: ReplaySettings | RolloutSettings
     loop: LoopSettings
 
     def flat(self) -> dict[str, Any]:
-        return asdict(self.learner) | asdict(self.replay) | asdict(self.loop)
+        return asdict(self.learner) | asdict(self.feed) | asdict(self.loop)
 
 
 def _groups(algorithm: Algorithm) -> list[type]:
-    return [algorithm.learner.Settings, ReplaySettings, LoopSettings]
+    return [algorithm.learner.Settings, RolloutSettings if algorithm.is_on_policy else ReplaySettings, LoopSettings]
 
 
 def known_settings(algorithm: Algorithm) -> dict[str, Setting]:
@@ -56,7 +66,7 @@ def known_settings(algorithm: Algorithm) -> dict[str, Setting]:
     return known | {name: replace(known[name], default=value) for name, value in algorithm.defaults.items()}
 
 
-def list_settings(algo: str) -> dict[str, dict[str, Any]]:
+def list_settings(algo: AlgoLike) -> dict[str, dict[str, Any]]:
     """Each setting of an algorithm, with its `default`, `meaning` and, where they are few, `choices`."""
     known = known_settings(find_algorithm(algo)).values()
     return {s.name: {"default": s.default, "meaning": s.meaning, "choices": list(s.choices)} for s in known}
@@ -87,6 +97,11 @@ def split_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> tuple[dict[st
         if name not in known_settings(algorithm) or not isinstance(given[name], str):
             raise OffrlError(f"{name} must be a class, module or function, not {type(given[name]).__name__}.")
     return {name: value for name, value in given.items() if name not in parts}, parts
+
+
+def find_preset(algorithm: Algorithm, env: str) -> dict[str, Any]:
+    presets = read_config(Path(__file__).with_name("presets.toml"))
+    return dict(presets.get(algorithm.name, {}).get(env, {})) if algorithm.is_built_in else {}
 
 
 def read_config(path: PathLike | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Running a learner's updates on an engine, and adding up what they report."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -11,17 +12,20 @@ from torch import Tensor
 from offrl.data.spaces import Columns
 from offrl.engines.choose import choose_engine
 from offrl.engines.engine import Job
-from offrl.errors import OffrlError, notify
-from offrl.nets.batch import assemble
+from offrl.errors import DivergedError, OffrlError, notify
+from offrl.seeds import derive_seed
 from offrl.training.model import Model
+from offrl.training.settings import ReplaySettings, Settings
 
 MOST_METRICS = 32
+IMPOSSIBLE_FACTOR = 1000  # a mean Q this many times the largest possible return will not come back
 MOST_BYTES_AT_ONCE = 2 << 20  # of batches: enough to spread the cost of a call, and still in the cache
 
 
 class Updater:
-    def __init__(self, model: Model, engine: str, wants_errors: bool) -> None:
-        self._model, self._wants_errors = model, wants_errors
+    def __init__(self, model: Model, settings: Settings, engine: str, seed: int) -> None:
+        self._model, self._rng = model, np.random.default_rng(derive_seed(seed, "noise"))
+        self._wants_errors = isinstance(settings.feed, ReplaySettings) and settings.feed.sampler == "prioritized"
         self.updates = 0
         # Sums and counts stay on the device, so that nothing waits for it between log rows.
         self._totals = torch.zeros(2, MOST_METRICS, device=model.device)
@@ -47,24 +51,17 @@ class Updater:
         if reason:
             notify(f"Using the eager engine: the tape cannot run this update, because {reason}.")
 
-    def with_masks(self, fields: Columns) -> Columns:
-        """Where only some of a run's sources have masks, everything is legal in the others."""
-        if not self._model.schema.has_mask or "action_mask" in fields:
-            return fields
-        every = np.ones((len(fields["reward"]), self._model.actions.size), bool)
-        return fields | {"action_mask": every, "next_action_mask": every}
-
-    def run(self, fields: Columns, done: Any) -> np.ndarray | None:
+    def run(self, fields: Columns, progress: float | np.ndarray) -> np.ndarray | None:
         """An update for each batch in `fields`, which lie one after another. Returns the rows' TD errors.
 
-        `done` is the share of the phase that is over, for all of these updates or for each.
+        `progress` is the share of the phase that is over, for all of these updates or for each.
         """
         model, size = self._model, self._model.settings.batch_size
         count = len(fields["reward"]) // size
-        fields = fields | {name: model.actions.to_learner(fields[name]) for name in ("action", "next_action")}
         inputs = {name: part.reshape(count, size, *part.shape[1:]) for name, part in fields.items()}
-        inputs["lr_scale"] = np.empty(count, np.float32)
-        inputs["lr_scale"][:] = 1 - (1 - model.settings.lr_final) * done
+        inputs["progress"] = np.full(count, progress, np.float32)
+        if model.learner.USES_NOISE:
+            inputs["noise"] = self._rng.standard_normal((count, size, model.actions.size), np.float32)
         first, self.updates = self.updates + 1, self.updates + count
         errors = self.engine.run(inputs, [model.learner.variant(first + i) for i in range(count)])
         return None if errors is None else errors.ravel()
@@ -73,13 +70,13 @@ class Updater:
         model = self._model
         if not model.training:
             model.train()
-        batch = replace(
-            assemble(model.schema, inputs), obs=model.observe(inputs), next_obs=model.observe(inputs, "next_obs")
-        )
+        inputs["lr_scale"] = 1 - (1 - model.settings.lr_end_factor) * inputs["progress"]
         with torch.enable_grad():
-            metrics = model.learner.update(batch, inputs, variant)
+            metrics = dict(model.learner.update(model.batch(inputs), inputs, variant) or {})
         errors = metrics.pop("td_error", None)
         for name, value in metrics.items():
+            if not isinstance(value, Tensor) or value.dim():
+                raise OffrlError(f'update() returned "{name}", which is not a scalar tensor. Return its mean.')
             slot = self._slots.setdefault(name, len(self._slots))
             self._totals[0, slot].add_(value.detach())
             self._totals[1, slot].add_(1)
@@ -97,15 +94,38 @@ class Updater:
             fields[f"{prefix}action"] = rng.integers(size, size=shape) if model.learner.task.discrete else continuous
         if model.schema.has_mask:
             np.put_along_axis(fields["action_mask"], fields["action"][..., None], True, axis=-1)
-        fields |= {name: rng.random(shape, np.float32) for name in ("reward", "discount", "weight")}
+        fields |= {
+            name: rng.random(shape, np.float32)
+            for name in ("reward", "discount", "weight", *model.learner.ROLLOUT_INPUTS)
+        }
         fields |= {"has_next_action": rng.random(shape) < 0.9, "truncated": rng.random(shape) < 0.1}
         fields |= {"index": np.zeros(shape, np.int64)}
-        return fields | {"lr_scale": np.array([1.0, 0.7], np.float32)}
+        if model.learner.USES_NOISE:
+            fields["noise"] = rng.standard_normal((*shape, size), np.float32)
+        return fields | {"progress": np.array([0.0, 0.3], np.float32)}
 
-    def means(self) -> dict[str, float]:
-        """Each metric's mean since the last `clear`."""
+    def healthy_means(self, largest_reward: float) -> dict[str, float]:
+        """Each metric's mean since the last `clear`. Raises if they, or the weights, show divergence."""
         sums, counts = self._totals.tolist()
-        return {name: sums[slot] / counts[slot] for name, slot in self._slots.items() if counts[slot]}
+        means = {name: sums[slot] / counts[slot] for name, slot in self._slots.items() if counts[slot]}
+        for name, value in means.items():
+            if not math.isfinite(value):
+                raise DivergedError(f"{name} is {value}")
+        if not math.isfinite(sum(torch._foreach_norm([weight.detach() for weight in self._model.parameters()]))):
+            raise DivergedError("the weights are no longer finite")
+        possible = max(largest_reward, 1.0) / max(1 - self._model.settings.gamma, 1e-4)
+        if abs(means.get("q_mean", 0)) > IMPOSSIBLE_FACTOR * max(possible, 100):
+            raise DivergedError(f"mean Q is {means['q_mean']:.3g}, and no return can exceed {possible:.3g}")
+        return means
 
     def clear(self) -> None:
         self._totals.zero_()
+
+    def state(self) -> dict[str, Any]:
+        totals = {name: self._totals[:, slot].tolist() for name, slot in self._slots.items()}
+        return {"updates": self.updates, "rng": self._rng.bit_generator.state, "totals": totals}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.updates, self._rng.bit_generator.state = state["updates"], state["rng"]
+        for name, total in state["totals"].items():
+            self._totals[:, self._slots.setdefault(name, len(self._slots))] = torch.tensor(total)

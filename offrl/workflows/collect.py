@@ -17,7 +17,7 @@ from offrl.data.writer import Writer, check_destination
 from offrl.envs.behaviours import Behaviour, RandomBehaviour, exploring, function_behaviour
 from offrl.envs.make import EnvLike, Envs, import_named
 from offrl.envs.recorder import Recorder
-from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper
+from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_budget
 from offrl.errors import OffrlError, whole_number
 from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
@@ -76,12 +76,10 @@ def collect(
             try:
                 for turn in itertools.count(1):
                     step = stepper.step(actions)
-                    if left < stepper.lanes:
-                        step["valid"] = step["valid"] & (step["valid"].cumsum() <= left)
+                    left -= limit_to_budget(step, left)
                     if propensity is not None:
                         step["propensity"] = propensity
                     recorder.add(step)
-                    left -= int(np.count_nonzero(step["valid"]))
                     if turn % 64 == 0 or not left:
                         report(steps - left, "")
                     if not left or interrupted.is_set():

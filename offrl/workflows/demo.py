@@ -7,8 +7,9 @@ from offrl.data.dataset import info
 from offrl.errors import OffrlError
 from offrl.evaluation.evaluate import evaluate
 from offrl.files import PathLike
+from offrl.training.finetune import finetune
 from offrl.training.run import Run
-from offrl.training.train import finetune, train
+from offrl.training.train import train
 from offrl.workflows.collect import collect
 
 ENV = "CartPole-v1"

@@ -17,7 +17,7 @@ from offrl.learners.dqn import DQN, DQNSettings
 from offrl.learners.learner import Progress, Task
 from tests.toys import SMALL, Walk, one_state_data, one_step_data, weights_of
 
-PLAIN = {"lr_final": 1, "normalize_obs": False, "dueling": False, "cql_alpha": 0, "clip_norm": 0, "clip_value": 0}
+PLAIN = {"lr_end_factor": 1, "normalize_obs": False, "dueling": False, "cql_alpha": 0, "clip_norm": 0, "clip_value": 0}
 PLAIN |= {"n_step": 1, "loss": "mse", "optimizer": "adam", "tau": 1, "log_every": 10_000, "checkpoint_every": 0}
 
 
@@ -57,7 +57,7 @@ def test_epsilon_falls_linearly_and_then_stays():
     )
 
 
-SETTLED = {"updates": 4000, "gamma": 0.9, "lr": 0.02, "lr_final": 0, "target_interval": 20, "batch_size": 64}
+SETTLED = {"updates": 4000, "gamma": 0.9, "lr": 0.02, "lr_end_factor": 0, "target_interval": 20, "batch_size": 64}
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
@@ -146,7 +146,7 @@ def data(tmp_path_factory):
 
 def assert_engines_agree(folder, data, **options):
     """In weights, targets and Adam's moments, which are running means of the gradients, and in the metrics."""
-    options = {"updates": 5, "lr": 0.01, "lr_final": 0.5, "target_interval": 2, "eval_every": 0} | options
+    options = {"updates": 5, "lr": 0.01, "lr_end_factor": 0.5, "target_interval": 2, "eval_every": 0} | options
     tape, eager = (train(folder / engine, data, engine=engine, **options) for engine in ("tape", "eager"))
     found, expected = (safetensors.torch.load(weights_of(run)) for run in (tape, eager))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)

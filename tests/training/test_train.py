@@ -143,7 +143,7 @@ def test_images_train_through_a_convolutional_network(train, tmp_path):
     images = np.broadcast_to(np.uint8(255) * np.eye(3, dtype=np.uint8)[action // 2, None, None], (30, 8, 8, 3))
     columns = {"obs": images, "next_obs": images, "action": action, "reward": action // 2 * 5.0}
     data = one_step_data(tmp_path / "d.h5", rows=30, space=Box(0, 255, (8, 8, 3), np.uint8), **columns)
-    run = train(data=data, updates=100, gamma=0, lr=0.01, lr_final=0, hidden="", threads=1)
+    run = train(data=data, updates=100, gamma=0, lr=0.01, lr_end_factor=0, hidden="", threads=1)
     assert offrl.load_policy(run).q_values(images[:3]).diagonal() == pytest.approx([0, 0, 5], abs=0.5)
 
 

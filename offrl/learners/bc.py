@@ -1,0 +1,41 @@
+"""Behaviour cloning: imitate the logged actions, whatever they earned."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from offrl.learners.learner import Learner, LearnerSettings, Task, Tensors
+from offrl.nets.batch import Batch
+from offrl.nets.distributions import Categorical
+
+
+@dataclass(frozen=True)
+class BCSettings(LearnerSettings):
+    lr_end_factor: float = 0.0
+    hidden: tuple[int, ...] = (128, 128)
+    normalize_obs: bool = True
+
+
+class BC(Learner):
+    Settings = BCSettings
+    PARTS = (*Learner.PARTS, "actor")
+    POLICY = ("actor",)
+
+    def __init__(self, task: Task, settings: BCSettings) -> None:
+        super().__init__(task, settings)
+        self.actor, self.categorical = self.make_network("actor", task.action_size), Categorical()
+        self.imitation_optimizer = self.make_optimizer(self.actor.parameters(), settings.lr)
+
+    def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
+        return self.as_policy(self.actor(obs), mask)
+
+    def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
+        scores = self(batch.obs, batch.action_mask)
+        if self.task.discrete:
+            losses = -self.categorical.log_prob(scores, batch.action)
+        else:
+            losses = (scores - batch.action).square().mean(dim=1)
+        loss = (batch.weight * losses).mean()
+        self.imitation_optimizer.minimize(loss, inputs["lr_scale"])
+        return {"loss": loss, "td_error": losses.detach()}

@@ -1,0 +1,89 @@
+"""Implicit Q-learning (Kostrikov et al., 2022), which never values an action that the data did not take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
+from offrl.nets.batch import Batch
+from offrl.nets.distributions import Categorical, Gaussian
+from offrl.nets.losses import LOSSES, row_loss
+from offrl.nets.networks import Target, pick
+from offrl.settings import setting
+
+
+@dataclass(frozen=True)
+class IQLSettings(LearnerSettings):
+    lr_end_factor: float = 0.0
+    normalize_obs: bool = True
+    actor_lr: float | None = setting(None, "Learning rate of the actor. auto: lr.")
+    loss: str = setting("mse", "On the TD error. From Python, also a function.", choices=tuple(LOSSES))
+    tau: float = setting(0.005, "How far the target critics move at each update.", least=1e-9, most=1)
+    expectile: float = setting(0.7, "Of Q that V follows. 0.5: the logging policy's value; near 1: the best.", most=1)
+    beta: float = setting(3.0, "How strongly the actor prefers actions with an advantage. 0: imitation.")
+    max_weight: float = setting(100.0, "Largest weight of one row in the actor's loss.", least=1)
+
+
+class IQL(Learner):
+    Settings = IQLSettings
+    PARTS = (*Learner.PARTS, "actor", "critic", "loss")
+    POLICY = ("actor",)
+    settings: IQLSettings
+
+    def __init__(self, task: Task, settings: IQLSettings) -> None:
+        super().__init__(task, settings)
+        self.actor, self.critics = self.make_network("actor", task.action_size), self.make_critics()
+        self.value, self.target_critics = self.make_network("value", 1), Target(self.critics)
+        self.distribution = Categorical() if task.discrete else Gaussian(task.action_size, std=0.5)
+        actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
+        self.policy_optimizer = self.make_optimizer(
+            [*self.actor.parameters(), *self.distribution.parameters()], actor_lr
+        )
+        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
+        self.value_optimizer = self.make_optimizer(self.value.parameters(), settings.lr)
+        self.loss = row_loss(task.parts.get("loss", settings.loss))
+
+    def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
+        return self.as_policy(self.actor(obs), mask)
+
+    def q_values(self, obs: Any) -> Tensor | None:
+        return torch.minimum(*self.critics(obs)) if self.task.discrete else None
+
+    def explore(self, scores: np.ndarray, mask: Any, progress: Progress, rng: np.random.Generator) -> Choice:
+        return self.distribution.sample(scores, rng)
+
+    def logged_values(self, critics: Any, batch: Batch) -> list[Tensor]:
+        """Each twin's value of the logged action."""
+        if self.task.discrete:
+            return [pick(values, batch.action) for values in critics(batch.obs)]
+        return critics(batch.obs, batch.action)
+
+    def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
+        settings, lr_scale = self.settings, inputs["lr_scale"]
+        with torch.no_grad():
+            logged_value = torch.minimum(*self.logged_values(self.target_critics, batch))
+            target = batch.reward + batch.discount * self.value(batch.next_obs).squeeze(1)
+
+        # V rises to an upper expectile of Q over the logged actions.
+        advantage = logged_value - self.value(batch.obs).squeeze(1)
+        side = torch.where(advantage > 0, settings.expectile, 1 - settings.expectile)
+        value_loss = (batch.weight * side * advantage.square()).mean()
+        self.value_optimizer.minimize(value_loss, lr_scale)
+
+        # Q looks one step ahead to V.
+        first, second = self.logged_values(self.critics, batch)
+        loss = (batch.weight * (self.loss(first, target) + self.loss(second, target))).mean()
+        self.critic_optimizer.minimize(loss, lr_scale)
+        self.target_critics.follow(self.critics, settings.tau)
+
+        # The actor imitates the logged actions, the better ones more.
+        preference = (settings.beta * advantage.detach()).exp().clamp(max=settings.max_weight)
+        log_prob = self.distribution.log_prob(self(batch.obs, batch.action_mask), batch.action)
+        actor_loss = -(batch.weight * preference * log_prob).mean()
+        self.policy_optimizer.minimize(actor_loss, lr_scale)
+
+        losses = {"loss": loss, "value_loss": value_loss, "actor_loss": actor_loss}
+        return losses | {"q_mean": first.mean(), "td_error": target - first.detach()}

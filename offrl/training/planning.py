@@ -1,0 +1,128 @@
+"""The checks and choices that starting a run and fine-tuning one have in common."""
+
+import os
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offrl.data import spaces
+from offrl.data.dataset import Dataset, store_of
+from offrl.data.header import Schema
+from offrl.data.writer import check_destination
+from offrl.envs.make import Envs
+from offrl.errors import OffrlError, whole_number
+from offrl.files import PathLike
+from offrl.learners.registry import Algorithm
+from offrl.nets.devices import resolve_device
+from offrl.training.launch import Materials, check_out
+from offrl.training.matching import check_match
+from offrl.training.model import check_action_space
+from offrl.training.plan import Plan
+from offrl.training.settings import Settings
+from offrl.training.trackers import require_tensorboard
+
+
+@dataclass(frozen=True)
+class Request:
+    """The caller's own words on where and how to run."""
+
+    out: Path
+    offline_fraction: float | None
+    save_data: PathLike | None
+    seed: int
+    device: str | torch.device
+    engine: str
+    threads: int | None
+    overwrite: bool
+
+
+def is_within(path: PathLike, folder: PathLike) -> bool:
+    return Path(path).resolve().is_relative_to(Path(folder).resolve())
+
+
+def check_goes_online(algorithm: Algorithm) -> None:
+    if not algorithm.can_explore:
+        raise OffrlError(
+            f"{algorithm.name} learns from data only. Train it without --steps, "
+            "then go online with `offrl finetune RUN --algo ppo`."
+        )
+
+
+def schema_for(dataset: Dataset | None, envs: Envs | None) -> Schema:
+    """The spaces to build a model for: the environment's if there is one, as a dataset's may be guessed."""
+    if dataset is None:
+        assert envs is not None
+        return envs.schema()
+    header = store_of(dataset).header
+    if envs is None:
+        return replace(header.schema, has_propensity=False)
+    schema = envs.schema()
+    check_match(header.schema, dataset.path, schema, envs.name, header.inferred)
+    return replace(schema, has_mask=schema.has_mask or header.schema.has_mask)
+
+
+def default_threads(schema: Schema) -> int:
+    """More than one only pays for convolutions."""
+    return torch.get_num_threads() if any(map(spaces.is_image, schema.observed().values())) else 1
+
+
+def make_plan(request: Request, using: Materials, settings: Settings, schema: Schema, steps: int, **rest: Any) -> Plan:
+    """`rest` are the fields of the plan that depend on how the run begins."""
+    dataset, out, fraction = using.data, request.out, request.offline_fraction
+    check_action_space(using.algorithm, schema.action_space)
+    if dataset is not None and len(dataset) == 0:
+        raise OffrlError(f"{dataset.path} has no transitions. Add some with `offrl collect --append`.")
+    if dataset is not None and is_within(dataset.path, out):
+        raise OffrlError(f"Writing to {out} would destroy {dataset.path}, which this run reads. Choose another --out.")
+    check_out(out, request.overwrite)
+    if fraction is not None and not 0 <= fraction <= 1:
+        raise OffrlError(f"offline_fraction must be between 0 and 1, not {fraction}.")
+    if fraction and (dataset is None or not steps):
+        raise OffrlError("--offline-fraction mixes a dataset into online training. Pass --data and --steps.")
+    if settings.loop.tensorboard:
+        require_tensorboard()
+    return Plan(
+        algo=using.algorithm.name,
+        steps=steps,
+        seed=whole_number("seed", request.seed, 0),
+        settings=settings.flat(),
+        parts=sorted([*using.parts, *([] if using.algorithm.is_built_in else ["algo"])]),
+        schema=schema,
+        data=None if dataset is None else _data_record(dataset, out),
+        offline_fraction=float((0.5 if dataset is not None and steps else 0) if fraction is None else fraction),
+        save_data=_save_record(request, dataset, steps),
+        device=str(resolve_device(request.device)),
+        engine=request.engine,
+        threads=default_threads(schema) if request.threads is None else whole_number("threads", request.threads),
+        **rest,
+    )
+
+
+def _data_record(dataset: Dataset, out: Path) -> dict[str, str]:
+    path = dataset.path.resolve()
+    return {"path": str(path), "relative": os.path.relpath(path, out.resolve()), "fingerprint": dataset.fingerprint}
+
+
+def find_data(run: Path, record: dict[str, str], remedy: str) -> Dataset:
+    """A run's dataset, which may have been moved along with it. One that is unchanged comes first."""
+    paths = [Path(os.path.normpath(run.resolve() / record["relative"])), Path(record["path"])]
+    if not (found := [Dataset(path) for path in paths if path.exists()]):
+        raise OffrlError(f"{run} was trained on {record['path']}, which is gone. {remedy}")
+    return max(found, key=lambda dataset: dataset.fingerprint == record["fingerprint"])
+
+
+def _save_record(request: Request, dataset: Dataset | None, steps: int) -> dict[str, Any] | None:
+    if request.save_data is None:
+        return None
+    path = Path(request.save_data)
+    if not steps:
+        raise OffrlError("--save-data keeps what is experienced online. Pass --steps.")
+    if dataset is not None and is_within(dataset.path, path):
+        raise OffrlError(f"--save-data would replace {dataset.path}, which this run reads. Choose another name.")
+    if is_within(request.out, path):
+        raise OffrlError(f"--save-data would replace the run folder {request.out}. Choose another name.")
+    check_destination(path, overwrite=request.overwrite)
+    return {"path": str(path.resolve()), "overwrite": request.overwrite, "run": uuid.uuid4().hex}

@@ -1,0 +1,29 @@
+"""Where rows of metrics go, besides metrics.csv."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from offrl.errors import OffrlError
+
+Tracker: TypeAlias = Callable[[dict[str, Any]], object]
+
+
+def require_tensorboard() -> None:
+    if find_spec("tensorboard") is None:
+        raise OffrlError("tensorboard=true needs TensorBoard. Run `pip install tensorboard`.")
+
+
+@contextmanager
+def tensorboard(run: Path, first_clock: int) -> Iterator[Tracker]:
+    """Events from `first_clock` on, which a stopped run may have left, are superseded."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    def track(row: dict[str, Any]) -> None:
+        for name in row.keys() - {"clock", "phase"}:
+            writer.add_scalar(name, row[name], row["clock"])
+
+    with SummaryWriter(str(run / "tensorboard"), purge_step=first_clock) as writer:
+        yield track
