@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl.learners.dqn import DQN
 from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.distributions import Categorical
@@ -38,6 +39,7 @@ class BCQ(Learner):
     POLICY = ("q", "actor")
     VARIANTS = (False, True)  # whether the target network moves
     settings: BCQSettings
+    implied = staticmethod(DQN.implied)
 
     def __init__(self, task: Task, settings: BCQSettings) -> None:
         super().__init__(task, settings)
