@@ -65,7 +65,7 @@ class Pixels(nn.Module):
     def __init__(self, leaf: Box) -> None:
         super().__init__()
         shape = leaf.shape
-        self._channels_last = len(shape) == 3 and shape[2] <= shape[0] and min(shape[:2]) >= 8
+        self._channels_last = len(shape) == 3 and _has_channels_last(*shape)
         self._size = shape[:2] if self._channels_last else shape[-2:]
         self._scale = 1 / max(float(leaf.high.max()), 1.0)
 
@@ -73,6 +73,13 @@ class Pixels(nn.Module):
         if self._channels_last:
             values = values.movedim(-1, -3)
         return values.reshape(values.shape[0], -1, *self._size).float() * self._scale
+
+
+def _has_channels_last(first: int, middle: int, last: int) -> bool:
+    """Two equal sides are the picture, as a board may have more planes than rows. Or else channels are fewest."""
+    if middle in (first, last):
+        return first == middle
+    return last <= first and min(first, middle) >= 8
 
 
 class Amounts(nn.Module):

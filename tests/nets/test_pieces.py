@@ -62,3 +62,17 @@ def test_actions_are_scaled_by_their_own_bounds_and_shifted_by_their_start():
     assert continuous.to_env(np.array([[0.4, 3.0]])).tolist() == [[70, 500]]
     discrete = DiscreteActions(Discrete(3, start=5))
     assert (discrete.to_learner(np.array([6])), discrete.to_env(np.array([2]))) == (1, 7)
+
+
+@pytest.mark.parametrize("frames", [1, 2])
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        *((shape, (2, 0, 1)) for shape in [(9, 12, 3), (12, 9, 1), (10, 10, 10), (8, 8, 12)]),
+        *((shape, (0, 1, 2)) for shape in [(3, 9, 12), (1, 12, 9), (12, 8, 8)]),
+    ],
+)
+def test_channels_are_found_at_either_end_and_frames_add_more(shape, order, frames):
+    stack = np.random.default_rng(0).integers(256, size=(frames, *shape), dtype=np.uint8)
+    seen = Preprocess(Box(0, 255, shape, np.uint8), frames, True)(torch.tensor(stack[None] if frames > 1 else stack))
+    np.testing.assert_allclose(seen[0], np.concatenate([frame.transpose(order) for frame in stack]) / 255, rtol=1e-6)
