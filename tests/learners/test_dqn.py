@@ -44,7 +44,9 @@ def test_the_target_network_values_the_action_that_the_rule_chooses(target, mask
     learner = DQN(task, DQNSettings(target=target, dueling=False))
     learner.q.load_state_dict(constant(3.0, 1.0, 2.0).state_dict())
     mask = mask and torch.tensor([mask]).bool()
-    batch = offrl.Batch(obs, one.long(), one, obs, one.long(), one.bool(), one / 2, one, one.long(), mask, mask)
+    batch = offrl.Batch(
+        obs, one.long(), one, obs, one.long(), one.bool(), one / 2, one, one.long(), one < 0, mask, mask
+    )
     assert learner.td_target(batch).tolist() == [1 + next_value / 2]
 
 
@@ -175,6 +177,7 @@ def test_the_tape_agrees_with_eager_in_every_combination(options):
     batches |= {name: rng.integers(3, size=shape) for name in ("action", "next_action", "index")}
     batches |= {name: rng.random(shape, np.float32) for name in ("discount", "weight")}
     batches |= {"reward": 2 * rng.standard_normal(shape, np.float32), "has_next_action": rng.random(shape) < 0.8}
+    batches |= {"truncated": rng.random(shape) < 0.3}
     settings = {"hidden": (8,), "lr": 0.01, "dueling": False, "loss": "mse", "tau": 1, "clip_norm": 0} | options
 
     def outcome(engine):
