@@ -1,6 +1,7 @@
 """How offrl tells a caller that something is wrong, or worth knowing."""
 
 import difflib
+import inspect
 import warnings
 from collections.abc import Iterable
 
@@ -18,13 +19,17 @@ class OffrlWarning(UserWarning):
 
 
 def notify(message: str) -> None:
-    warnings.warn(message, OffrlWarning, stacklevel=3)
+    """Warn at the line that called into offrl."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("offrl", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, OffrlWarning, stacklevel=level)
 
 
-def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> OffrlError:
-    """An error for a name that is not in `known`, suggesting the nearest one."""
+def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "", like: str | None = None) -> OffrlError:
+    """An error for a name that is not in `known`, suggesting the one nearest to it, or to `like`."""
     by_lower = {option.lower(): option for option in known}
-    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.6)
+    nearest = difflib.get_close_matches(str(like or name).lower(), by_lower, n=1, cutoff=0.6)
     guess = f' Did you mean "{by_lower[nearest[0]]}"?' if nearest else ""
     remedy = remedy or f"Choose from: {', '.join(by_lower.values())}."
     return OffrlError(f'Unknown {kind} "{name}".{guess} {remedy}')

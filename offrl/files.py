@@ -35,6 +35,15 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def discard(path: Path) -> None:
+    """Remove a folder so that half of it is never seen under its name."""
+    doomed = beside(path, "old")
+    remove(doomed)
+    with suppress(FileNotFoundError):
+        path.rename(doomed)
+    remove(doomed)
+
+
 def publish(draft: Path, path: Path) -> None:
     """Rename a finished file or folder to `path`, replacing what is there."""
     if path.is_dir():

@@ -23,15 +23,16 @@ def show_progress(label: str, total: int, enabled: bool) -> Iterator[Report]:
 
 @contextmanager
 def _bar(label: str, total: int) -> Iterator[Report]:
-    from rich import console, progress
+    from rich import console, progress, table
 
+    terminal = console.Console(stderr=True)
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-        progress.TextColumn("{task.fields[status]}", markup=False),
-        console=console.Console(stderr=True),
+        progress.BarColumn(min(max(terminal.width - 90, 10), 40), table_column=table.Column(no_wrap=True)),
+        progress.MofNCompleteColumn(table_column=table.Column(no_wrap=True)),
+        progress.TimeRemainingColumn(elapsed_when_finished=True, table_column=table.Column(no_wrap=True)),
+        progress.TextColumn("{task.fields[status]}", markup=False, table_column=table.Column(overflow="fold")),
+        console=terminal,
         refresh_per_second=4,
         redirect_stdout=False,
     ) as bar:

@@ -2,7 +2,10 @@
 
 import os
 import sys
+import sysconfig
+import traceback
 import warnings
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -34,6 +37,27 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _users_line(error: BaseException | None) -> str:
+    """The innermost line of the user's own code that an error, or its cause, passed through."""
+    if error is None:
+        return ""
+    libraries = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename).resolve()
+        is_library = "site-packages" in path.parts or any(path.is_relative_to(Path(p).resolve()) for p in libraries)
+        if path.is_file() and not is_library:
+            return f" (in {frame.filename}, line {frame.lineno})"
+    return _users_line(error.__cause__)
+
+
+def _usage(error: click.UsageError) -> str:
+    advice = f"See `{error.ctx.command_path if error.ctx else 'offrl'} --help`."
+    takes_settings = error.ctx and any(option.name == "settings" for option in error.ctx.command.params)
+    if isinstance(error, click.NoSuchOption) and takes_settings:
+        advice = f"If it is a setting, write --set {error.option_name.lstrip('-').replace('-', '_')}=VALUE. {advice}"
+    return f"Error: {error.format_message()}\n{advice}"
+
+
 def main(args: list[str] | None = None) -> None:
     show_other, shown = warnings.showwarning, set()
 
@@ -51,14 +75,15 @@ def main(args: list[str] | None = None) -> None:
     except click.exceptions.NoArgsIsHelpError as error:
         _fail(error.format_message(), 2)
     except click.UsageError as error:
-        _fail(f"Error: {error.format_message()}\nSee `{error.ctx.command_path if error.ctx else 'offrl'} --help`.", 2)
+        _fail(_usage(error), 2)
     except click.Abort as error:
         _fail(f"Stopped. {error.__cause__ or ''}".strip(), 130)
     except Exception as error:
         if os.environ.get("OFFRL_TRACEBACK"):
             raise
+        where = _users_line(error)
         if isinstance(error, OffrlError):
-            _fail(f"Error: {error}", 1)
+            _fail(f"Error: {error}{where}", 1)
         if isinstance(error, OSError) and error.filename:
-            _fail(f"Error: {error.filename}: {error.strerror}.", 1)
-        _fail(f"Error: {type(error).__name__}: {error}\nSet OFFRL_TRACEBACK=1 to see where it arose.", 1)
+            _fail(f"Error: {error.filename}: {error.strerror}{where}.", 1)
+        _fail(f"Error: {type(error).__name__}: {error}{where}\nSet OFFRL_TRACEBACK=1 to see where it arose.", 1)

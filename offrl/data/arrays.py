@@ -197,6 +197,11 @@ def _episodes(schema: Schema, columns: spaces.Columns) -> tuple[spaces.Columns, 
     cut = truncated & ~terminated
     alone = cut & np.concatenate([[True], ended[:-1]])
     finals = {name: rows[name][ended & ~alone] for name in observed}
+    if cut.any() and cut.all():
+        raise OffrlError(
+            "No transition is left: every row is the last of a cut-off episode, and so has no successor. "
+            "Pass next_obs, or set terminated where an episode truly ends."
+        )
     if cut.any():
         lone = f" {alone.sum()} of them had no other row, and are left out." if alone.any() else ""
         notify(

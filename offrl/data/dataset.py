@@ -23,7 +23,11 @@ class Dataset:
 
     def __init__(self, path: PathLike) -> None:
         self._store = Store(Path(path))
-        self._schema = self._store.header.schema
+        self._schema, self._absolute = self._store.header.schema, Path(path).absolute()
+
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path]]:
+        """It pickles as its path, so a copy opens the store as it is then."""
+        return Dataset, (self._absolute,)
 
     def __len__(self) -> int:
         return self._store.header.rows

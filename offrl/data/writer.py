@@ -20,8 +20,16 @@ from offrl.data.values import checked
 from offrl.errors import OffrlError, notify
 
 
+def check_outside_stores(path: Path) -> None:
+    """What lies in a Zarr store's folder would be deleted with it."""
+    for folder in path.resolve().parents:
+        if folder.suffix.lower() == ".zarr" and (folder / "zarr.json").is_file():
+            raise OffrlError(f"{path} is inside the dataset {folder.name}. Choose a place outside it.")
+
+
 def check_destination(path: Path, *, append: bool = False, overwrite: bool = False) -> None:
     backend_for(path)
+    check_outside_stores(path)
     if append and overwrite:
         raise OffrlError("--append and --overwrite contradict each other. Pass only one.")
     if path.exists() and not (append or overwrite):

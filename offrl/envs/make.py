@@ -30,6 +30,11 @@ def import_named(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except (ImportError, TypeError, ValueError) as error:
+        if module.endswith(".py"):
+            name = os.path.basename(module).removesuffix(".py")
+            raise OffrlError(
+                f'"{module}" is a file name. Drop the .py: write "{name}", and run from its folder.'
+            ) from None
         raise OffrlError(f'Cannot import "{module}": {error}. Install it, or run from its folder.') from error
 
 

@@ -4,7 +4,7 @@ A stepper works on columns with a row for each *lane*, that is, each environment
 a store, `next_` columns with the true successor, and `valid`, which is false where a lane did not step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +18,9 @@ from offrl.data.header import Schema
 from offrl.data.spaces import Columns
 from offrl.errors import OffrlError
 from offrl.seeds import derive_seed
+
+OLD_RESET = "reset(seed=None, options=None) must take a seed and return (obs, info)."
+OLD_STEP = "step() must return (obs, reward, terminated, truncated, info), not four values."
 
 
 class Stepper:
@@ -80,7 +83,7 @@ class SerialStepper(Stepper):
 
     def _reset(self, lane: int) -> tuple[Any, dict[str, Any]]:
         # 31 bits, because some environments hand the seed to generators that take no more.
-        return self._envs[lane].reset(seed=derive_seed(self._seed, lane, self.episodes[lane]) >> 32)
+        return _reset(self._envs[lane], derive_seed(self._seed, lane, self.episodes[lane]) >> 32)
 
     def _action(self, actions: Columns, lane: int) -> Any:
         if self._is_discrete:
@@ -96,7 +99,7 @@ class SerialStepper(Stepper):
         for lane, env in enumerate(self._envs):
             if valid is not None and not valid[lane]:
                 continue
-            obs, gained, has_terminated, is_truncated, info = env.step(self._action(actions, lane))
+            obs, gained, has_terminated, is_truncated, info = _step(env, self._action(actions, lane))
             reward[lane] = gained if isinstance(gained, float) else np.asarray(gained).item()
             self._put(successor, lane, obs, info)
             if has_terminated or is_truncated:
@@ -133,7 +136,7 @@ class VectorStepper(Stepper):
 
     def __init__(self, env: VectorEnv, seed: int) -> None:
         self._env, self._mode = env, _autoreset_mode(env)
-        obs, info = env.reset(seed=seed >> 33)
+        obs, info = _reset(env, seed >> 33)
         mask = info["action_mask"][0] if "action_mask" in info else None
         super().__init__(env.single_observation_space, env.single_action_space, env.num_envs, mask)
         self.state, self._ended = self._read(obs, info), self._none
@@ -153,7 +156,7 @@ class VectorStepper(Stepper):
 
     def step(self, actions: Columns) -> Columns:
         given = spaces.unflatten(self.schema.action_space, {name: a.copy() for name, a in actions.items()}, "action")
-        obs, reward, terminated, truncated, info = self._env.step(given)
+        obs, reward, terminated, truncated, info = _step(self._env, given)
         state = successor = self._read(obs, info)
         # In NEXT_STEP mode, a lane spends the step after an ending on its reset.
         valid = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else self._every
@@ -191,6 +194,32 @@ class VectorStepper(Stepper):
                     raise OffrlError("The vector environment ignores reset_mask. Use another autoreset mode.")
                 part[~ended] = self.state[name][~ended]
             self.state = after
+
+
+def _old_gym(remedy: str) -> OffrlError:
+    return OffrlError(f"The environment follows the old Gym interface. In Gymnasium, {remedy}")
+
+
+def _reset(env: gym.Env | VectorEnv, seed: int) -> tuple[Any, dict[str, Any]]:
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if "reset() got an unexpected keyword argument" in str(error):
+            raise _old_gym(OLD_RESET) from error
+        raise
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise _old_gym(OLD_RESET)
+    return result
+
+
+def _step(env: gym.Env | VectorEnv, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    try:
+        obs, reward, terminated, truncated, info = env.step(action)
+    except ValueError as error:
+        if "(expected 5, got 4)" in str(error):  # a wrapper may have been the first to unpack it
+            raise _old_gym(OLD_STEP) from error
+        raise
+    return obs, reward, terminated, truncated, info
 
 
 def limit_to_budget(step: Columns, budget: int) -> int:

@@ -1,6 +1,7 @@
 """A learner for people who own the loop."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,11 @@ from offrl.training.checkpoints import Checkpoints
 from offrl.training.experience import Experience, ReplayExperience, RolloutExperience
 from offrl.training.explorer import Decision, Explorer
 from offrl.training.finetune import warm_start
-from offrl.training.launch import create_folder
+from offrl.training.folder import drop_previous, new_folder
 from offrl.training.metrics import MetricsFile
 from offrl.training.model import Model
 from offrl.training.plan import Plan
-from offrl.training.planning import check_goes_online, default_threads
+from offrl.training.planning import check_engine, check_goes_online, default_threads
 from offrl.training.run import Run, as_run, plan_of
 from offrl.training.settings import RolloutSettings, Settings, resolve, split_parts
 from offrl.training.threads import Threads
@@ -101,6 +102,7 @@ class Agent:
         source: dict[str, Any] | None,
     ) -> None:
         steps, seed = whole_number("steps", steps), whole_number("seed", seed, 0)
+        check_engine(engine)
         self._model = model = Model(algorithm, schema, settings.learner, parts, seed)
         if schema.has_mask and not model.learner.task.discrete:
             raise OffrlError("masks=True needs a Discrete action space.")
@@ -168,8 +170,12 @@ class Agent:
         truncated: Any = None,
         action_mask: Any = None,
         next_action_mask: Any = None,
+        propensity: Any = None,
     ) -> None:
-        """Add many transitions to the buffer, as `Dataset.transitions` gives them. They count towards the warm-up."""
+        """Add many transitions to the buffer, as `Dataset.transitions` gives them. They count towards the warm-up.
+
+        `propensity` is ignored.
+        """
         replay = self._replay("add")
         given = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, "terminated": terminated}
         given |= {"truncated": np.zeros(np.shape(terminated), bool) if truncated is None else truncated}
@@ -194,15 +200,18 @@ class Agent:
         """
         folder, metrics = Path(out).resolve(), self._metrics()
         counts, checkpoints = {"updates": self._updater.updates, "steps": self._steps}, Checkpoints(folder)
-        with files.sole_writer(folder):
+        with files.sole_writer(folder), ExitStack() as stack:
             if folder not in self._saved or not folder.exists():
-                create_folder(self._plan, Path(out), overwrite)
-                self._saved[folder] = MetricsFile(folder)
-                self._saved[folder].restore(None)
-            self._saved[folder].append({"clock": self._steps, "phase": "online", **counts, **metrics})
+                stack.enter_context(new_folder(self._plan, Path(out), overwrite))
+                (table := MetricsFile(folder)).restore(None)
+            else:
+                table = self._saved[folder]
             details = counts | {"eval_return": None}
             checkpoints.save(self._steps, self._model.state_dict(), details, None, last=self._steps, finished=True)
             checkpoints.rotate(checkpoints.numbers(), self._plan.settings["keep_checkpoints"], self._steps)
+            table.append({"clock": self._steps, "phase": "online", **counts, **metrics})
+            self._saved[folder] = table
+            drop_previous(folder)
         return Run(out, self._parts | {"algo": self._model.algorithm.learner})
 
     def _metrics(self) -> dict[str, float]:

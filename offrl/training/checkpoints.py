@@ -78,10 +78,9 @@ class Checkpoints:
             if path.parent.name != str(index["last"]):
                 path.unlink()
         for number in set(self.numbers()) - {*scheduled[-keep:], index["last"], index.get("best"), pinned}:
-            doomed = files.beside(self._folder / str(number), "old")  # so that half of one is never listed
-            files.remove(doomed)
-            (self._folder / str(number)).rename(doomed)
-            files.remove(doomed)
+            files.discard(self._folder / str(number))
+        for path in self._folder.glob(".*"):  # what a killed writer left
+            files.remove(path)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Building everything that a plan needs, and running it. Nothing is written until all of it is built."""
+"""Building everything that a plan needs, and running it. Nothing is written until the model is built."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from offrl.training.actor import Actor
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.experience import Experience, ReplayExperience, RolloutExperience
 from offrl.training.explorer import Explorer
+from offrl.training.folder import new_folder
 from offrl.training.loop import Loop
 from offrl.training.model import Model
 from offrl.training.phases import Offline, Online, Phase, largest_reward
@@ -46,31 +48,13 @@ class Materials:
     progress: bool
 
 
-def check_out(out: Path, overwrite: bool) -> None:
-    """Only an empty folder may be written to, or with `overwrite` a run folder."""
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not overwrite:
-        raise OffrlError(f"{out} exists. Choose another name, or pass --overwrite to replace it.")
-    if not (out / "run.json").is_file():
-        raise OffrlError(f"{out} is not a run folder, so offrl will not replace it. Choose another name.")
-
-
-def create_folder(plan: Plan, out: Path, overwrite: bool) -> None:
-    """The caller is the sole writer of `out`."""
-    check_out(out, overwrite)
-    draft = files.beside(out.resolve(), "draft")
-    files.remove(draft)
-    draft.mkdir()
-    plan.write(draft)
-    files.publish(draft, out.resolve())
-
-
 def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, resumes: bool = False) -> None:
     settings = resolve(using.algorithm, plan.settings)
     with ExitStack() as stack:
         if resumes:  # before reading checkpoints, which a live run would be replacing
             stack.enter_context(files.sole_writer(out))
+        if using.progress:
+            print(f"Preparing {plan.algo}. The first run after installing also compiles code.", file=sys.stderr)
         stack.enter_context(Threads(plan.threads))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(derive_seed(plan.seed, "torch"))
@@ -96,7 +80,7 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
 
         if not resumes:
             stack.enter_context(files.sole_writer(out))
-            create_folder(plan, out, overwrite)
+            stack.enter_context(new_folder(plan, out, overwrite))
         if plan.save_data:
             schema = replace(stepper.schema, has_propensity=model.learner.task.discrete)
             online.recorder = Recorder(stack.enter_context(_writer(plan, schema)), stepper.lanes)
@@ -142,6 +126,8 @@ def _stepper(envs: Envs, settings: Settings, seed: int) -> Stepper:
         if envs.vector:
             raise OffrlError("Only ppo steps a vector environment. Pass a single one, its id or a function.")
         return SerialStepper(envs.take(1), seed)
+    if envs.vector and envs.vector.num_envs != settings.feed.num_envs:
+        raise OffrlError(f"The run steps {settings.feed.num_envs} environments. Pass a vector one with as many.")
     return VectorStepper(envs.vector, seed) if envs.vector else SerialStepper(envs.take(settings.feed.num_envs), seed)
 
 

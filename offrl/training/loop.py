@@ -11,6 +11,7 @@ from offrl.errors import DivergedError
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import show_progress
 from offrl.training.checkpoints import Checkpoints
+from offrl.training.folder import drop_previous
 from offrl.training.metrics import Gauges, MetricsFile
 from offrl.training.model import Model
 from offrl.training.phases import Phase
@@ -60,9 +61,11 @@ class Loop:
         except DivergedError as cause:
             for phase in self._phases:
                 phase.finish()
+            last = self._checkpoints.index().get("last")
+            kept = f" {self._folder} keeps checkpoint {last}." if last else ""
             raise DivergedError(
-                f"Training diverged after {self._updater.updates:,} updates: {cause}. {self._folder} keeps "
-                f"checkpoint {self._checkpoints.index().get('last')}. Try a lower lr, clip_norm or normalize_obs=true."
+                f"Training diverged after {self._updater.updates:,} updates: {cause}.{kept} "
+                "Try a lower lr, clip_norm or normalize_obs=true."
             ) from None
 
     def _run_phase(self, phase: Phase, is_interrupted: Callable[[], bool], progress: bool) -> None:
@@ -82,9 +85,10 @@ class Loop:
                 stops = is_interrupted()
                 self._pause(phase, log=log, evaluate=evaluate, save=save, stops=stops)
                 if stops and not self._is_finished:
-                    raise KeyboardInterrupt(f"Go on from checkpoint {self._clock} with `offrl resume {self._folder}`.")
+                    advice = f"Go on from checkpoint {self._clock} with `offrl resume {self._folder}`."
+                    raise KeyboardInterrupt(advice if self._clock else "Nothing was trained yet.")
                 shown = [name for name in ("loss", "train_return", "eval_return") if name in self._latest]
-                report(phase.done, "  ".join(f"{name} {self._latest[name]:.4g}" for name in shown))
+                report(phase.done, " ".join(f"{name}={self._latest[name]:.4g}" for name in shown))
 
     def _pause(self, phase: Phase, *, log: bool, evaluate: bool, save: bool, stops: bool = False) -> None:
         counts = self._counts()
@@ -119,6 +123,7 @@ class Loop:
             self._checkpoints.save(self._clock, self._model.state_dict(), details, state, **marks)
             # The end of an offline phase is the policy that going online started from.
             self._checkpoints.rotate(self._scheduled, self._settings.keep_checkpoints, self._phases[0].total)
+            drop_previous(self._folder)
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -47,6 +47,12 @@ class MetricsFile:
         files.write_file(self._path, text.getvalue().encode())
 
 
+def has_progress(run: Path) -> bool:
+    """Whether a row was logged after the start."""
+    path = run / "metrics.csv"
+    return path.exists() and any(row["clock"] != "0" for row in csv.DictReader(io.StringIO(path.read_text())))
+
+
 class Gauges:
     def __init__(self, device: torch.device, seconds: float = 0.0) -> None:
         self._device, self._started = device, time.perf_counter() - seconds

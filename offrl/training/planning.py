@@ -12,16 +12,18 @@ from offrl.data import spaces
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.header import Schema
 from offrl.data.writer import check_destination
+from offrl.engines.choose import ENGINES
 from offrl.envs.make import Envs
-from offrl.errors import OffrlError, whole_number
+from offrl.errors import OffrlError, unknown, whole_number
 from offrl.files import PathLike
 from offrl.learners.registry import Algorithm
 from offrl.nets.devices import resolve_device
-from offrl.training.launch import Materials, check_out
+from offrl.training.folder import check_out
+from offrl.training.launch import Materials
 from offrl.training.matching import check_match
 from offrl.training.model import check_action_space
 from offrl.training.plan import Plan
-from offrl.training.settings import Settings
+from offrl.training.settings import RolloutSettings, Settings
 from offrl.training.trackers import require_tensorboard
 
 
@@ -51,6 +53,13 @@ def check_goes_online(algorithm: Algorithm) -> None:
         )
 
 
+def check_engine(name: str) -> None:
+    if name == "cuda-graph" and name not in ENGINES:
+        raise OffrlError("This version of offrl has no cuda-graph engine. On a GPU, use --engine auto or eager.")
+    if name not in ENGINES:
+        raise unknown("engine", name, ENGINES)
+
+
 def schema_for(dataset: Dataset | None, envs: Envs | None) -> Schema:
     """The spaces to build a model for: the environment's if there is one, as a dataset's may be guessed."""
     if dataset is None:
@@ -77,13 +86,16 @@ def make_plan(request: Request, using: Materials, settings: Settings, schema: Sc
         raise OffrlError(f"{dataset.path} has no transitions. Add some with `offrl collect --append`.")
     if dataset is not None and is_within(dataset.path, out):
         raise OffrlError(f"Writing to {out} would destroy {dataset.path}, which this run reads. Choose another --out.")
-    check_out(out, request.overwrite)
+    check_out(out, request.overwrite, request.save_data)
+    check_engine(request.engine)
     if fraction is not None and not 0 <= fraction <= 1:
         raise OffrlError(f"offline_fraction must be between 0 and 1, not {fraction}.")
     if fraction and (dataset is None or not steps):
         raise OffrlError("--offline-fraction mixes a dataset into online training. Pass --data and --steps.")
     if settings.loop.tensorboard:
         require_tensorboard()
+    if using.envs and using.envs.vector and isinstance(settings.feed, RolloutSettings):
+        settings = replace(settings, feed=replace(settings.feed, num_envs=using.envs.vector.num_envs))
     return Plan(
         algo=using.algorithm.name,
         steps=steps,

@@ -18,6 +18,8 @@ from offrl.training.run import Run, as_run, load_model
 class Policy:
     """Takes raw observations, one or a batch, and answers in the environment's own actions. NumPy in and out.
 
+    It is not constructed directly: `load_policy` returns one.
+
     A policy trained with `frame_stack=k` takes the last k observations, oldest first, along one more axis,
     as Gymnasium's `FrameStackObservation` gives them.
     """

@@ -1,5 +1,6 @@
 """A run folder, as users read it."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,10 @@ TRAINING_ONLY_PARTS = ("optimizer", "loss", "init")
 
 
 class Run:
-    """What `train` and `finetune` return, and `open_run` opens. It can be used wherever a run's path can."""
+    """A run folder. It can be used wherever a run's path can.
+
+    It is not constructed directly: `train`, `finetune`, `resume` and `open_run` return one.
+    """
 
     def __init__(self, path: PathLike, parts: Mapping[str, Any] | None = None) -> None:
         self.path = Path(path)
@@ -62,10 +66,14 @@ class Run:
 
 
 def open_run(path: PathLike) -> Run:
-    return Run(path)
+    return as_run(path)
 
 
 def as_run(run: Run | PathLike) -> Run:
+    if not isinstance(run, str | os.PathLike):
+        raise OffrlError(
+            f"run must be a Run or a run folder's path, not {type(run).__name__}. Pass what train returned."
+        )
     return run if isinstance(run, Run) else Run(run)
 
 

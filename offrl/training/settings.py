@@ -7,12 +7,23 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from offrl.errors import OffrlError, unknown
 from offrl.files import PathLike
 from offrl.learners.learner import LearnerSettings
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
 from offrl.replay.loader import SAMPLERS
 from offrl.settings import Setting, declared, setting
+
+OTHER_NAMES = {  # as other libraries call them
+    "learning_rate": "lr",
+    "actor_learning_rate": "actor_lr",
+    "discount": "gamma",
+    "net_arch": "hidden",
+    "learning_starts": "warmup",
+    "max_grad_norm": "clip_norm",
+}
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,8 @@ def list_settings(algo: AlgoLike) -> dict[str, dict[str, Any]]:
 def parse(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
     known = known_settings(algorithm)
     for name in given.keys() - known.keys():
-        raise unknown("setting", name, known, f"`offrl settings {algorithm.name}` lists them.")
+        remedy = f"`offrl settings {algorithm.name}` lists them."
+        raise unknown("setting", name, known, remedy, OTHER_NAMES.get(name.replace("-", "_")))
     return {name: known[name].parse(value) for name, value in given.items()}
 
 
@@ -94,6 +106,9 @@ def split_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> tuple[dict[st
     """Keyword arguments as settings, and as the user's own modules and functions."""
     parts = {name: value for name, value in given.items() if name in algorithm.learner.PARTS and callable(value)}
     for name in (given.keys() - parts.keys()) & set(algorithm.learner.PARTS):
+        if isinstance(given[name], torch.optim.Optimizer):
+            kind = type(given[name]).__name__
+            raise OffrlError(f"{name} is an instance, bound to other weights. Pass the class, as in {name}={kind}.")
         if name not in known_settings(algorithm) or not isinstance(given[name], str):
             raise OffrlError(f"{name} must be a class, module or function, not {type(given[name]).__name__}.")
     return {name: value for name, value in given.items() if name not in parts}, parts

@@ -59,6 +59,8 @@ def train(
     """
     algorithm = find_algorithm(algo)
     given, parts = split_parts(algorithm, read_config(config) | settings)
+    if env is not None and all(value is None for value in (data, steps, updates, epochs, mode)):
+        raise OffrlError("--steps is missing. Say for how many steps to train in the environment, or pass --data.")
     mode = _mode(algorithm, mode, data is not None, updates, epochs, steps)
     usual = dict(algorithm.learner.WARM_START) if mode == "offline-online" else {}
     usual |= {"sampler": "shuffle"} if epochs or mode == "offline" else {}

@@ -18,7 +18,7 @@ from offrl.envs.behaviours import Behaviour, RandomBehaviour, exploring, functio
 from offrl.envs.make import EnvLike, Envs, import_named
 from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_budget
-from offrl.errors import OffrlError, whole_number
+from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import show_progress
@@ -65,6 +65,11 @@ def collect(
         stepper = _stepper(envs, num_envs, stream)
         behave, name = _behaviour(policy, checkpoint, stepper, envs, epsilon, noise, derive_seed(stream, "actions"))
         actions, propensity = behave(stepper.state)
+        if propensity is None and isinstance(stepper.schema.action_space, Discrete):
+            notify(
+                "The policy gives no probability for its action, so no propensities are recorded. "
+                "To record them, return (action, probability), with 1.0 if it always takes that action."
+            )
         schema = replace(stepper.schema, has_propensity=propensity is not None)
         source = {"made_by": "collect", "policy": name, "epsilon": float(epsilon), "noise": float(noise), "seed": seed}
         options: dict[str, Any] = {"env": envs.record, "compress": compress, "append": append, "overwrite": overwrite}
@@ -110,8 +115,8 @@ def _behaviour(
     if isinstance(policy, str) and policy == "random":
         return RandomBehaviour(stepper.schema, stepper.lanes, seed), policy
     name = getattr(policy, "__name__", type(policy).__name__)
-    if isinstance(policy, str) and re.fullmatch(r"[\w.]+:\w+", policy) and not Path(policy).exists():
-        name, (module, attribute) = policy, policy.split(":")
+    if isinstance(policy, str) and re.fullmatch(r"([\w.]+|.+\.py):\w+", policy) and not Path(policy).exists():
+        name, (module, attribute) = policy, policy.rsplit(":", 1)
         if not callable(policy := getattr(import_named(module), attribute, None)):
             raise OffrlError(f'{module} has no function "{attribute}". Check the name after the colon.')
     if callable(policy):
