@@ -41,10 +41,10 @@ def _users_line(error: BaseException | None) -> str:
     """The innermost line of the user's own code that an error, or its cause, passed through."""
     if error is None:
         return ""
-    libraries = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    libraries = [Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename).resolve()
-        is_library = "site-packages" in path.parts or any(path.is_relative_to(Path(p).resolve()) for p in libraries)
+        is_library = "site-packages" in path.parts or any(path.is_relative_to(p.resolve()) for p in libraries)
         if path.is_file() and not is_library:
             return f" (in {frame.filename}, line {frame.lineno})"
     return _users_line(error.__cause__)

@@ -91,8 +91,9 @@ class ReplayExperience:
 
     def extend(self, steps: Columns) -> None:
         """Take in transitions from elsewhere. They count towards the warm-up, and earn no updates."""
-        self._ring.extend(steps)
-        self._normalize(len(steps["reward"]))
+        if rows := len(steps["reward"]):  # the mean of no rows would make the normalisers NaN
+            self._ring.extend(steps)
+            self._normalize(rows)
 
     def learn(self, updates: int, progress: float) -> None:
         for done in range(0, updates, self._at_once):
