@@ -57,3 +57,35 @@ def weights_of(run):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+class Drift(gym.Env):
+    """A point that actions and noise push about, for 4 to 9 steps. Its state depends on the whole episode."""
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, continuous=False, on_step=None):
+        self.action_space = Box(0, 2, (1,)) if continuous else Discrete(3)
+        self.on_step = on_step or (lambda action: None)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.left = self.np_random.normal(size=2), self.np_random.integers(4, 10)
+        return self.place.astype(np.float32), {}
+
+    def step(self, action):
+        self.on_step(action)
+        self.place, self.left = self.place + (action - 1) + self.np_random.normal(0, 0.1, 2), self.left - 1
+        ended, is_right = self.left == 0, self.place[0] > 0
+        return self.place.astype(np.float32), -abs(self.place[0]), ended and is_right, ended and not is_right, {}
+
+
+def drift_data(path, continuous=False):
+    return offrl.collect(lambda: Drift(continuous), path, 60, progress=False)
+
+
+def metrics_of(run):
+    """The text of metrics.csv, without the columns that measure time and memory."""
+    rows = [line.split(",") for line in (run.path / "metrics.csv").read_text().splitlines()]
+    kept = [i for i, name in enumerate(rows[0]) if "second" not in name and "memory" not in name]
+    return [[row[i] for i in kept] for row in rows]

@@ -1,7 +1,9 @@
 import json
+import re
 import subprocess
 import sys
 
+import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import offrl
 from offrl.cli import cli, main
 from offrl.data.header import Schema
 from offrl.data.writer import Writer
+from offrl.progress import show_progress
 from tests.toys import Walk, one_step_data, snapshot
 
 SMALL = "--set hidden=8 --set eval_episodes=1 --set checkpoint_every=0"
@@ -37,7 +40,10 @@ def test_the_main_job_prints_one_json_object_a_command(offrl_says):
         ("info c.zarr", {"transitions": 200, "reward_sum": 200}),
         (f"train cql --data c.zarr --updates 20 --out a {SMALL}", {"mode": "offline", "engine": "tape", "updates": 20}),
         ("finetune a --out b --steps 30", {"mode": "offline-online", "steps": 30}),
-        (f"train dqn --env CartPole-v1 --steps 30 --out c --set warmup=10 {SMALL}", {"mode": "online", "steps": 30}),
+        (
+            f"train dqn --env CartPole-v1 --steps 30 --out c --no-preset --set warmup=10 {SMALL}",
+            {"mode": "online", "steps": 30},
+        ),
         ("evaluate b --episodes 2 --env-arg max_episode_steps=4", {"return_mean": 4, "return_std": 0}),
     ]:
         status, out, err = offrl_says(f"{command} --json")
@@ -47,7 +53,7 @@ def test_the_main_job_prints_one_json_object_a_command(offrl_says):
 
 def test_results_go_to_stdout_and_progress_to_stderr_unless_quiet(offrl_says):
     _, out, err = offrl_says(f"train dqn --data d.h5 --updates 20 --out a {SMALL}")
-    assert "dqn, offline, on the tape engine" in out and "20/20" in err
+    assert "dqn, offline, on the tape engine" in out and err.startswith("Preparing dqn") and "20/20" in err
     assert offrl_says(f"train dqn --data d.h5 --updates 20 --out b {SMALL} --quiet")[2] == ""
     assert "[max|double|sarsa]" in offrl_says("settings dqn")[1]
 
@@ -68,6 +74,13 @@ def test_results_go_to_stdout_and_progress_to_stderr_unless_quiet(offrl_says):
         ("dqn --data gone.h5", "gone.h5"),
         ("dqn --data empty.h5", "no transitions"),
         ("dqn --data page.h5", "page.h5"),
+        ("dqn --env CartPole-v1", "--steps is missing"),
+        ("dqn --env envs/maze.py:Maze-v0 --steps 5", 'Drop the .py: write "maze"'),
+        ("dqn --data d.h5 --lr 0.1", "--set lr="),
+        ("dqn --data d.h5 --set learning_rate=0.1", 'Did you mean "lr"?'),
+        ("dqn --data d.h5 --engine cuda-graph", "has no cuda-graph engine"),
+        ("dqn --env CartPole-v1 --steps 2000 --out .", "you are working in it"),
+        ("ppo --data d.h5", "Train bc on the data"),
         ("dqn", "nothing to train on"),
         ("dqn --data d.h5 --updates 0", "at least 1"),
         ("dqn --data d.h5 --updates 5 --epochs 1", "only one"),
@@ -123,3 +136,58 @@ def test_help_and_info_do_not_import_torch(offrl_says):
     code = "import sys; from offrl.cli import main; main(['--help']); main(['info', 'd.h5']); print(*sys.modules)"
     words = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "transitions" in words and "offrl.cli" in words and "torch" not in words
+
+
+def test_set_overrides_the_config_which_overrides_the_announced_preset(offrl_says, tmp_path, monkeypatch):
+    preset = {"gamma": 0.1, "lr": 0.1, "tau": 0.1}
+    monkeypatch.setattr("offrl.training.train.find_preset", lambda algorithm, env: preset)
+    (tmp_path / "c.toml").write_text("gamma = 0.2\nlr = 0.2\nwarmup = 1\neval_every = 0")
+    command = f"train dqn --env CartPole-v1 --steps 3 --engine eager --config c.toml --set lr=0.3 {SMALL}"
+    assert "preset for CartPole-v1 (--no-preset turns it off): tau=0.1\n" in offrl_says(f"{command} --out a")[2]
+    assert "preset" not in offrl_says(f"{command} --out b --no-preset")[2]
+    used = [[offrl.open_run(run).settings[name] for name in preset] for run in "ab"]
+    assert used == [[0.2, 0.3, 0.1], [0.2, 0.3, 1]]
+    assert json.loads(offrl_says("resume a --json")[1])["finished"]
+
+
+@pytest.mark.parametrize("algo", ["dqn", "cql", "bcq", "td3", "td3bc", "iql", "bc", "ppo"])
+def test_settings_lists_defaults_and_meanings(offrl_says, algo):
+    assert re.search(r"^gamma +0.99 +Discount factor", offrl_says(f"settings {algo}")[1], re.MULTILINE)
+    assert json.loads(offrl_says(f"settings {algo} --json")[1])["gamma"]["default"] == 0.99
+
+
+def test_an_error_in_the_user_s_code_names_its_file_and_line(offrl_says, tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text("def act(obs):\n    return {}[7]\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert re.search(
+        r"KeyError: 7 .*faulty.py, line 2", offrl_says("collect CartPole-v1 c.h5 --steps 5 --policy faulty:act")[2]
+    )
+    assert "Drop the .py" in offrl_says("collect CartPole-v1 c.h5 --steps 5 --policy faulty.py:act")[2]
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ({"step": lambda self, action: (self.observe(), 0, False, {})}, "not four values"),
+        ({"reset": lambda self, seed=None, options=None: self.observe()}, "return (obs, info)"),
+        ({"reset": lambda self: self.observe()}, "must take a seed"),
+    ],
+)
+def test_an_old_gym_environment_is_told_what_changed(offrl_says, monkeypatch, method, message):
+    for name, function in method.items():
+        function.__qualname__ = name
+    spec = gym.envs.registration.EnvSpec("Old-v0", type("Old", (Walk,), method), max_episode_steps=9)
+    monkeypatch.setitem(gym.registry, "Old-v0", spec)
+    err = offrl_says("collect Old-v0 c.h5 --steps 5")[2]
+    assert "old Gym interface" in err and message in err
+
+
+def test_the_progress_bar_loses_nothing_at_80_columns(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    status = "loss=1.234e-05 train_return=-1234 eval_return=-123.4"
+    with show_progress("td3bc offline", 1_000_000, True) as report:
+        report(999_999, status)
+    shown = capsys.readouterr().err
+    assert all(word in shown for word in ["td3bc offline", "999999/1000000", *status.split()])

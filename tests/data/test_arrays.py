@@ -102,3 +102,9 @@ def test_masks_and_propensities_come_back(store_path):
     data = offrl.from_arrays(store_path, **counting_rows([3]), **extra)
     assert data.action_space == Discrete(4)
     assert_same(data.transitions(), counting_rows([3]) | extra)
+
+
+def test_rows_that_leave_no_transition_are_refused(store_path):
+    with pytest.raises(offrl.OffrlError, match="No transition is left"):
+        offrl.from_arrays(store_path, obs=[[0.5]], action=[0], reward=[1], terminated=[False])
+    assert not store_path.exists()

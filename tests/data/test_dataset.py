@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import h5py
 import numpy as np
@@ -136,3 +137,11 @@ def test_an_empty_store_can_be_viewed_but_not_sampled(store_path):
     assert (len(data), len(data.episodes), len(data.to_pandas()), offrl.info(data)["return_mean"]) == (0, 0, 0, None)
     with pytest.raises(OffrlError, match="no transitions"):
         offrl.Loader(data)
+
+
+def test_a_dataset_pickles_by_its_path(store_path, monkeypatch):
+    monkeypatch.chdir(store_path.parent)
+    data = offrl.from_arrays(store_path.name, **counting_rows([3, 4]))
+    expected = data.transitions()
+    monkeypatch.chdir(store_path.parent.parent)
+    assert_same(pickle.loads(pickle.dumps(data)).transitions(), expected)

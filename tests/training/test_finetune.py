@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 from torch import nn
 
 import offrl
-from tests.toys import Walk, one_step_data, snapshot, weights_of
+from tests.toys import SMALL, Drift, Walk, drift_data, one_step_data, snapshot, weights_of
 
 
 @pytest.fixture
@@ -101,3 +101,36 @@ def test_a_dataset_with_actions_that_the_network_lacks_is_refused(train, finetun
     assert narrow.action_space == Discrete(2)
     with pytest.raises(offrl.OffrlError, match="does not match"):
         finetune(train(data=narrow, updates=1), data=data)
+
+
+@pytest.mark.parametrize(
+    ("algo", "to", "continuous"),
+    [(algo, None, False) for algo in ("dqn", "cql", "bcq", "iql", "ppo")]
+    + [(algo, None, True) for algo in ("td3", "td3bc", "iql", "ppo")]
+    + [("cql", "dqn", False), ("td3bc", "td3", True), ("iql", "td3", True), ("bc", "ppo", True), ("bc", None, False)],
+)
+def test_every_learner_goes_online_with_the_policy_that_it_had(tmp_path, algo, to, continuous):
+    usual = {"env": lambda: Drift(continuous), "engine": "eager", "eval_every": 99, "checkpoint_every": 0} | SMALL
+    budget = {"steps": 16} if algo == "ppo" else {"data": drift_data(tmp_path / "d.h5", continuous), "updates": 10}
+    source = offrl.train(algo, out=tmp_path / "source", lr=0.02, **budget, **usual)
+    tuned = offrl.finetune(source, algo=to, out=tmp_path / "tuned", steps=16, **usual)
+    assert tuned.metrics["eval_return"].iloc[0] == source.metrics["eval_return"].iloc[-1]
+    obs = np.random.default_rng(0).normal(size=(50, 2))
+    np.testing.assert_array_equal(offrl.load_policy(tuned, 0).act(obs), offrl.load_policy(source).act(obs))
+    assert tuned.summary()["updates"] > 0
+
+
+@pytest.mark.parametrize(
+    ("algo", "options", "message"),
+    [
+        ("cql", {"algo": "ppo"}, "cannot act with the networks of cql. Use one of: dqn, cql"),
+        ("cql", {"algo": "td3"}, "td3 needs continuous actions"),
+        ("bc", {"algo": "dqn"}, "Use one of: iql, ppo"),
+        ("bc", {"algo": "bc"}, "data only"),
+        ("bc", {"offline_fraction": 0.5}, "only from its own actions"),
+    ],
+)
+def test_an_impossible_switch_says_what_would_work(train, data, tmp_path, algo, options, message):
+    source = train("source", algo, data=data, updates=1, engine="eager")
+    with pytest.raises(offrl.OffrlError, match=message):
+        offrl.finetune(source, out=tmp_path / "tuned", env=Walk, steps=10, **options)

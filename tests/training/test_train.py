@@ -6,10 +6,12 @@ import pytest
 import safetensors.torch
 import torch
 from gymnasium.spaces import Box
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import nn
 
 import offrl
-from tests.toys import Walk, one_step_data, snapshot, weights_of
+from tests.counting import Counting
+from tests.toys import SMALL, Walk, one_step_data, snapshot, weights_of
 
 
 def adam_steps(run):
@@ -103,10 +105,10 @@ def test_an_interrupt_leaves_a_checkpoint_and_the_data_so_far(train, tmp_path, n
         if len(taken) == 33:
             signal.raise_signal(number)
 
-    with pytest.raises(KeyboardInterrupt, match="keeps checkpoint 33"):
+    with pytest.raises(KeyboardInterrupt, match="from checkpoint 33"):
         train(env=lambda: Walk(on_step=on_step), steps=999, warmup=10, eval_every=0, save_data=tmp_path / "seen.h5")
     assert adam_steps(offrl.open_run(tmp_path / "run")) == 23
-    assert len(offrl.open_dataset(tmp_path / "seen.h5")) == 33
+    assert len(offrl.open_dataset(tmp_path / "seen.h5")) == 30  # the open episode waits in the checkpoint
 
 
 @pytest.mark.parametrize(
@@ -119,6 +121,7 @@ def test_an_interrupt_leaves_a_checkpoint_and_the_data_so_far(train, tmp_path, n
         ({"network": "mlp"}, "network must be a class, module or function"),
         ({"optimizer": list}, "optimizer must be a torch.optim class"),
         ({"optimizer": lambda parameters: None}, "optimizer must be a torch.optim class"),
+        ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "Pass the class, as in optimizer=SGD"),
         ({"loss": torch.outer}, "loss gives the shape"),
     ],
 )
@@ -154,3 +157,43 @@ def test_a_gpu_run_matches_the_cpu_and_loads_without_a_gpu(train, data):
     np.testing.assert_allclose(*(offrl.load_policy(run).q_values([40, 50, 60]) for run in (cpu, gpu)), atol=1e-3)
     tuned = offrl.finetune(gpu, out=gpu.path.parent / "tuned", env=Walk, steps=30, device="cuda", progress=False)
     assert (tuned.metrics["gpu_memory_mb"] > 0).all()
+
+
+PPO = SMALL | {"rollout_steps": 4, "rollout_epochs": 1, "engine": "eager", "eval_every": 0, "checkpoint_every": 0}
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_ppo_takes_exactly_its_budget_of_true_steps_from_parallel_environments(tmp_path, mode):
+    env = Counting if mode is None else SyncVectorEnv([Counting] * 4, autoreset_mode=mode)
+    lanes = {"num_envs": 4} if mode is None else {}
+    run = offrl.train("ppo", env=env, steps=39, out=tmp_path / "run", save_data=tmp_path / "d.h5", **lanes, **PPO)
+    assert (run.summary()["steps"], run.settings["num_envs"]) == (39, 4)
+    assert offrl.open_dataset(tmp_path / "d.h5").episodes["length"].tolist() == [3] * 12 + [1] * 3
+    assert set(run.metrics["train_return"].dropna()) == {1 + 2 + 3}
+
+
+def test_training_stops_at_the_first_evaluation_that_reaches_stop_return(train):
+    run = train(env=Walk, steps=5000, warmup=20, gamma=0, lr=0.02, normalize_obs=True, eval_every=50, stop_return=10)
+    *earlier, last = run.metrics["eval_return"].dropna()
+    assert last == 10 > max(earlier) and run.summary()["finished"] and run.summary()["steps"] < 5000
+
+
+def test_the_callback_and_tensorboard_get_the_rows_of_metrics(train, data):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    rows = []
+    run = train(data=data, updates=30, log_every=10, engine="eager", tensorboard=True, callback=rows.append)
+    logged = events.EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.step for event in logged] == [row["clock"] for row in rows] == [10, 20, 30]
+    for losses in ([event.value for event in logged], [row["loss"] for row in rows]):
+        assert losses == pytest.approx(run.metrics["loss"].tolist())
+
+
+def test_a_warning_points_at_the_caller_s_line(train):
+    with pytest.warns(offrl.OffrlWarning, match="nothing will be learned") as caught:
+        train(env=Walk, steps=2, engine="eager")
+    assert caught[0].filename.endswith("tests/training/conftest.py")
+
+
+def test_a_policy_in_place_of_a_run_is_told_what_to_pass(train, data):
+    with pytest.raises(offrl.OffrlError, match="a Run or a run folder's path, not Policy"):
+        offrl.evaluate(offrl.load_policy(train(data=data, updates=1, engine="eager")))

@@ -135,6 +135,7 @@ def test_propensities_include_exploration(collect, policy, epsilon, expected):
     np.testing.assert_allclose(np.bincount(rows["action"]) / 2000, expected, atol=0.04)
 
 
+@pytest.mark.filterwarnings("ignore:The policy gives no probability")
 def test_a_propensity_that_is_not_known_is_not_made_up(collect):
     assert "propensity" not in collect(Counting, 5, policy=lambda obs: 1, epsilon=0.5).transitions()
     assert "propensity" not in collect("Pendulum-v1", 5).transitions()
@@ -174,6 +175,7 @@ def test_noise_is_scaled_to_the_bounds_and_stays_inside(collect):
     assert action[:, 2].max() == 1
 
 
+@pytest.mark.filterwarnings("ignore:The policy gives no probability")
 def test_a_policy_can_be_named_as_module_and_function(collect, tmp_path, monkeypatch):
     (tmp_path / "always_two.py").write_text("def act(obs):\n    return 2\n")
     monkeypatch.chdir(tmp_path)
@@ -284,3 +286,9 @@ def test_a_seed_gives_the_same_data_but_an_append_never_repeats_it(collect, num_
     assert len(np.unique(run(append=True).transitions()["obs"], axis=0)) == 200
     with pytest.raises(OffrlError, match="data from CartPole-v1, not CartPole-v0"), pytest.warns(DeprecationWarning):
         collect("CartPole-v0", 5, append=True)
+
+
+def test_a_policy_without_probabilities_gets_one_note_on_how_to_record_them(collect, recwarn):
+    collect(Counting, 9, policy=lambda obs: (1, 1.0))
+    collect(Counting, 9, policy=lambda obs: 1, num_envs=2)
+    assert ["return (action, probability)" in str(note.message) for note in recwarn] == [True]
