@@ -14,7 +14,7 @@ import offrl
 # Every policy, a peer's too, is scored on these episodes. Training draws its seeds from hashes, and peers count from 0.
 EPISODE_SEEDS = list(range(10**9, 10**9 + 30))
 QUIET = {"progress": False, "threads": 1}
-OFFLINE = {"hidden": [128, 128], "batch_size": 128, "updates": 10_000}
+OFFLINE = {"hidden": [128, 128], "batch_size": 128, "updates": 6000}
 
 
 def score(run, make_env):

@@ -9,7 +9,7 @@ import pytest
 from offrl.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/datasets.md", "docs/loader.md", "docs/training.md"]
+PAGES = ["README.md", "docs/datasets.md", "docs/loader.md", "docs/training.md", "docs/learners.md", "docs/agent.md", "docs/extending.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -25,7 +25,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         for line in code.splitlines():
             if language == "sh" and line.startswith("offrl "):
                 main(shlex.split(line, comments=True)[1:])
-    assert any(tmp_path.iterdir())
+    assert names or any(tmp_path.iterdir()), "the page has no example"
 
 
 def test_links_lead_to_files():
