@@ -9,7 +9,7 @@ KINDS := random medium medium-replay expert
 # steps between its evaluations, and its updates a step. It learns slowly, so that it does not run far past its mark.
 cartpole := CartPole-v1 dqn 50000 150 500 0.1
 acrobot := Acrobot-v1 dqn 100000 -200 1000 0.1
-lunarlander := LunarLander-v3 dqn 300000 50 2000 0.25
+lunarlander := LunarLander-v3 dqn 300000 50 2500 0.5
 pendulum := Pendulum-v1 td3 20000 -700 200 0.1
 
 env = $(word 1,$($*))

@@ -13,7 +13,7 @@ from offrl.training.train import train
 from offrl.workflows.collect import collect
 
 ENV = "CartPole-v1"
-ROWS, UPDATES, STEPS = 100_000, 20_000, 20_000
+ROWS, UPDATES, STEPS = 100_000, 20_000, 30_000
 
 
 def demo(
@@ -30,7 +30,7 @@ def demo(
     options: dict[str, Any] = {"seed": seed, "overwrite": overwrite, "progress": progress}
     data = collect(ENV, paths[0], ROWS, num_envs=32, **options)
     offline = train("cql", data=data, updates=UPDATES, hidden=(64, 64), out=paths[1], **options)
-    finetuned = finetune(offline, steps=STEPS, out=paths[2], **options)
+    finetuned = finetune(offline, steps=STEPS, offline_fraction=0.25, train_every=8, out=paths[2], **options)
     returns = {
         "data_return": info(data)["return_mean"],
         "offline_return": evaluate(offline, seed=seed)["return_mean"],
