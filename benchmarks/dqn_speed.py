@@ -19,7 +19,7 @@ REPEATS = 3
 
 
 def offrl_rate(data, out, updates, **settings):
-    like_the_peer = {"target": "max", "loss": "huber", "clip_norm": 10, "dueling": False, "lr_end_factor": 1}
+    like_the_peer = {"target": "max", "loss": "huber", "clip_grad_norm": 10, "dueling": False, "lr_end_factor": 1}
     options = {"eval_every": 0, "threads": 1, "overwrite": True, "progress": False}
     started = time.perf_counter()
     offrl.train("dqn", data=data, out=out, updates=updates, **like_the_peer, **options, **settings)

@@ -55,7 +55,10 @@ class Setting:
         if kind in (int, float):
             return self._number(kind, value)
         parts = value if isinstance(value, list | tuple) else str(value).strip("[]()").replace(",", " ").split()
-        return tuple(self._number(int, part) for part in parts)
+        try:
+            return tuple(self._number(int, part) for part in parts)
+        except OffrlError as error:
+            raise OffrlError(f"{error} Separate several by commas, as in 64,64.") from None
 
     def _number(self, kind: type, value: Any) -> Any:
         with suppress(TypeError, ValueError):

@@ -9,7 +9,15 @@ import pytest
 from offrl.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/datasets.md", "docs/loader.md", "docs/training.md", "docs/learners.md", "docs/agent.md", "docs/extending.md"]
+PAGES = [
+    "README.md",
+    "docs/datasets.md",
+    "docs/loader.md",
+    "docs/training.md",
+    "docs/learners.md",
+    "docs/agent.md",
+    "docs/extending.md",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

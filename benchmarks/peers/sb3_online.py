@@ -2,8 +2,10 @@
 
 import ast
 import json
+import operator
 import sys
 import time
+from functools import partial
 from importlib.metadata import distribution
 
 import gymnasium as gym
@@ -30,7 +32,7 @@ if "noise_type" in tuned:
     tuned["action_noise"] = NormalActionNoise(zeros, zeros + tuned.pop("noise_std"))
 for name, value in tuned.items():
     if isinstance(value, str) and value.startswith("lin_"):
-        tuned[name] = lambda left, first=value.removeprefix("lin_"): left * float(first)
+        tuned[name] = partial(operator.mul, float(value.removeprefix("lin_")))  # of the share of training that is left
 
 started = time.perf_counter()
 model = getattr(stable_baselines3, algo.upper())(env=env, seed=seed, device="cpu", **tuned).learn(arguments["steps"])

@@ -82,7 +82,7 @@ class DQN(Learner):
     def exploring_forward(self, obs: Any, mask: Tensor | None) -> Tensor:
         return legal((self.noise.perturbed if self.noise else self.q)(obs), mask)
 
-    def start_episode(self, recent: Callable[[], Batch | None], rng: np.random.Generator) -> None:
+    def renew_exploration(self, recent: Callable[[], Batch | None], rng: np.random.Generator) -> None:
         if self.noise:
             self.noise.perturb(self.q, rng)
             if batch := recent():

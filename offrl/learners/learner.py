@@ -1,17 +1,15 @@
 """What every learner is given, and what it must offer."""
 
-import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from offrl.errors import OffrlError
+from offrl.learners.building import Builder, Task
 from offrl.nets.batch import Batch
-from offrl.nets.networks import ACTIVATIONS, Critic, Encoder, Twins, legal, mlp
+from offrl.nets.networks import ACTIVATIONS, Twins, legal
 from offrl.nets.optimizer import MOMENTS, Optimizer
 from offrl.settings import setting
 
@@ -34,21 +32,8 @@ class LearnerSettings:
     normalize_obs: bool = setting(False, "Standardise Box observations, other than images.", structural=True)
     frame_stack: int = setting(1, "Observations that the policy sees at once.", least=1, most=32, structural=True)
     optimizer: str = setting("adam", "From Python, also a torch.optim class.", choices=tuple(MOMENTS))
-    clip_norm: float = setting(0.0, "Scale the gradient down to this norm. 0: never.")
-    clip_value: float = setting(0.0, "Clip each element of the gradient to this size. 0: never.")
-
-
-@dataclass(frozen=True)
-class Task:
-    example_obs: Any
-    """A preprocessed batch of two observations."""
-    action_size: int
-    """The number of discrete actions, or of continuous dimensions."""
-    discrete: bool
-    parts: Mapping[str, Any]
-    """Modules and functions that the user passed in place of the built-in ones."""
-    bounded: bool = True
-    """False for continuous actions of which some dimension lacks a bound."""
+    clip_grad_norm: float = setting(0.0, "Scale the gradient down to this norm. 0: never.")
+    clip_grad_value: float = setting(0.0, "Clip each element of the gradient to this size. 0: never.")
 
 
 class Progress(NamedTuple):
@@ -63,6 +48,9 @@ class Learner(nn.Module):
 
     All of its state is in parameters and buffers. It sees observations preprocessed, discrete actions as 0..n-1
     and continuous ones as vectors in -1..1.
+
+    Attribute names matter: fine-tuning into another learner carries over the networks and optimisers that have the
+    same name in both, and a `target_x` that is new starts as a copy of `x`.
     """
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
@@ -110,8 +98,11 @@ class Learner(nn.Module):
         """What to do while training online."""
         raise NotImplementedError
 
-    def start_episode(self, recent: Callable[[], Batch | None], rng: np.random.Generator) -> None:
-        """Called before each online episode of an off-policy learner. `recent` gives the latest rows, if any."""
+    def renew_exploration(self, recent: Callable[[], Batch | None], rng: np.random.Generator) -> None:
+        """Called before each online episode of an off-policy learner, and now and then in a long one.
+
+        `recent` gives the latest rows, if there are any.
+        """
 
     def exploration(self, progress: Progress) -> dict[str, float]:
         """Values to log about exploring."""
@@ -144,79 +135,21 @@ class Learner(nn.Module):
 
     def make_network(self, part: str, outputs: int) -> nn.Module:
         """From observations to `outputs` values: the user's module called `part`, or else an encoder and an MLP."""
-        if part in self.task.parts:
-            return self._checked(part, self._user_module(part), [(2, outputs)])
-        encoder, features = self._make_encoder()
-        return self._initialized(nn.Sequential(encoder, self._make_mlp(part, features, outputs)))
+        return Builder(self.task, self.settings).network(part, outputs)
 
     def make_critics(self) -> Twins:
         """Twins, from observations to each discrete action's value, or from those and continuous actions to one."""
-        critics = Twins(self._make_critic() for _ in range(2))
-        if isinstance(self.task.parts.get("critic"), nn.Module):  # two copies of one module would never differ
-            for layer in critics[1].modules():
-                if callable(reset := getattr(layer, "reset_parameters", None)):
-                    reset()
-            self._initialized(critics[1])
-        return critics
+        return Builder(self.task, self.settings).critics()
 
     def make_optimizer(self, parameters: Iterable[Tensor], lr: float) -> Optimizer:
         settings = self.settings
         rule = self.task.parts.get("optimizer", settings.optimizer)
-        return Optimizer(parameters, lr, rule, clip_norm=settings.clip_norm, clip_value=settings.clip_value)
+        return Optimizer(
+            parameters, lr, rule, clip_grad_norm=settings.clip_grad_norm, clip_grad_value=settings.clip_grad_value
+        )
 
     def as_policy(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """An actor's outputs as `forward` returns them: scores of the legal actions, or actions within bounds."""
         if self.task.discrete:
             return legal(outputs, mask)
         return outputs.tanh() if self.task.bounded else outputs
-
-    def _make_critic(self) -> nn.Module:
-        size = self.task.action_size
-        if self.task.discrete:
-            return self.make_network("critic", size)
-        if "critic" in self.task.parts:
-            return self._checked("critic", self._user_module("critic"), [(2, 1), (2,)], torch.zeros(2, size))
-        encoder, features = self._make_encoder()
-        return self._initialized(Critic(encoder, self._make_mlp("critic", features + size, 1)))
-
-    def _make_mlp(self, part: str, inputs: int, outputs: int) -> nn.Module:
-        settings = self.settings
-        return mlp([inputs, *settings.hidden, outputs], settings.activation, settings.layer_norm and part != "actor")
-
-    def _make_encoder(self) -> tuple[nn.Module, int]:
-        encoder = self._user_module("encoder") if "encoder" in self.task.parts else Encoder(self.task.example_obs)
-        if (features := self._probe("encoder", encoder)).dim() != 2:
-            raise OffrlError(f"encoder gives the shape {tuple(features.shape)}, and must give a vector a row.")
-        return encoder, features.shape[1]
-
-    def _initialized(self, network: nn.Module) -> nn.Module:
-        with torch.no_grad():
-            return network.apply(self.task.parts["init"]) if "init" in self.task.parts else network
-
-    def _user_module(self, part: str) -> nn.Module:
-        """A copy of the module that the user passed, or what their function builds."""
-        given = self.task.parts[part]
-        rule = f"{part} must be an nn.Module, or a function without arguments that makes one."
-        try:
-            module = copy.deepcopy(given) if isinstance(given, nn.Module) else given()
-        except TypeError as error:
-            raise OffrlError(f"{rule} This one failed: {error}") from error
-        if not isinstance(module, nn.Module):
-            raise OffrlError(rule)
-        return module.cpu()
-
-    def _checked(self, part: str, module: nn.Module, shapes: list[tuple[int, ...]], *more: Tensor) -> nn.Module:
-        if (shape := tuple(self._probe(part, module, *more).shape)) not in shapes:
-            raise OffrlError(f"{part} gives the shape {shape} for 2 observations, and must give {shapes[0]}.")
-        return self._initialized(module)
-
-    def _probe(self, part: str, module: nn.Module, *more: Tensor) -> Tensor:
-        """What a module makes of the example observations."""
-        try:
-            with torch.no_grad():
-                output = module.eval()(self.task.example_obs, *more)
-        except (RuntimeError, TypeError) as error:
-            raise OffrlError(f"{part} cannot take a batch of these observations: {error}") from error
-        if not isinstance(output, Tensor):
-            raise OffrlError(f"{part} returns a {type(output).__name__}, and must return one tensor.")
-        return output

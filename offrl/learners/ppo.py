@@ -25,7 +25,7 @@ class PPOSettings(LearnerSettings):
     hidden: tuple[int, ...] = (64, 64)
     activation: str = "tanh"
     normalize_obs: bool = True
-    clip_norm: float = 0.5
+    clip_grad_norm: float = 0.5
     gae_lambda: float = setting(0.95, "How far advantages look ahead. 0: one step; 1: the whole rollout.", most=1)
     clip_ratio: float = setting(0.2, "How far the probability ratio may move from 1.")
     clip_end_factor: float = setting(1.0, "Share of clip_ratio left at the end; it falls linearly.", most=1)
@@ -34,7 +34,9 @@ class PPOSettings(LearnerSettings):
     entropy_weight: float = setting(0.0, "Of the entropy bonus.")
     normalize_reward: bool = setting(True, "Divide rewards by the spread of discounted returns so far.")
     shared_features: bool = setting(False, "Put the critic on the actor's last hidden layer.", structural=True)
-    initial_std: float = setting(0.6, "Of continuous actions, in halves of their range.", least=0.01, most=7)
+    initial_std: float = setting(
+        0.6, "Of actions, in halves of their range, unless a source run has one.", least=0.01, most=7
+    )
 
 
 class PPO(Learner):

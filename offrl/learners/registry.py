@@ -42,7 +42,9 @@ ALGORITHMS = {
     algorithm.name: algorithm
     for algorithm in [
         Algorithm("dqn", DQN),
-        Algorithm("cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3, "clip_norm": 1.0}, ("cql_alpha",)),
+        Algorithm(
+            "cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3, "clip_grad_norm": 1.0}, ("cql_alpha",)
+        ),
         Algorithm("bcq", BCQ),
         Algorithm("td3", TD3),
         Algorithm("td3bc", TD3, {"bc_weight": 0.4, "normalize_obs": True}, ("bc_weight", "critic_penalty")),
@@ -55,6 +57,8 @@ ALGORITHMS = {
 
 def find_algorithm(algo: AlgoLike) -> Algorithm:
     if isinstance(algo, type) and issubclass(algo, Learner):
+        if "__dataclass_fields__" not in vars(algo.Settings):
+            raise OffrlError(f"{algo.Settings.__name__} is no dataclass. Put @dataclass(frozen=True) above it.")
         return Algorithm(algo.__name__, algo)
     if not isinstance(algo, str):
         raise OffrlError(f"algo must be a name or a subclass of offrl.Learner, not {algo!r}.")

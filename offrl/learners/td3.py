@@ -29,6 +29,7 @@ class TD3Settings(LearnerSettings):
     target_noise: float = setting(0.2, "Deviation of the noise on the target's action.")
     target_noise_clip: float = setting(0.5, "Largest size of that noise.")
     exploration_noise: float = setting(0.1, "Deviation of the noise on actions online, in halves of their range.")
+    actor_warmup: int = setting(0, "Updates before the actor first moves. After bc or ppo, the default is 2000.")
     bc_weight: float = setting(0.0, "Pull of the actor towards the logged action: 1 / alpha of TD3+BC.")
     critic_penalty: float = setting(0.0, "Cost in the target of straying from the logged next action.")
 
@@ -38,7 +39,7 @@ class TD3(Learner):
     ACTIONS = ("continuous",)
     PARTS = (*Learner.PARTS, "actor", "critic", "loss")
     POLICY = ("actor",)
-    VARIANTS = (False, True)  # whether the actor and the targets move
+    VARIANTS = ("critics", "targets", "actor")  # how much moves: each includes those before it
     USES_NOISE = True
     settings: TD3Settings
 
@@ -57,8 +58,10 @@ class TD3(Learner):
     def explore(self, scores: np.ndarray, mask: Any, progress: Progress, rng: np.random.Generator) -> Choice:
         return scores + self.settings.exploration_noise * rng.standard_normal(scores.shape), None
 
-    def variant(self, update: int) -> bool:
-        return update % self.settings.target_interval == 0
+    def variant(self, update: int) -> str:
+        if update % self.settings.target_interval:
+            return "critics"
+        return "actor" if update > self.settings.actor_warmup else "targets"
 
     @torch.no_grad()
     def td_target(self, batch: Batch, noise: Tensor) -> Tensor:
@@ -81,16 +84,17 @@ class TD3(Learner):
         scale = value.detach().abs().mean() + 1e-8
         return self.settings.bc_weight * (action - batch.action).square().mean() - value.mean() / scale
 
-    def update(self, batch: Batch, inputs: Tensors, move_actor: bool) -> Tensors:
+    def update(self, batch: Batch, inputs: Tensors, moves: str) -> Tensors:
         target = self.td_target(batch, inputs["noise"])
         first, second = self.critics(batch.obs, batch.action)
         loss = (batch.weight * (self.loss(first, target) + self.loss(second, target))).mean()
         self.critic_optimizer.minimize(loss, inputs["lr_scale"])
         metrics = {"loss": loss, "q_mean": first.mean(), "td_error": target - first.detach()}
 
-        if move_actor:
+        if moves == "actor":
             metrics["actor_loss"] = self.actor_loss(batch)
             self.actor_optimizer.minimize(metrics["actor_loss"], inputs["lr_scale"])
+        if moves != "critics":
             self.target_actor.follow(self.actor, self.settings.tau)
             self.target_critics.follow(self.critics, self.settings.tau)
         return metrics

@@ -26,8 +26,8 @@ class Optimizer(nn.Module):
         lr: float,
         rule: str | Callable[..., torch.optim.Optimizer] = "adam",
         *,
-        clip_norm: float = 0.0,
-        clip_value: float = 0.0,
+        clip_grad_norm: float = 0.0,
+        clip_grad_value: float = 0.0,
         eps: float = 1e-8,
     ) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Optimizer(nn.Module):
         if not self._trained:
             raise OffrlError("The network has no trainable parameters. Check that they require gradients.")
         self._lr, self._rule, self._eps = lr, rule, eps
-        self._clip_norm, self._clip_value = clip_norm, clip_value
+        self._clip_norm, self._clip_value = clip_grad_norm, clip_grad_value
         self.external: torch.optim.Optimizer | None = None
         if isinstance(rule, str):
             self.register_buffer("step", torch.zeros(()))

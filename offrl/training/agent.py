@@ -14,8 +14,8 @@ from offrl import files
 from offrl.data import spaces
 from offrl.data.header import Schema
 from offrl.data.spaces import Columns
-from offrl.data.values import as_numbers, checked
-from offrl.errors import OffrlError, whole_number
+from offrl.data.values import BadValueError, as_numbers, checked
+from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.learners.learner import Progress
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
@@ -63,6 +63,8 @@ class Agent:
     ) -> None:
         algorithm = find_algorithm(algo)
         check_goes_online(algorithm)
+        if not (isinstance(observation_space, Space) and isinstance(action_space, Space)):
+            raise OffrlError("An Agent takes two Gymnasium spaces, such as env.observation_space and env.action_space.")
         given, parts = split_parts(algorithm, settings)
         schema = Schema(observation_space, action_space, masks)
         self._build(algorithm, resolve(algorithm, OPEN_ENDED, given), parts, schema, steps, seed, device, engine, None)
@@ -87,6 +89,9 @@ class Agent:
             *warm_start(run, algo, settings, OPEN_ENDED), plan_of(run).schema, steps, seed, device, engine, source
         )
         agent._plan = replace(agent._plan, env=plan_of(run).env, inferred=plan_of(run).inferred)
+        if plan_of(run).mode == "agent" and plan_of(run).algo == agent._plan.algo:
+            agent._own_folders.append(_identity(run.path))
+            agent._first_clock = Checkpoints(run.path).find("last")
         return agent
 
     def _build(
@@ -101,6 +106,8 @@ class Agent:
         engine: str,
         source: dict[str, Any] | None,
     ) -> None:
+        if settings.loop.tensorboard or settings.loop.stop_return is not None or settings.loop.eval_every:
+            notify("An Agent has no loop of its own, so it ignores tensorboard, stop_return and eval_every.")
         steps, seed = whole_number("steps", steps), whole_number("seed", seed, 0)
         check_engine(engine)
         self._model = model = Model(algorithm, schema, settings.learner, parts, seed)
@@ -137,7 +144,8 @@ class Agent:
         self._parts, self._threads = dict(parts), Threads(self._plan.threads)
         self._pending: tuple[Columns, Decision, bool] | None = None  # a state, what was done there, and if by exploring
         self._steps, self._largest_reward = 0, 0.0
-        self._saved: dict[Path, MetricsFile] = {}
+        self._own_folders: list[tuple[int, int] | None] = []
+        self._first_clock = 0
         self.learning = self.exploring = True
 
     def begin(self, obs: Any, action_mask: Any = None) -> Any:
@@ -196,21 +204,23 @@ class Agent:
     def save(self, out: PathLike, *, overwrite: bool = False) -> Run:
         """Write a run folder, for `load_policy`, `evaluate`, `finetune` or `Agent.load`. The buffer is not saved.
 
-        Saving to the same folder again adds a checkpoint.
+        Saving again to the same folder, or to the one that this agent was saved to and loaded from, adds a checkpoint.
         """
         folder, metrics = Path(out).resolve(), self._metrics()
         counts, checkpoints = {"updates": self._updater.updates, "steps": self._steps}, Checkpoints(folder)
         with files.sole_writer(folder), ExitStack() as stack:
-            if folder not in self._saved or not folder.exists():
-                stack.enter_context(new_folder(self._plan, Path(out), overwrite))
-                (table := MetricsFile(folder)).restore(None)
+            table = MetricsFile(folder)
+            if _identity(folder) in self._own_folders:
+                table.reopen()
             else:
-                table = self._saved[folder]
+                stack.enter_context(new_folder(self._plan, Path(out), overwrite))
+                table.restore(None)
+            clock = max(self._first_clock + self._steps, checkpoints.index().get("last", -1) + 1)
             details = counts | {"eval_return": None}
-            checkpoints.save(self._steps, self._model.state_dict(), details, None, last=self._steps, finished=True)
-            checkpoints.rotate(checkpoints.numbers(), self._plan.settings["keep_checkpoints"], self._steps)
-            table.append({"clock": self._steps, "phase": "online", **counts, **metrics})
-            self._saved[folder] = table
+            checkpoints.save(clock, self._model.state_dict(), details, None, last=clock, finished=True)
+            checkpoints.rotate(checkpoints.numbers(), self._plan.settings["keep_checkpoints"], clock)
+            table.append({"clock": clock, "phase": "online", **counts, **metrics})
+            self._own_folders.append(_identity(folder))
             drop_previous(folder)
         return Run(out, self._parts | {"algo": self._model.algorithm.learner})
 
@@ -270,4 +280,15 @@ class Agent:
         }
         if len(lengths := {len(column) for column in columns.values()}) > 1:
             raise OffrlError(f"The arrays differ in length: {sorted(lengths)}. Pass a row for each transition.")
-        return checked(schema, columns, np.arange(lengths.pop()))
+        try:
+            return checked(schema, columns, np.arange(lengths.pop()))
+        except BadValueError as error:
+            if many:
+                raise
+            raise OffrlError(f'"{error.column.removeprefix("next_")}" {error.problem}.') from None
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    """Tells a run from another that has since taken its place."""
+    status = (folder / "run.json").stat() if (folder / "run.json").exists() else None
+    return status and (status.st_ino, status.st_mtime_ns)

@@ -15,6 +15,8 @@ from offrl.seeds import derive_seed
 from offrl.training.actor import Actor
 from offrl.training.model import Model
 
+MOST_STEPS_UNRENEWED = 250  # parameter noise acts with a copy of the weights, which goes stale in a long episode
+
 
 class Decision(NamedTuple):
     seen: Columns
@@ -30,13 +32,16 @@ class Explorer:
         self._model, self._lanes = model, lanes
         self.actor = Actor(model, lanes, engine, exploring=True)
         self._rng = np.random.default_rng(derive_seed(seed, "exploration"))
+        self._age = MOST_STEPS_UNRENEWED
 
     def decide(
         self, state: Columns, fresh: np.ndarray, progress: Progress, at_random: bool, recent: Callable[[], Batch | None]
     ) -> Decision:
         learner, actions, rng = self._model.learner, self._model.actions, self._rng
-        if fresh[0] and not learner.ROLLOUT_INPUTS:
-            self._model.eval().learner.start_episode(recent, rng)
+        if (fresh[0] or self._age >= MOST_STEPS_UNRENEWED) and not learner.ROLLOUT_INPUTS:
+            self._model.eval().learner.renew_exploration(recent, rng)
+            self._age = 0
+        self._age += 1
         seen = self.actor.see(state, fresh)
         mask, shape = seen.get("action_mask"), (self._lanes, actions.size)
         propensity: np.ndarray | None
@@ -52,7 +57,8 @@ class Explorer:
         return Decision(seen, action, {"action": actions.to_env(action), **known})
 
     def state(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state, "frames": self.actor.frames}
+        return {"rng": self._rng.bit_generator.state, "frames": self.actor.frames, "age": self._age}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state, self.actor.frames = state["rng"], state["frames"]
+        self._age = state["age"]

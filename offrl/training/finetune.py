@@ -11,7 +11,9 @@ from offrl.data.dataset import Dataset, as_dataset, store_of
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
+from offrl.learners.iql import IQL
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
+from offrl.learners.td3 import TD3
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.launch import Materials, launch
 from offrl.training.matching import check_match
@@ -21,7 +23,7 @@ from offrl.training.run import Run, algorithm_of, as_run, parts_for, plan_of
 from offrl.training.settings import Settings, known_settings, parse, read_config, resolve, split_parts
 from offrl.training.trackers import Tracker
 
-NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return")
+NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return", "actor_warmup")
 
 
 def finetune(
@@ -108,6 +110,8 @@ def warm_start(
     kept = tuple(name for name in kept if name in algorithm.learner.PARTS and name not in given)
     parts = parts_for(run, parts, kept) | parts
     inherited = _inherited(source, before.settings, algorithm, given)
+    if algorithm.learner is TD3 and source.learner not in (TD3, IQL):  # new critics would lead the actor astray
+        inherited["actor_warmup"] = 2000
     return algorithm, resolve(algorithm, algorithm.learner.WARM_START, inherited, *defaults, given), parts
 
 
@@ -124,11 +128,12 @@ def _inherited(
     for name, value in parse(algorithm, given).items():
         if known[name].structural and old.get(name, value) != value:
             raise OffrlError(f"{name} is {old[name]} in the source run and shapes its weights, so it cannot change.")
-    renewed = {*algorithm.learner.WARM_START, *NOT_INHERITED}
+    untouched = {name for name in old if old[name] == source_defaults[name]}
+    renewed = {*NOT_INHERITED, *(untouched & algorithm.learner.WARM_START.keys())}
     if algorithm != source:
         renewed |= {*source.defining, *algorithm.defining}
     if algorithm.learner is not source.learner:  # one learner's defaults may not suit another
-        renewed |= {name for name in old if old[name] == source_defaults[name]}
+        renewed |= untouched
     return {name: old[name] for name in old if name in known and (known[name].structural or name not in renewed)}
 
 

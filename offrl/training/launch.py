@@ -95,7 +95,9 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
 def _initialize(model: Model, plan: Plan, table: Table | None, resumed: tuple[Path, int] | None) -> None:
     if start := resumed or (plan.source and (Path(plan.source["run"]), plan.source["checkpoint"])):
         folder, number = start
-        model.load(Checkpoints(folder).weights(number), folder)
+        model.load(Checkpoints(folder).weights(number), folder, exactly=resumed is not None)
+        if model.untrained:
+            notify(f"{folder} has no weights for the {' and '.join(model.untrained)}: training starts them afresh.")
     elif table is not None:
         for name, normalizer in model.preprocess.normalizers():
             for rows in table.columns[name].blocks():

@@ -65,7 +65,7 @@ class Loop:
             kept = f" {self._folder} keeps checkpoint {last}." if last else ""
             raise DivergedError(
                 f"Training diverged after {self._updater.updates:,} updates: {cause}.{kept} "
-                "Try a lower lr, clip_norm or normalize_obs=true."
+                "Try a lower lr, clip_grad_norm or normalize_obs=true."
             ) from None
 
     def _run_phase(self, phase: Phase, is_interrupted: Callable[[], bool], progress: bool) -> None:

@@ -39,6 +39,11 @@ class MetricsFile:
         self._columns, self._rows = (state["columns"], state["rows"]) if state else (list(FIRST_COLUMNS), 0)
         self._rewrite()
 
+    def reopen(self) -> None:
+        """Go on after the rows that are there."""
+        header, *rows = csv.reader(io.StringIO(self._path.read_text()))
+        self._columns, self._rows = header, len(rows)
+
     def _rewrite(self) -> None:
         rows = list(csv.DictReader(io.StringIO(self._path.read_text())))[: self._rows] if self._rows else []
         writer = csv.DictWriter(text := io.StringIO(), self._columns, extrasaction="ignore", lineterminator="\n")

@@ -52,6 +52,7 @@ class Model(nn.Module):
         self.algorithm, self.settings = algorithm, settings
         self.schema = replace(schema, has_propensity=False)
         self.inferred: Container[str] = ()  # which spaces were guessed from a dataset's values
+        self.untrained: list[str] = []
         self.actions = DiscreteActions(space) if isinstance(space, Discrete) else ContinuousActions(space)
         self.preprocess = Preprocess(schema.observation_space, settings.frame_stack, settings.normalize_obs)
         task = Task(
@@ -60,6 +61,11 @@ class Model(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
             self.learner = algorithm.learner(task, settings)
+        if any(isinstance(value, torch.optim.Optimizer) for value in vars(self.learner).values()):
+            raise OffrlError(
+                f"{algorithm.name} holds a torch.optim optimiser, whose state checkpoints would miss. "
+                "Make it with self.make_optimizer(parameters, lr), and call its minimize(loss)."
+            )
         self.eval()
 
     def observe(self, fields: Mapping[str, Tensor], name: str = "obs") -> Any:
@@ -99,22 +105,25 @@ class Model(nn.Module):
             state[name] = values.astype(dtype)
         return state
 
-    def load(self, weights: Mapping[str, Tensor], source: object) -> None:
+    def load(self, weights: Mapping[str, Tensor], source: object, exactly: bool = False) -> None:
         """Take each part of the learner that `weights` has. A target that they lack starts as a copy of its network.
 
-        The policy and the normalisers must be there. A part that only another learner shaped is left as it is.
+        The policy and the normalisers must fit, and with `exactly` everything. Other networks that do not are left
+        as they are, and named in `untrained`.
         """
         own, taken = self.state_dict(), dict(weights)
         for name in own.keys() - weights.keys():
             if (plain := re.sub(r"^learner\.target_(\w+)\.network\.", r"learner.\1.", name)) in weights:
                 taken[name] = weights[plain]
+        parts = {f"learner.{name}": module for name, module in self.learner.named_children()}
         needed = ["preprocess", *(f"learner.{name}" for name in self.learner.POLICY)]
-        for part in ["preprocess", *(f"learner.{name}" for name, _ in self.learner.named_children())]:
+        for part, module in ({"preprocess": self.preprocess} | parts).items():
             names = [name for name in own if name.startswith(f"{part}.")]
-            unfit = [name for name in names if name not in taken or taken[name].shape != own[name].shape]
-            is_optimizer = isinstance(self.get_submodule(part), Optimizer)
-            if unfit and (part in needed or not (self.learner.POLICY or is_optimizer)):
+            if not (unfit := [name for name in names if name not in taken or taken[name].shape != own[name].shape]):
+                continue
+            if exactly or part in needed or not (self.learner.POLICY or isinstance(module, Optimizer)):
                 raise OffrlError(f'The weights in {source} do not fit this network at "{unfit[0]}". Use the same one.')
-            if unfit:
-                taken = {name: tensor for name, tensor in taken.items() if not name.startswith(f"{part}.")}
+            taken = {name: tensor for name, tensor in taken.items() if not name.startswith(f"{part}.")}
+            if any(weight.requires_grad for weight in module.parameters()):
+                self.untrained.append(part.removeprefix("learner."))
         self.load_state_dict(taken, strict=False)

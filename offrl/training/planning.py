@@ -46,6 +46,8 @@ def is_within(path: PathLike, folder: PathLike) -> bool:
 
 
 def check_goes_online(algorithm: Algorithm) -> None:
+    if not algorithm.can_explore and not algorithm.is_built_in:
+        raise OffrlError(f"{algorithm.name} cannot train online. Define its explore(), or leave out steps.")
     if not algorithm.can_explore:
         raise OffrlError(
             f"{algorithm.name} learns from data only. Train it without --steps, "

@@ -51,6 +51,8 @@ class Policy:
         state, is_single = self._state(obs)
         if (values := self._model.learner.q_values(self._model.observe(state))) is None:
             raise OffrlError(f"This {self._model.algorithm.name} policy has no value for each action. Use act().")
+        if self._model.untrained:
+            raise OffrlError("These values come from your own critic. Pass it to load_policy, as critic=...")
         return values.numpy()[0] if is_single else values.numpy()
 
     def _state(self, obs: Any) -> tuple[dict[str, torch.Tensor], bool]:

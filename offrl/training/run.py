@@ -16,7 +16,7 @@ from offrl.training.settings import resolve
 if TYPE_CHECKING:
     import pandas as pd
 
-TRAINING_ONLY_PARTS = ("optimizer", "loss", "init")
+TRAINING_ONLY_PARTS = ("optimizer", "loss", "init", "critic")  # though discrete iql's q_values use the critic
 
 
 class Run:
@@ -104,7 +104,8 @@ def check_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> None:
 def load_model(run: Run, checkpoint: str | int, given: Mapping[str, Any]) -> Model:
     plan, algorithm = run._plan, algorithm_of(run, given)
     check_parts(algorithm, given)
-    parts = parts_for(run, given, [name for name in algorithm.learner.PARTS if name not in TRAINING_ONLY_PARTS])
+    optional = set(TRAINING_ONLY_PARTS) - ({"critic"} & (run._parts | dict(given)).keys())
+    parts = parts_for(run, given, [name for name in algorithm.learner.PARTS if name not in optional])
     model = Model(algorithm, plan.schema, resolve(algorithm, plan.settings).learner, parts, plan.seed)
     model.load(run._checkpoints.weights(run._checkpoints.find(checkpoint)), run.path)
     model.inferred = plan.inferred

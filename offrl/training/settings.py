@@ -12,7 +12,7 @@ import torch
 from offrl.errors import OffrlError, unknown
 from offrl.files import PathLike
 from offrl.learners.learner import LearnerSettings
-from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
+from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
 from offrl.replay.loader import SAMPLERS
 from offrl.settings import Setting, declared, setting
 
@@ -22,7 +22,7 @@ OTHER_NAMES = {  # as other libraries call them
     "discount": "gamma",
     "net_arch": "hidden",
     "learning_starts": "warmup",
-    "max_grad_norm": "clip_norm",
+    "max_grad_norm": "clip_grad_norm",
 }
 
 
@@ -54,7 +54,7 @@ class LoopSettings:
     checkpoint_every: int | None = setting(None, "Clock between checkpoints. 0: at the end only. auto: 10 a phase.")
     keep_checkpoints: int = setting(25, "Newest checkpoints to keep, besides the best. 0: all.")
     log_every: int | None = setting(None, "Clock between rows of metrics.csv. auto: 100 a phase.", least=1)
-    stop_return: float | None = setting(None, "Finish at an evaluation this good. auto: never.", least=-math.inf)
+    stop_return: float | None = setting(None, "Finish at an evaluation this good, if set.", least=-math.inf)
     tensorboard: bool = setting(False, "Write the metrics for TensorBoard too, into the run folder.")
 
 
@@ -86,7 +86,13 @@ def list_settings(algo: AlgoLike) -> dict[str, dict[str, Any]]:
 def parse(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
     known = known_settings(algorithm)
     for name in given.keys() - known.keys():
-        remedy = f"`offrl settings {algorithm.name}` lists them."
+        if isinstance(given[name], dict):
+            raise OffrlError(f"Settings are not grouped. Remove the [{name}] heading.")
+        if name in ("steps", "updates", "epochs", "seed", "env", "data", "out", "device", "engine", "threads"):
+            raise OffrlError(f'"{name}" is not a setting. It has its own place in the command: --{name}.')
+        if owners := [other.name for other in ALGORITHMS.values() if name in known_settings(other)]:
+            raise OffrlError(f'Unknown setting "{name}" for {algorithm.name}. It belongs to: {", ".join(owners)}.')
+        remedy = f"`offrl settings {algorithm.name}` lists them." if algorithm.is_built_in else ""
         raise unknown("setting", name, known, remedy, OTHER_NAMES.get(name.replace("-", "_")))
     return {name: known[name].parse(value) for name, value in given.items()}
 

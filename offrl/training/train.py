@@ -17,7 +17,7 @@ from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
 from offrl.training.launch import Materials, launch
 from offrl.training.planning import Request, check_goes_online, make_plan, schema_for
 from offrl.training.run import Run
-from offrl.training.settings import ReplaySettings, find_preset, read_config, resolve, split_parts
+from offrl.training.settings import ReplaySettings, find_preset, parse, read_config, resolve, split_parts
 from offrl.training.trackers import Tracker
 
 MODES = ("online", "offline", "offline-online")
@@ -97,7 +97,8 @@ def train(
             inferred=list(header.inferred) if header and not envs else [],
             preset=bool(tuned),
         )
-        if envs and progress and (used := [f"{name}={value}" for name, value in tuned.items() if name not in given]):
+        overridden = given.keys() | algorithm.learner.implied(parse(algorithm, given)).keys()
+        if envs and progress and (used := [f"{name}={tuned[name]}" for name in tuned if name not in overridden]):
             print(f"Using the preset for {envs.name} (--no-preset turns it off): {' '.join(used)}", file=sys.stderr)
         if mode == "online" and isinstance(resolved.feed, ReplaySettings) and steps <= resolved.feed.warmup:
             notify(f"All {steps:,} steps fall within warmup={resolved.feed.warmup}, so nothing will be learned.")

@@ -63,7 +63,10 @@ class Updater:
         if model.learner.USES_NOISE:
             inputs["noise"] = self._rng.standard_normal((count, size, model.actions.size), np.float32)
         first, self.updates = self.updates + 1, self.updates + count
-        errors = self.engine.run(inputs, [model.learner.variant(first + i) for i in range(count)])
+        variants = [model.learner.variant(first + i) for i in range(count)]
+        for variant in set(variants) - set(model.learner.VARIANTS):
+            raise OffrlError(f"variant() returned {variant!r}. Add that to the learner's VARIANTS.")
+        errors = self.engine.run(inputs, variants)
         return None if errors is None else errors.ravel()
 
     def _step(self, inputs: dict[str, Tensor], variant: Hashable) -> Tensor | None:
@@ -76,7 +79,9 @@ class Updater:
         errors = metrics.pop("td_error", None)
         for name, value in metrics.items():
             if not isinstance(value, Tensor) or value.dim():
-                raise OffrlError(f'update() returned "{name}", which is not a scalar tensor. Return its mean.')
+                raise OffrlError(
+                    f'update() returned "{name}", which is not a scalar tensor. Return a mean, without .item().'
+                )
             slot = self._slots.setdefault(name, len(self._slots))
             self._totals[0, slot].add_(value.detach())
             self._totals[1, slot].add_(1)

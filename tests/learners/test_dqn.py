@@ -17,7 +17,14 @@ from offrl.learners.dqn import DQN, DQNSettings
 from offrl.learners.learner import Progress, Task
 from tests.toys import SMALL, Walk, one_state_data, one_step_data, weights_of
 
-PLAIN = {"lr_end_factor": 1, "normalize_obs": False, "dueling": False, "cql_alpha": 0, "clip_norm": 0, "clip_value": 0}
+PLAIN = {
+    "lr_end_factor": 1,
+    "normalize_obs": False,
+    "dueling": False,
+    "cql_alpha": 0,
+    "clip_grad_norm": 0,
+    "clip_grad_value": 0,
+}
 PLAIN |= {"n_step": 1, "loss": "mse", "optimizer": "adam", "tau": 1, "log_every": 10_000, "checkpoint_every": 0}
 
 
@@ -114,7 +121,7 @@ def test_training_equals_a_naive_double_dqn(tmp_path, engine, tau, interval):
     q = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 3))
     obs, next_obs = torch.randn(2, 16, 3)
     data = one_step_data(tmp_path / "d.h5", rows=16, obs=obs.numpy(), next_obs=next_obs.numpy())
-    options = {"target": "double", "loss": "huber", "gamma": 0.9, "lr": 0.01, "clip_norm": 0.1, "batch_size": 16}
+    options = {"target": "double", "loss": "huber", "gamma": 0.9, "lr": 0.01, "clip_grad_norm": 0.1, "batch_size": 16}
     run = train(
         tmp_path / "run", data, network=q, epochs=10, tau=tau, target_interval=interval, engine=engine, **options
     )
@@ -161,7 +168,7 @@ CHOICES = [
     [{}, {"cql_alpha": 0.7}],
     [{}, {"tau": 0.1, "target_interval": 1}],
     [{}, {"loss": "huber"}],
-    [{}, {"clip_value": 0.02}, {"clip_norm": 0.1}],
+    [{}, {"clip_grad_value": 0.02}, {"clip_grad_norm": 0.1}],
 ]
 PRODUCT = [{name: value for part in parts for name, value in part.items()} for parts in itertools.product(*CHOICES)]
 
@@ -178,7 +185,7 @@ def test_the_tape_agrees_with_eager_in_every_combination(options):
     batches |= {name: rng.random(shape, np.float32) for name in ("discount", "weight")}
     batches |= {"reward": 2 * rng.standard_normal(shape, np.float32), "has_next_action": rng.random(shape) < 0.8}
     batches |= {"truncated": rng.random(shape) < 0.3}
-    settings = {"hidden": (8,), "lr": 0.01, "dueling": False, "loss": "mse", "tau": 1, "clip_norm": 0} | options
+    settings = {"hidden": (8,), "lr": 0.01, "dueling": False, "loss": "mse", "tau": 1, "clip_grad_norm": 0} | options
 
     def outcome(engine):
         torch.manual_seed(0)
@@ -204,7 +211,7 @@ def own_network():
 @pytest.mark.parametrize(
     "options",
     [
-        {"target": "max", "tau": 0.1, "clip_norm": 0.1},
+        {"target": "max", "tau": 0.1, "clip_grad_norm": 0.1},
         {"normalize_obs": True, "activation": "tanh", "hidden": "8,8"},
         {"sampler": "prioritized", "target": "sarsa", "n_step": 3},
         {"optimizer": "sgd"},

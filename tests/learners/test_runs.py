@@ -72,7 +72,7 @@ MIXED = Dict(a=Discrete(3), b=Tuple([MultiDiscrete([2, 3]), VECTOR]))
     ("algo", "world", "options"),
     [
         ("td3", CONTINUOUS, {"loss": "huber", **PRIORITIZED}),
-        ("td3bc", CONTINUOUS, {"layer_norm": True, "critic_penalty": 0.3, "clip_norm": 0.1}),
+        ("td3bc", CONTINUOUS, {"layer_norm": True, "critic_penalty": 0.3, "clip_grad_norm": 0.1}),
         ("iql", CONTINUOUS, {"layer_norm": True, "max_weight": 1.2}),
         ("iql", MASKED, PRIORITIZED),
         ("bc", CONTINUOUS | {"observations": MIXED}, {"frame_stack": 2}),

@@ -26,7 +26,7 @@ both_kinds = pytest.mark.parametrize("discrete", [True, False], ids=["discrete",
 def make(kind, discrete, **settings):
     """A learner whose weights, and targets apart from them, are all far from where they began."""
     torch.manual_seed(0)
-    plain = {"hidden": (8,), "optimizer": "sgd", "lr": LR, "clip_norm": 0, "clip_value": 0}
+    plain = {"hidden": (8,), "optimizer": "sgd", "lr": LR, "clip_grad_norm": 0, "clip_grad_value": 0}
     learner = kind(Task(torch.zeros(2, 4), 3, discrete, {}), kind.Settings(**plain | settings))
     for weight in learner.parameters():
         weight.data += 0.3 * torch.randn_like(weight)
@@ -103,7 +103,7 @@ def test_td3_follows_its_paper(bc_weight, penalty):
     average(naive.target_actor, naive.actor, 0.1)
     average(naive.target_critics, naive.critics, 0.1)
 
-    found = learner.update(batch, INPUTS | {"noise": noise}, True)
+    found = learner.update(batch, INPUTS | {"noise": noise}, "actor")
     assert_same(learner, found, naive, loss=loss, actor_loss=actor_loss, td_error=errors[0])
 
 
@@ -178,7 +178,13 @@ def test_bcq_follows_its_paper(threshold):
 @both_kinds
 @pytest.mark.parametrize(("shared", "clip_critic"), [(False, 0), (True, 0.2)])
 def test_ppo_follows_its_paper_and_logs_what_it_did(discrete, shared, clip_critic):
-    settings = {"clip_ratio": 0.4, "clip_end_factor": 0, "value_weight": 0.7, "entropy_weight": 0.1, "clip_norm": 0.05}
+    settings = {
+        "clip_ratio": 0.4,
+        "clip_end_factor": 0,
+        "value_weight": 0.7,
+        "entropy_weight": 0.1,
+        "clip_grad_norm": 0.05,
+    }
     learner = make(PPO, discrete, shared_features=shared, clip_critic=clip_critic, activation="tanh", **settings)
     naive, batch = copy.deepcopy(learner), random_batch(discrete)
     batch.weight, real = (torch.arange(ROWS) < 25).float(), slice(25)  # the rest is padding

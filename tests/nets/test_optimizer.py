@@ -14,7 +14,7 @@ def loss_of(weight):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("clip", [{}, {"clip_norm": 2.0}, {"clip_value": 2.0}])
+@pytest.mark.parametrize("clip", [{}, {"clip_grad_norm": 2.0}, {"clip_grad_value": 2.0}])
 @pytest.mark.parametrize("rule", [*TORCH, torch.optim.AdamW])
 def test_steps_equal_torch_optim_on_a_falling_learning_rate(rule, clip, transposed):
     values = torch.linspace(-1, 1, 6)
@@ -25,8 +25,8 @@ def test_steps_equal_torch_optim_on_a_falling_learning_rate(rule, clip, transpos
         optimizer.minimize(loss_of(mine), torch.tensor(scale))
         reference.zero_grad()
         loss_of(theirs).backward()
-        nn.utils.clip_grad_value_([theirs], clip.get("clip_value", 1e9))
-        nn.utils.clip_grad_norm_([theirs], clip.get("clip_norm", 1e9))
+        nn.utils.clip_grad_value_([theirs], clip.get("clip_grad_value", 1e9))
+        nn.utils.clip_grad_norm_([theirs], clip.get("clip_grad_norm", 1e9))
         reference.param_groups[0]["lr"] = 0.01 * scale
         reference.step()
     torch.testing.assert_close(mine, theirs)

@@ -83,7 +83,7 @@ def test_the_switches_stop_learning_and_exploring(tmp_path, algo):
     agent.learning = agent.exploring = True
     play(agent, 4, reward, length=5)
     run = agent.save(tmp_path / "run")
-    assert weights_of(run) != before and run.checkpoints == [35, 55]
+    assert weights_of(run) != before and run.checkpoints == [35, 36, 55]
 
 
 @pytest.mark.parametrize("algo", ["dqn", "ppo"])
@@ -132,3 +132,31 @@ def test_misuse_gets_a_message_and_leaves_the_agent_usable(tmp_path):
         with pytest.raises(offrl.OffrlError, match=message):
             call()
     assert agent.step(0, ONE) in range(3)
+
+
+def test_parameter_noise_follows_what_is_learned_within_one_long_episode():
+    agent = make(exploration="parameter_noise", noise_distance=1e-3, gamma=0, engine="auto")
+    first = int(agent.begin(ONE))
+    best = (first + 1) % 3
+    obs, action = np.ones((30, 1)), np.arange(30) % 3
+    agent.add(obs=obs, action=action, reward=action == best, next_obs=obs, terminated=np.ones(30, bool))
+    taken = [first]
+    for _ in range(600):
+        taken.append(agent.step(float(taken[-1] == best), ONE))
+    assert taken[-50:] == [best] * 50
+
+
+def test_saving_goes_on_in_the_agent_s_own_folder_and_in_no_other(tmp_path, train, data):
+    agent = make()
+    play(agent, 20)
+    agent.save(tmp_path / "agent")
+    agent.learn(1)
+    agent.save(tmp_path / "agent")
+    restarted = offrl.Agent.load(tmp_path / "agent", engine="eager")
+    play(restarted, 5)
+    run = restarted.save(tmp_path / "agent")
+    assert run.checkpoints == list(run.metrics["clock"]) == [20, 21, 26]
+
+    offrl.train("bc", data=data, updates=1, out=run.path, overwrite=True, hidden="4", progress=False)
+    with pytest.raises(offrl.OffrlError, match="exists"):
+        restarted.save(run.path)

@@ -89,7 +89,14 @@ def test_save_data_keeps_all_that_was_experienced(train, tmp_path):
 
 @pytest.mark.parametrize("options", [{"engine": "tape"}, {"engine": "eager"}, {"sampler": "prioritized"}])
 def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(train, data, tmp_path, options):
-    unstable = {"optimizer": "sgd", "lr": 10, "loss": "mse", "clip_norm": 0, "clip_value": 0, "activation": "tanh"}
+    unstable = {
+        "optimizer": "sgd",
+        "lr": 10,
+        "loss": "mse",
+        "clip_grad_norm": 0,
+        "clip_grad_value": 0,
+        "activation": "tanh",
+    }
     with pytest.raises(offrl.DivergedError, match=r"diverged after .* keeps checkpoint \d"):
         train(data=data, updates=1000, checkpoint_every=2, **unstable, **options)
     assert not offrl.open_run(tmp_path / "run").summary()["finished"]

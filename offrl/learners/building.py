@@ -1,0 +1,97 @@
+"""Making a learner's networks from its settings and the user's own modules, and checking the latter."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offrl.errors import OffrlError
+from offrl.nets.networks import Critic, Encoder, Twins, mlp
+
+
+@dataclass(frozen=True)
+class Task:
+    example_obs: Any
+    """A preprocessed batch of two observations."""
+    action_size: int
+    """The number of discrete actions, or of continuous dimensions."""
+    discrete: bool
+    parts: Mapping[str, Any]
+    """Modules and functions that the user passed in place of the built-in ones."""
+    bounded: bool = True
+    """False for continuous actions of which some dimension lacks a bound."""
+
+
+@dataclass(frozen=True)
+class Builder:
+    task: Task
+    settings: Any
+
+    def network(self, part: str, outputs: int) -> nn.Module:
+        if part in self.task.parts:
+            return self._checked(part, self._user_module(part), [(2, outputs)])
+        encoder, features = self._encoder()
+        return self._initialized(nn.Sequential(encoder, self._mlp(part, features, outputs)))
+
+    def critics(self) -> Twins:
+        critics = Twins(self._critic() for _ in range(2))
+        if isinstance(self.task.parts.get("critic"), nn.Module):  # two copies of one module would never differ
+            for layer in critics[1].modules():
+                if callable(reset := getattr(layer, "reset_parameters", None)):
+                    reset()
+            self._initialized(critics[1])
+        return critics
+
+    def _critic(self) -> nn.Module:
+        size = self.task.action_size
+        if self.task.discrete:
+            return self.network("critic", size)
+        if "critic" in self.task.parts:
+            return self._checked("critic", self._user_module("critic"), [(2, 1), (2,)], torch.zeros(2, size))
+        encoder, features = self._encoder()
+        return self._initialized(Critic(encoder, self._mlp("critic", features + size, 1)))
+
+    def _mlp(self, part: str, inputs: int, outputs: int) -> nn.Module:
+        settings = self.settings
+        return mlp([inputs, *settings.hidden, outputs], settings.activation, settings.layer_norm and part != "actor")
+
+    def _encoder(self) -> tuple[nn.Module, int]:
+        encoder = self._user_module("encoder") if "encoder" in self.task.parts else Encoder(self.task.example_obs)
+        if (features := self._probe("encoder", encoder)).dim() != 2:
+            raise OffrlError(f"encoder gives the shape {tuple(features.shape)}, and must give a vector a row.")
+        return encoder, features.shape[1]
+
+    def _initialized(self, network: nn.Module) -> nn.Module:
+        with torch.no_grad():
+            return network.apply(self.task.parts["init"]) if "init" in self.task.parts else network
+
+    def _user_module(self, part: str) -> nn.Module:
+        """A copy of the module that the user passed, or what their function builds."""
+        given = self.task.parts[part]
+        rule = f"{part} must be an nn.Module, or a function without arguments that makes one."
+        try:
+            module = copy.deepcopy(given) if isinstance(given, nn.Module) else given()
+        except TypeError as error:
+            raise OffrlError(f"{rule} This one failed: {error}") from error
+        if not isinstance(module, nn.Module):
+            raise OffrlError(rule)
+        return module.cpu()
+
+    def _checked(self, part: str, module: nn.Module, shapes: list[tuple[int, ...]], *more: Tensor) -> nn.Module:
+        if (shape := tuple(self._probe(part, module, *more).shape)) not in shapes:
+            raise OffrlError(f"{part} gives the shape {shape} for 2 observations, and must give {shapes[0]}.")
+        return self._initialized(module)
+
+    def _probe(self, part: str, module: nn.Module, *more: Tensor) -> Tensor:
+        """What a module makes of the example observations."""
+        try:
+            with torch.no_grad():
+                output = module.eval()(self.task.example_obs, *more)
+        except (RuntimeError, TypeError) as error:
+            raise OffrlError(f"{part} cannot take a batch of these observations: {error}") from error
+        if not isinstance(output, Tensor):
+            raise OffrlError(f"{part} returns a {type(output).__name__}, and must return one tensor.")
+        return output
