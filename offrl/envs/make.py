@@ -61,10 +61,8 @@ class Envs(ExitStack):
             self.observation_space = self.vector.single_observation_space
             self.action_space = self.vector.single_action_space
         else:
-            self.observation_space, self.action_space = (
-                self._unused[0].observation_space,
-                self._unused[0].action_space,
-            )
+            self.observation_space = self._unused[0].observation_space
+            self.action_space = self._unused[0].action_space
         if not isinstance(env, str):
             self.record = _record_of(self.vector or self._unused[0])
         self.name = self.record.id if self.record else "the environment"

@@ -116,10 +116,8 @@ class Agent:
         if source:
             model.load(Checkpoints(Path(source["run"])).weights(source["checkpoint"]), source["run"])
         self._updater = updater = Updater(model.to(resolve_device(device)), settings, engine, seed)
-        self._explorer, self._greedy = (
-            Explorer(model, 1, updater.engine.name, seed),
-            Actor(model, 1, updater.engine.name),
-        )
+        self._explorer = Explorer(model, 1, updater.engine.name, seed)
+        self._greedy = Actor(model, 1, updater.engine.name)
         self._experience: Experience
         if isinstance(feed := settings.feed, RolloutSettings):  # one lane has to gather what several would
             feed = replace(feed, rollout_steps=feed.rollout_steps * feed.num_envs)

@@ -121,13 +121,11 @@ class RolloutExperience:
     def __init__(
         self, model: Model, updater: Updater, settings: RolloutSettings, lanes: int, *, seed: int, is_warm: bool
     ) -> None:
-        self._model, self._updater, self._settings, self._lanes, self._is_warm = (
-            model,
-            updater,
-            settings,
-            lanes,
-            is_warm,
-        )
+        self._model = model
+        self._updater = updater
+        self._settings = settings
+        self._lanes = lanes
+        self._is_warm = is_warm
         self._rollout = Rollout(lanes, model.settings.gamma, model.settings.frame_stack)
         self._rng = np.random.default_rng(derive_seed(seed, "minibatches"))
 

@@ -65,10 +65,8 @@ def finetune(
 
     with Envs.chosen(env, env_args, before.env, run.path) as envs:
         check_match(before.schema, run.path, envs.schema(), envs.name, before.inferred)
-        using, seed = (
-            Materials(algorithm, parts, dataset, envs, callback, progress),
-            before.seed if seed is None else seed,
-        )
+        using = Materials(algorithm, parts, dataset, envs, callback, progress)
+        seed = before.seed if seed is None else seed
         plan = make_plan(
             Request(Path(out), offline_fraction, save_data, seed, device, engine, threads, overwrite),
             using,

@@ -136,14 +136,22 @@ def _stepper(envs: Envs, settings: Settings, seed: int) -> Stepper:
 def _online(
     plan: Plan, settings: Settings, model: Model, updater: Updater, stepper: Stepper, table: Table | None
 ) -> Online:
-    feed, shared = settings.feed, dict[str, Any](seed=plan.seed, is_warm=plan.mode != "online")
+    feed, is_warm = settings.feed, plan.mode != "online"
     experience: Experience
     if isinstance(feed, RolloutSettings):
-        experience = RolloutExperience(model, updater, feed, stepper.lanes, **shared)
+        experience = RolloutExperience(model, updater, feed, stepper.lanes, seed=plan.seed, is_warm=is_warm)
     else:
-        feed = replace(feed, buffer_size=min(feed.buffer_size, plan.steps))
-        shared |= {"steps": plan.steps, "dataset": table, "offline_fraction": plan.offline_fraction}
-        experience = ReplayExperience(model, updater, feed, stepper.schema, **shared)
+        experience = ReplayExperience(
+            model,
+            updater,
+            replace(feed, buffer_size=min(feed.buffer_size, plan.steps)),
+            stepper.schema,
+            steps=plan.steps,
+            seed=plan.seed,
+            is_warm=is_warm,
+            dataset=table,
+            offline_fraction=plan.offline_fraction,
+        )
     online = Online(model, stepper, Explorer(model, stepper.lanes, plan.engine, plan.seed), experience, plan.steps)
     online.largest_reward = largest_reward(table)
     return online
