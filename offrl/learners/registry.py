@@ -47,7 +47,10 @@ ALGORITHMS = {
         ),
         Algorithm("bcq", BCQ),
         Algorithm("td3", TD3),
-        Algorithm("td3bc", TD3, {"bc_weight": 0.4, "normalize_obs": True}, ("bc_weight", "critic_penalty")),
+        # Without LayerNorm, the critics overrate actions that narrow data lacks, and the policy collapses.
+        Algorithm(
+            "td3bc", TD3, {"bc_weight": 0.4, "normalize_obs": True, "layer_norm": True}, ("bc_weight", "critic_penalty")
+        ),
         Algorithm("iql", IQL),
         Algorithm("bc", BC),
         Algorithm("ppo", PPO),
