@@ -36,9 +36,9 @@ if __name__ == "__main__":
             shared = {"hidden": hidden, "batch_size": batch_size, "target_interval": 100, "gamma": 0.9}
             rates = [
                 (
-                    offrl_rate(data, f"{folder}/run", 100_000 * 32**2 // batch_size**2 + 3000, **shared),
-                    offrl_rate(data, f"{folder}/run", 3000, engine="eager", **shared),
-                    run_peer("sb3", "sb3_dqn_updates.py", rows=f"{folder}/rows.npz", updates=3000, **shared),
+                    offrl_rate(data, f"{folder}/run", 100_000 * 32**2 // batch_size**2 + 1500, **shared),
+                    offrl_rate(data, f"{folder}/run", 1500, engine="eager", **shared),
+                    run_peer("sb3", "sb3_dqn_updates.py", rows=f"{folder}/rows.npz", updates=1500, **shared),
                 )
                 for _ in range(REPEATS)
             ]
