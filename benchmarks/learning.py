@@ -58,16 +58,11 @@ def online(submit):
     yield
     rows, targets = [], {}
     for (algo, env, steps, target, _), groups in zip(ONLINE, runs, strict=True):
-        cells = []
-        for results in ([run.result() for run in group] for group in groups):
-            returns, seconds = ([result[key] for result in results] for key in ("return", "seconds"))
-            cells += (
-                [f"**{median(returns):.0f}** ({listed(returns)})", f"{median(seconds):.0f}"] if results else ["", ""]
-            )
+        returns = [[run.result()["return"] for run in group] for group in groups]
+        cells = [f"**{median(values):.0f}** ({listed(values)})" if values else "" for values in returns]
         rows.append([f"`{algo}`", env, f"{steps:,}", target, *cells])
-        targets[f"{algo} reaches {target} on {env}"] = median(run.result()["return"] for run in groups[0]) >= target
-    header = ["Learner", "Environment", "Steps", "Target", "offrl: median (seeds)", "Seconds"]
-    print_table([*header, "Stable-Baselines3", "Seconds"], rows)
+        targets[f"{algo} reaches {target} on {env}"] = median(returns[0]) >= target
+    print_table(["Learner", "Environment", "Steps", "Target", "offrl: median (seeds)", "Stable-Baselines3"], rows)
     yield targets
 
 
