@@ -84,6 +84,7 @@ class IQL(Learner):
         log_prob = self.distribution.log_prob(self(batch.obs, batch.action_mask), batch.action)
         actor_loss = -(batch.weight * preference * log_prob).mean()
         self.policy_optimizer.minimize(actor_loss, lr_scale)
+        self.distribution.constrain()
 
         losses = {"loss": loss, "value_loss": value_loss, "actor_loss": actor_loss}
         return losses | {"q_mean": first.mean(), "td_error": target - first.detach()}

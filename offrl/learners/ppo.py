@@ -113,6 +113,7 @@ class PPO(Learner):
             loss = loss - settings.entropy_weight * entropy
         groups = {"actor_grad_norm": [self.actor, self.distribution], "critic_grad_norm": [self.critic]}
         norms = self.ppo_optimizer.minimize(loss, inputs["lr_scale"], groups)
+        self.distribution.constrain()
 
         return norms | {
             "loss": loss,

@@ -1,6 +1,6 @@
 """The algorithms that have a name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -24,6 +24,8 @@ class Algorithm:
     """Where they differ from its learner's."""
     defining: tuple[str, ...] = ()
     """Settings that make it this algorithm, and so do not carry over when fine-tuning switches to or from it."""
+    unused: tuple[str, ...] = ()
+    """Common settings that it accepts, and that have no effect on it."""
 
     @property
     def is_on_policy(self) -> bool:
@@ -36,6 +38,10 @@ class Algorithm:
     @property
     def is_built_in(self) -> bool:
         return self in ALGORITHMS.values()
+
+    def own_code(self, parts: Iterable[str]) -> list[str]:
+        """The names of what the user supplied as code, and so must supply again to load the run."""
+        return sorted([*parts, *([] if self.is_built_in else ["algo"])])
 
 
 ALGORITHMS = {
@@ -52,7 +58,11 @@ ALGORITHMS = {
             "td3bc", TD3, {"bc_weight": 0.4, "normalize_obs": True, "layer_norm": True}, ("bc_weight", "critic_penalty")
         ),
         Algorithm("iql", IQL),
-        Algorithm("bc", BC),
+        Algorithm(
+            "bc",
+            BC,
+            unused=("gamma", "layer_norm", "n_step", "buffer_size", "warmup", "updates_per_step", "train_every"),
+        ),
         Algorithm("ppo", PPO),
     ]
 }

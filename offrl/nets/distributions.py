@@ -24,6 +24,9 @@ class Categorical(nn.Module):
     def sample(self, scores: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
         return boltzmann(scores, 1.0, rng)
 
+    def constrain(self) -> None:
+        """It has no parameters to keep in bounds."""
+
 
 class Gaussian(nn.Module):
     """Scores are means. Each dimension has a learned deviation, which does not depend on the observation."""
@@ -31,6 +34,11 @@ class Gaussian(nn.Module):
     def __init__(self, size: int, std: float) -> None:
         super().__init__()
         self.log_std = nn.Parameter(torch.full((size,), math.log(std)))
+
+    @torch.no_grad()
+    def constrain(self) -> None:
+        """Call after an optimiser step. A deviation past its bounds gets no gradient, and could never come back."""
+        self.log_std.copy_(self._log_std())
 
     def _log_std(self) -> Tensor:
         return self.log_std.clamp(-5.0, 2.0)

@@ -132,7 +132,7 @@ class Agent:
             steps=steps,
             seed=seed,
             settings=settings.flat(),
-            parts=sorted([*parts, *([] if algorithm.is_built_in else ["algo"])]),
+            parts=algorithm.own_code(parts),
             schema=schema,
             source=source,
             device=str(model.device),

@@ -58,9 +58,9 @@ class ReplayExperience:
         self._at_once = batches_at_once(updater, replay)
         offline_rows = round(offline_fraction * model.settings.batch_size)
         online_rows = model.settings.batch_size - offline_rows
-        self._wait = online_rows if is_warm else replay.warmup
+        self.wait = online_rows if is_warm else replay.warmup
         self._ring = Ring(replay.buffer_size, schema)
-        batches = int((steps - self._wait) * replay.updates_per_step)
+        batches = int((steps - self.wait) * replay.updates_per_step)
         self._online = Source(self._ring.table, model, replay, online_rows, derive_seed(seed, "ring"), batches)
         self._sources = [self._online] if online_rows else []
         if dataset is not None and offline_rows:
@@ -71,7 +71,7 @@ class ReplayExperience:
         return len(self._ring.table)
 
     def wants_random(self) -> bool:
-        return not self._is_warm and self._ring.table.stop < self._wait
+        return not self._is_warm and self._ring.table.stop < self.wait
 
     def recent(self) -> Batch | None:
         table = self._ring.table
@@ -83,7 +83,7 @@ class ReplayExperience:
         stop = self._ring.table.stop
         if stop % STEPS_BETWEEN_NORMALIZING == 0:
             self._normalize(STEPS_BETWEEN_NORMALIZING)
-        self._earning_steps += stop > self._wait
+        self._earning_steps += stop > self.wait
         if stop % self._replay.train_every == 0 or progress.steps == progress.total:
             due = int(self._earning_steps * self._replay.updates_per_step + 1e-9) - self._updates
             self.learn(due, (progress.steps - 1) / progress.total)

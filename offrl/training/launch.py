@@ -152,8 +152,12 @@ def _online(
             dataset=table,
             offline_fraction=plan.offline_fraction,
         )
+        if is_warm and plan.steps <= experience.wait:
+            notify(
+                f"{plan.steps:,} steps do not fill a batch's {experience.wait} online rows, so none is learned from."
+            )
     online = Online(model, stepper, Explorer(model, stepper.lanes, plan.engine, plan.seed), experience, plan.steps)
-    online.largest_reward = largest_reward(table)
+    online.largest_reward = 0.0 if plan.updates else largest_reward(table)  # an offline phase knows it already
     return online
 
 

@@ -103,7 +103,7 @@ def make_plan(request: Request, using: Materials, settings: Settings, schema: Sc
         steps=steps,
         seed=whole_number("seed", request.seed, 0),
         settings=settings.flat(),
-        parts=sorted([*using.parts, *([] if using.algorithm.is_built_in else ["algo"])]),
+        parts=using.algorithm.own_code(using.parts),
         schema=schema,
         data=None if dataset is None else _data_record(dataset, out),
         offline_fraction=float((0.5 if dataset is not None and steps else 0) if fraction is None else fraction),

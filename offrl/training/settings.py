@@ -79,8 +79,11 @@ def known_settings(algorithm: Algorithm) -> dict[str, Setting]:
 
 def list_settings(algo: AlgoLike) -> dict[str, dict[str, Any]]:
     """Each setting of an algorithm, with its `default`, `meaning` and, where they are few, `choices`."""
-    known = known_settings(find_algorithm(algo)).values()
-    return {s.name: {"default": s.default, "meaning": s.meaning, "choices": list(s.choices)} for s in known}
+    algorithm = find_algorithm(algo)
+    known = known_settings(algorithm)
+    for name in algorithm.unused:
+        known[name] = replace(known.pop(name), meaning=f"No effect on {algorithm.name}.")
+    return {s.name: {"default": s.default, "meaning": s.meaning, "choices": list(s.choices)} for s in known.values()}
 
 
 def parse(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:

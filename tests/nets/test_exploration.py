@@ -44,3 +44,12 @@ def test_parameter_noise_reaches_its_distance_and_leaves_the_network_alone(wante
         distances.append(distributions.kl_divergence(plain, noisy).mean().item())
     assert np.median(distances[50:]) == pytest.approx(wanted, rel=0.3)
     assert torch.equal(before, nn.utils.parameters_to_vector(network.parameters()))
+
+
+def test_a_deviation_pushed_past_its_bound_can_come_back():
+    gaussian = Gaussian(1, 1.0)
+    gaussian.log_std.data.fill_(-7.0)
+    gaussian.constrain()
+    log_prob = gaussian.log_prob(torch.zeros(1, 1), torch.ones(1, 1)).sum()
+    assert gaussian.log_std.item() == -5
+    assert torch.autograd.grad(log_prob, gaussian.log_std)[0].item() > 0

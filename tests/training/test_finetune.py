@@ -134,3 +134,8 @@ def test_an_impossible_switch_says_what_would_work(train, data, tmp_path, algo, 
     source = train("source", algo, data=data, updates=1, engine="eager")
     with pytest.raises(offrl.OffrlError, match=message):
         offrl.finetune(source, out=tmp_path / "tuned", env=Walk, steps=10, **options)
+
+
+def test_too_few_steps_for_any_update_are_pointed_out(source, finetune):
+    with pytest.warns(offrl.OffrlWarning, match="none is learned from"):
+        assert finetune(source, steps=4).summary()["updates"] == 0
