@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiBinary
 
 from offrl.data import spaces
+from offrl.data.encoding import Encoding
 from offrl.errors import OffrlError
 
 FORMAT_VERSION = 1
@@ -35,6 +36,7 @@ class Schema:
     action_space: Space
     has_mask: bool = False
     has_propensity: bool = False
+    encoding: Encoding | None = None  # if it came from a log
 
     def observed(self) -> dict[str, spaces.Leaf]:
         """The columns that describe a state, and so have one more entry at the end of each episode."""
@@ -56,12 +58,17 @@ class Schema:
             scalars["propensity"] = "float64"
         return types | {name: (np.dtype(dtype), ()) for name, dtype in scalars.items()}
 
+    def labels(self) -> list[Any]:
+        """What gives its ids their meaning, if they stand for a log's labels."""
+        return self.encoding.labels() if self.encoding else []
+
     def to_json(self) -> dict[str, Any]:
         return {
             "observation_space": spaces.to_json(self.observation_space),
             "action_space": spaces.to_json(self.action_space),
             "has_mask": self.has_mask,
             "has_propensity": self.has_propensity,
+            **({"encoding": self.encoding.to_json()} if self.encoding else {}),
         }
 
     @staticmethod
@@ -71,6 +78,7 @@ class Schema:
             spaces.from_json(content["action_space"]),
             content["has_mask"],
             content["has_propensity"],
+            Encoding.from_json(content["encoding"]) if "encoding" in content else None,
         )
 
 
@@ -104,7 +112,8 @@ class Header:
     def fingerprint(self) -> str:
         """Equal for stores that hold the same data, in either format, compressed or not."""
         checksums = {name: column.crc32 for name, column in self.columns.items()}
-        return _digest([self.schema.to_json(), self.rows, self.episodes, checksums])
+        unnamed = replace(self.schema, encoding=None).to_json()
+        return _digest([unnamed, self.rows, self.episodes, checksums, *self.schema.labels()])
 
     def to_json(self) -> dict[str, Any]:
         content = {

@@ -1,0 +1,192 @@
+"""From a reader's rows to whole episodes: where each ends, how it ends, and what its final observation is."""
+
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from offrl.data import limits
+from offrl.data.incoming import Incoming, Reading
+from offrl.data.spaces import Columns
+from offrl.errors import OffrlError
+
+FLAGS = ("terminated", "truncated", "done")
+LOOKAHEAD = 3  # a row's fate depends on no later row than this
+
+
+class UnclearEndingError(OffrlError):
+    """The source does not tell termination from a time limit, and no option does."""
+
+
+def _before(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([[False], values[:-1]])
+
+
+def _after(values: np.ndarray, last: bool = False) -> np.ndarray:
+    return np.concatenate([values[1:], [last]])
+
+
+def _flag(block: Columns, *names: str) -> np.ndarray:
+    """Whether any of these is set. One that the block lacks is not."""
+    return np.logical_or.reduce([np.zeros(len(block["row"]), bool), *(block[name] for name in names if name in block)])
+
+
+class Assembler:
+    """Iterates over `(rows, finals)` as a `Writer` takes them. `rows["row"]` has their numbers in the source."""
+
+    def __init__(self, incoming: Incoming, reading: Reading) -> None:
+        self._incoming, self._reading = incoming, reading
+        self._observed = list(incoming.schema.observed())
+        self._earlier_steps = 0  # of an episode so long that its start has been passed on already
+
+    def __iter__(self) -> Iterator[tuple[Columns, Columns]]:
+        waiting: list[Columns] = []
+        count = size = 0
+        for block in self._incoming.blocks:
+            rows = len(block["reward"])
+            waiting += [{"row": np.arange(count, count + rows)} | block] if rows else []
+            count, size = count + rows, size + sum(part.nbytes for part in block.values())
+            if size >= limits.BLOCK_BYTES // 2:
+                rest = yield from self._assemble(waiting, is_last=False)
+                # Counting what is held against the next round keeps a long wait from being joined over and over.
+                waiting, size = [rest], -sum(part.nbytes for part in rest.values())
+        if waiting:
+            yield from self._assemble(waiting, is_last=True)
+
+    def _assemble(self, blocks: list[Columns], is_last: bool) -> Generator[tuple[Columns, Columns], None, Columns]:
+        """Yield the rows whose fate is certain, and return the others."""
+        block = {name: np.concatenate([part[name] for part in blocks]) for name in blocks[0]}
+        starts, steps = self._starts(block)
+        count = len(starts)
+        stop = count if is_last else int(np.flatnonzero(starts)[-1])
+        if stop == 0 and not self._reading.options.drop_incomplete:
+            stop = max(count - LOOKAHEAD, 0)
+        if stop:
+            yield self._transitions(block, starts, steps, stop)
+            self._earlier_steps = 0 if is_last else int(steps[stop]) - 1
+        return {name: part[stop:] for name, part in block.items()}
+
+    def _limit(self, block: Columns) -> int | None:
+        """A source that flags its own time limits knows better."""
+        return None if "truncated" in block and ("terminated" in block or "done" in block) else self._reading.limit
+
+    def _starts(self, block: Columns) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows begin an episode, and each row's step in its episode, counted from 1."""
+        flagged, obs_only, limit = _flag(block, *FLAGS), _flag(block, "obs_only"), self._limit(block)
+        has_ids, index = "first" in block, np.arange(len(flagged))
+        only_sign = not has_ids and (limit is not None or not any(name in block for name in FLAGS))
+        closes = obs_only & (_before(flagged) | only_sign)
+        starts = _flag(block, "first") | (_before(flagged) & ~obs_only) | _before(closes) | (index == 0)
+
+        def count_steps() -> np.ndarray:
+            begun = np.maximum.accumulate(np.where(starts, index, 0))
+            return index - begun + 1 + self._earlier_steps * (begun == 0)
+
+        if limit and not has_ids:
+            starts |= ((count_steps() - 1) % limit == 0) & ~obs_only
+        return starts, count_steps()
+
+    def _transitions(self, block: Columns, starts: np.ndarray, steps: np.ndarray, stop: int) -> tuple[Columns, Columns]:
+        reading, numbers, obs_only = self._reading, block["row"], _flag(block, "obs_only")
+        closes = _after(starts, True)
+        usable = self._usable(block, starts, obs_only & ~closes, np.arange(len(starts)) < stop)
+        reading.remark("an episode's only row, with no action", numbers[usable & obs_only & starts], dropped=True)
+        usable &= ~obs_only
+        trailed = _after(obs_only) & ~closes  # the following row holds the final observation
+        ends = usable & (closes | trailed)
+        terminated, truncated = self._endings(block, ends, trailed, steps, usable)
+
+        has_next = block.get("has_next", np.full(len(ends), any(name.startswith("next_obs") for name in block)))
+        if (checkable := usable & has_next & ~ends).any():
+            jumps = checkable & self._differs_from_following(block)
+            reading.remark(
+                "its next observation is not the following row's, so the episode is cut there", numbers[jumps]
+            )
+            truncated |= jumps
+
+        # A cut-off row with no successor is no transition. Its observation closes the episode instead.
+        orphans = truncated & ~terminated & ~has_next & ~trailed
+        alone = orphans & (starts | _before(terminated | truncated))
+        what = "the last row of a cut-off episode has no successor, and became its final observation"
+        reading.remark(what, numbers[orphans & ~alone], dropped=True)
+        reading.remark("a cut-off episode's only row, with no successor", numbers[alone], dropped=True)
+        promoted = _after(orphans & ~alone)
+        truncated |= promoted
+        usable &= ~orphans
+
+        last = np.flatnonzero(usable & (terminated | truncated))
+        follows, stated = (trailed | promoted)[last], has_next[last]
+        finals = {name: self._final(block, name, last, follows, stated) for name in self._observed}
+        rows = {name: block[name] for name in [*self._incoming.schema.row_types(), "row"] if name not in FLAGS}
+        rows |= {"terminated": terminated, "truncated": truncated}
+        kept = slice(stop) if usable[:stop].all() else usable
+        return {name: part[kept] for name, part in rows.items()}, finals
+
+    def _usable(self, block: Columns, starts: np.ndarray, holes: np.ndarray, certain: np.ndarray) -> np.ndarray:
+        if not self._reading.options.drop_incomplete and (holes & certain).any():
+            raise self._reading.error(
+                block["row"][holes.argmax()],
+                "the action is empty, and the episode goes on. Fill it, or pass --drop-incomplete to skip such episodes.",
+            )
+        episode = np.cumsum(starts)
+        spoilt = certain & np.isin(episode, episode[holes & certain | _flag(block, "incomplete")])
+        self._reading.remark("in an episode that lacks a value", block["row"][spoilt], dropped=True)
+        return certain & ~spoilt
+
+    def _endings(
+        self, block: Columns, ends: np.ndarray, trailed: np.ndarray, steps: np.ndarray, usable: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`terminated` and `truncated`, with one or both set at each of `ends`."""
+        terminated, truncated, done = (
+            ends & (flag | trailed & _after(flag)) for flag in (_flag(block, name) for name in FLAGS)
+        )
+        if "first" in block:
+            inside = _after(~block["first"]) & ~trailed & ends
+            self._reading.remark("a flag ends the episode, and its id goes on as a new one", block["row"][inside])
+        if (limit := self._limit(block)) and (over := usable & (steps > limit)).any():
+            problem = f"its episode goes on past the time limit of {limit}. Pass the right one as --time-limit."
+            raise self._reading.error(block["row"][over.argmax()], problem)
+
+        if "terminated" in block:
+            return terminated, truncated | (ends & ~terminated)
+        if "done" in block and "truncated" in block:
+            return done & ~truncated, truncated | (ends & ~done)
+        unclear = (done if "done" in block else ends & ~truncated) & (steps != limit)
+        if limit and not {"first", "done", "obs_only"} & block.keys():  # nothing ended it: the log just stops
+            unclear[:] = False
+        meaning = self._reading.options.episode_end or ("terminated" if limit else self._incoming.done_means)
+        if meaning is None and unclear.any():
+            raise self._unclear(steps[ends], bool({"first", *FLAGS} & block.keys()))
+        terminated = unclear & (meaning == "terminated")
+        return terminated, ends & ~terminated
+
+    def _unclear(self, lengths: np.ndarray, has_episodes: bool) -> OffrlError:
+        if not has_episodes and len(lengths) == 1:
+            return OffrlError(
+                f"{self._reading.name} does not say where episodes end. Pass --episode or --terminated with a column, "
+                "--one-step if each row is a whole episode, or --episode-end truncated if all rows are one."
+            )
+        longest = int((lengths == lengths.max()).sum())
+        hint = f" ({longest} of the first {len(lengths)} have exactly {lengths.max()} steps)" if longest > 1 else ""
+        return UnclearEndingError(
+            f"{self._reading.name} does not say whether its episodes terminated or hit a time limit{hint}. "
+            "Pass --time-limit N, --env ENV, or --episode-end terminated|truncated to `offrl convert`."
+        )
+
+    def _differs_from_following(self, block: Columns) -> np.ndarray:
+        differs = np.zeros(len(block["row"]), bool)
+        for name in self._observed:
+            if name != "action_mask":
+                unequal = block[f"next_{name}"][:-1] != block[name][1:]
+                differs[:-1] |= unequal.any(axis=tuple(range(1, unequal.ndim)))
+        return differs
+
+    @staticmethod
+    def _final(block: Columns, name: str, last: np.ndarray, follows: np.ndarray, stated: np.ndarray) -> np.ndarray:
+        """Nothing is learned from the state after a termination, so failing all else the last one stands in."""
+        values = block[name][last + follows]
+        if (successors := block.get(f"next_{name}")) is not None:
+            values = values.astype(np.result_type(values, successors), copy=False)
+            values[stated] = successors[last[stated]]
+        elif name == "action_mask":
+            values[stated & ~follows] = 1
+        return values

@@ -1,0 +1,60 @@
+"""Writing what a reader gives into a store."""
+
+from pathlib import Path
+from typing import Any
+
+from offrl.data.episodes import Assembler
+from offrl.data.incoming import Incoming, Reading
+from offrl.data.values import BadValueError
+from offrl.data.writer import Writer
+from offrl.errors import OffrlError
+from offrl.progress import show_progress
+
+
+def write_store(
+    incoming: Incoming,
+    reading: Reading,
+    path: Path,
+    *,
+    compress: bool | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> None:
+    """All or nothing: the store appears only once every row has been read. Its provenance says how."""
+    with (
+        Writer(
+            path,
+            incoming.schema,
+            source={"made_by": "convert"},
+            expected_rows=incoming.rows,
+            env=(reading.env.record if reading.env else None) or incoming.env,
+            inferred=incoming.inferred,
+            compress=compress,
+            overwrite=overwrite,
+        ) as writer,
+        show_progress("convert", incoming.rows, progress) as report,
+    ):
+        for rows, finals in Assembler(incoming, reading):
+            try:
+                writer.append(rows, finals)
+            except BadValueError as error:
+                name = error.column.replace("final_", "next_")
+                problem = f'"{name}" {error.problem}. Correct it, or leave its episode out.'
+                raise reading.error(rows["row"][error.row], problem) from None
+            report(min(writer.header.rows, incoming.rows - 1), "")
+        if not writer.header.rows:
+            causes = "; ".join(entry["what"] for entry in reading.remarks.values() if entry["dropped"])
+            raise OffrlError(f"{reading.name} gives no transitions: {causes or 'it has no rows'}.")
+        writer.header.provenance[-1]["reading"] = _account(incoming, reading)
+        writer.commit()
+
+
+def _account(incoming: Incoming, reading: Reading) -> dict[str, Any]:
+    return {
+        "source": Path(reading.name).name,
+        "format": incoming.format,
+        "mapping": reading.options.given() | incoming.mapping,
+        "unused": list(incoming.unused),
+        "notes": reading.notes,
+        "rows": list(reading.remarks.values()),
+    }

@@ -1,0 +1,1 @@
+"""Tables of logged decisions: from cells as people save them to rows in episode order."""
