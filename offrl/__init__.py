@@ -10,8 +10,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from offrl.data.arrays import from_arrays as from_arrays
     from offrl.data.dataset import Dataset as Dataset
-    from offrl.data.dataset import info as info
-    from offrl.data.dataset import open_dataset as open_dataset
+    from offrl.data.editing import filter as filter
+    from offrl.data.editing import merge as merge
+    from offrl.data.editing import relabel as relabel
+    from offrl.data.editing import split as split
+    from offrl.data.opening import info as info
+    from offrl.data.opening import open_dataset as open_dataset
     from offrl.errors import DivergedError as DivergedError
     from offrl.errors import OffrlError as OffrlError
     from offrl.errors import OffrlWarning as OffrlWarning
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
     from offrl.training.settings import list_settings as list_settings
     from offrl.training.train import train as train
     from offrl.workflows.collect import collect as collect
+    from offrl.workflows.convert import convert as convert
     from offrl.workflows.demo import demo as demo
 
 _HOMES = {
@@ -50,20 +55,25 @@ _HOMES = {
     "Run": "training.run",
     "Target": "nets.networks",
     "collect": "workflows.collect",
+    "convert": "workflows.convert",
     "demo": "workflows.demo",
     "evaluate": "evaluation.evaluate",
+    "filter": "data.editing",
     "finetune": "training.finetune",
     "from_arrays": "data.arrays",
-    "info": "data.dataset",
+    "info": "data.opening",
+    "merge": "data.editing",
+    "relabel": "data.editing",
+    "split": "data.editing",
     "list_settings": "training.settings",
     "load_policy": "training.policy",
-    "open_dataset": "data.dataset",
+    "open_dataset": "data.opening",
     "open_run": "training.run",
     "resume": "training.resume",
     "setting": "settings",
     "train": "training.train",
 }
-__all__ = list(_HOMES)
+__all__ = [name for name in _HOMES if name != "filter"]  # `import *` must not hide the built-in
 
 
 def __getattr__(name: str) -> Any:
@@ -75,4 +85,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_HOMES)

@@ -18,12 +18,12 @@ class OffrlWarning(UserWarning):
     """Work goes on, but not quite as the caller may assume."""
 
 
-def notify(message: str) -> None:
+def notify(message: str, category: type[OffrlWarning] = OffrlWarning) -> None:
     """Warn at the line that called into offrl."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("offrl", "contextlib"):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, OffrlWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "", like: str | None = None) -> OffrlError:

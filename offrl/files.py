@@ -63,6 +63,34 @@ def publish(draft: Path, path: Path) -> None:
     sync(path.parent)
 
 
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yield a hidden name to write a file or folder under. It becomes `path` if the block ends well."""
+    draft = beside(path, "draft")
+    try:
+        remove(draft)
+        yield draft
+        for written in [*draft.rglob("*"), draft]:
+            sync(written)
+        publish(draft, path)
+    except OSError as error:
+        raise OffrlError(f"Cannot write {path}: {error.strerror or error}. What was there is unchanged.") from error
+    finally:
+        remove(draft)
+
+
+def check_apart(out: Path, source: object) -> None:
+    """Refuse an output that would replace, or lie within, what it is made from."""
+    if isinstance(source, Path):
+        one, other = out.resolve(), source.resolve()
+        if one.is_relative_to(other) or other.is_relative_to(one):
+            raise OffrlError(f"Writing {out} would change {source}, which it is made from. Choose another name.")
+
+
+def size_on_disk(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.rglob("[!.]*") if path.is_dir() else [path]) if file.is_file())
+
+
 def write_file(path: Path, content: bytes) -> None:
     draft = beside(path, "draft")
     try:

@@ -1,10 +1,13 @@
 """Settings as frozen dataclasses whose fields carry their own meaning and limits."""
 
 import math
+import os
+import tomllib
 import types
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from offrl.errors import OffrlError, unknown
@@ -78,3 +81,17 @@ def declared(group: type) -> dict[str, Setting]:
     for ancestor in reversed(group.__mro__):
         details |= {name: f.metadata for name, f in getattr(ancestor, "__dataclass_fields__", {}).items() if f.metadata}
     return {f.name: Setting(f.name, kinds[f.name], f.default, **details.get(f.name, {})) for f in fields(group)}
+
+
+def read_config(path: os.PathLike[str] | None) -> dict[str, Any]:
+    """A TOML file of `name = value` lines."""
+    if path is None:
+        return {}
+    try:
+        content = Path(path).read_bytes()
+        is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace"))
+    except OSError as error:
+        raise OffrlError(f"Cannot read {path}: {error.strerror}.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise OffrlError(f'{path} is not valid TOML: {error}. Write lines such as lr = 1e-3, loss = "mse".') from error

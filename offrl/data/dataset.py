@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space
 
+from offrl import files
 from offrl.data import spaces
 from offrl.data.store import Store
-from offrl.errors import OffrlError
 from offrl.files import PathLike
 
 if TYPE_CHECKING:
@@ -21,13 +21,13 @@ MOST_TABLE_COLUMNS = 256  # a wider array, such as an image, takes one table col
 class Dataset:
     """A read-only view of a store as it was when opened. Get one from `open_dataset` or `from_arrays`."""
 
-    def __init__(self, path: PathLike) -> None:
-        self._store = Store(Path(path))
+    def __init__(self, path: PathLike, _origin: Path | None = None) -> None:
+        self._store, self._origin = Store(Path(path)), _origin  # what the store is a converted copy of
         self._schema, self._absolute = self._store.header.schema, Path(path).absolute()
 
-    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path]]:
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path, Path | None]]:
         """It pickles as its path, so a copy opens the store as it is then."""
-        return Dataset, (self._absolute,)
+        return Dataset, (self._absolute, self._origin)
 
     def __len__(self) -> int:
         return self._store.header.rows
@@ -37,7 +37,7 @@ class Dataset:
 
     @property
     def path(self) -> Path:
-        return self._store.path
+        return self._origin or self._store.path
 
     @property
     def observation_space(self) -> Space:
@@ -126,22 +126,24 @@ class Dataset:
         return columns | successors
 
 
-def open_dataset(path: PathLike) -> Dataset:
-    """Open a `.h5`, `.hdf5` or `.zarr` store for reading. Its data stays on disk."""
-    return Dataset(path)
-
-
-def as_dataset(data: Dataset | PathLike) -> Dataset:
-    if isinstance(data, Dataset):
-        return data
-    if not isinstance(data, str) and not hasattr(data, "__fspath__"):
-        raise OffrlError(f"data must be a Dataset or a path, not {type(data).__name__}. See `from_arrays`.")
-    return Dataset(data)
-
-
 def store_of(data: Dataset) -> Store:
     """The store behind a dataset, for the rest of offrl. It is not part of the public interface."""
     return data._store
+
+
+def episode_columns(data: Dataset) -> spaces.Columns:
+    """`Dataset.episodes`, without pandas."""
+    return data._episode_columns
+
+
+def flat_transitions(data: Dataset, start: int, stop: int) -> spaces.Columns:
+    """`Dataset.transitions` by column name: `obs/key`, `next_obs/key`."""
+    return data._columns(start, stop)
+
+
+def reading_of(data: Dataset) -> dict[str, Any] | None:
+    """How the data was read, if it was converted."""
+    return next((entry["reading"] for entry in data._store.header.provenance if "reading" in entry), None)
 
 
 def _histogram(values: np.ndarray) -> dict[str, list[float]]:
@@ -152,15 +154,13 @@ def _histogram(values: np.ndarray) -> dict[str, list[float]]:
     return {"edges": edges.tolist(), "counts": counts.tolist()}
 
 
-def info(data: Dataset | PathLike) -> dict[str, Any]:
-    """Spaces, counts, the distribution of returns and the size on disk, as plain values."""
-    data = as_dataset(data)
-    store, episodes = store_of(data), data._episode_columns
+def summary(data: Dataset) -> dict[str, Any]:
+    store, episodes, reading = store_of(data), data._episode_columns, reading_of(data)
     returns = episodes["return"]
     statistics: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
     return {
         "path": str(data.path),
-        "format": store.backend.NAME,
+        "format": reading["format"] if reading and data._origin else store.backend.NAME,
         "env": store.header.env.id if store.header.env else None,
         "observation_space": spaces.describe(data.observation_space),
         "action_space": spaces.describe(data.action_space),
@@ -174,6 +174,8 @@ def info(data: Dataset | PathLike) -> dict[str, Any]:
         "has_propensity": store.header.schema.has_propensity,
         "has_mask": store.header.schema.has_mask,
         "compressed": any(column.compressed for column in store.header.columns.values()),
-        "bytes": store.size_on_disk(),
+        "bytes": files.size_on_disk(data.path),
         "fingerprint": data.fingerprint,
+        "columns": store.header.schema.encoding and store.header.schema.encoding.to_json(),
+        "reading": reading,
     }

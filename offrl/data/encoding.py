@@ -1,6 +1,7 @@
 """How a log's columns and labels became a store's arrays. Stores and runs keep it, so policies speak in those terms."""
 
 import math
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,6 +10,12 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 from offrl.data import spaces
+
+
+def name_key(name: str) -> str:
+    """Equal for spellings of a column's name that differ in case, spaces and punctuation."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()
+    return re.sub(r"[\W_]+", "_", words).strip("_") or name.strip()
 
 
 @dataclass(frozen=True)
@@ -45,8 +52,10 @@ class Encoding:
         numbers = {"numbers": Box(-np.inf, np.inf, (size,), dtype)} if size else {}
         if not self.texts:
             return numbers["numbers"]
-        counts = [len(field.labels or ()) for field in self.texts]
-        return Dict({"labels": MultiDiscrete(counts, dtype=np.int16), **numbers})
+        return Dict({"labels": self.label_space(), **numbers})
+
+    def label_space(self) -> Space:
+        return MultiDiscrete([len(field.labels or ()) for field in self.texts], dtype=np.int16)
 
     def observations(self, space: Space, numbers: np.ndarray, ids: np.ndarray, name: str = "obs") -> spaces.Columns:
         """The leaves of `space`, from a matrix of the numeric features and one of the text features' ids."""

@@ -125,7 +125,7 @@ class Assembler:
         if not self._reading.options.drop_incomplete and (holes & certain).any():
             raise self._reading.error(
                 block["row"][holes.argmax()],
-                "the action is empty, and the episode goes on. Fill it, or pass --drop-incomplete to skip such episodes.",
+                "the action is empty in mid-episode. Fill it, or pass --drop-incomplete to skip those episodes.",
             )
         episode = np.cumsum(starts)
         spoilt = certain & np.isin(episode, episode[holes & certain | _flag(block, "incomplete")])

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from offrl.data.dataset import Dataset, reading_of
 from offrl.data.episodes import Assembler
 from offrl.data.incoming import Incoming, Reading
 from offrl.data.values import BadValueError
 from offrl.data.writer import Writer
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, OffrlWarning, notify
 from offrl.progress import show_progress
 
 
@@ -47,6 +48,24 @@ def write_store(
             raise OffrlError(f"{reading.name} gives no transitions: {causes or 'it has no rows'}.")
         writer.header.provenance[-1]["reading"] = _account(incoming, reading)
         writer.commit()
+
+
+class ReadingWarning(OffrlWarning):
+    """A part of the account of a conversion, which `offrl convert` prints in full."""
+
+
+def tell(data: Dataset) -> None:
+    """Warn of all that did not go straight from a source into its converted `data`."""
+    account = reading_of(data)
+    assert account is not None
+    for message in [*account["notes"], *map(describe_rows, account["rows"])]:
+        notify(f"{account['source']}: {message}", ReadingWarning)
+
+
+def describe_rows(remark: dict[str, Any], most: int = 10) -> str:
+    count, rows = remark["count"], remark["rows"][:most]
+    listed = ", ".join(map(str, rows)) + (f" and {count - len(rows):,} more" if count > len(rows) else "")
+    return f"{count:,} {'row' if count == 1 else 'rows'}{' not used' * remark['dropped']}: {remark['what']} ({listed})."
 
 
 def _account(incoming: Incoming, reading: Reading) -> dict[str, Any]:

@@ -58,7 +58,3 @@ class Store:
             rows[row - start : row - start + len(part)] = part
             row += len(part)
         return rows
-
-    def size_on_disk(self) -> int:
-        paths = self.path.rglob("[!.]*") if self.path.is_dir() else [self.path]
-        return sum(path.stat().st_size for path in paths if path.is_file())

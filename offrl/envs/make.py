@@ -16,6 +16,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from gymnasium.vector import VectorEnv
 
 from offrl.data.header import EnvRecord, Schema
+from offrl.data.incoming import EnvFacts
 from offrl.envs.steppers import SerialStepper, VectorStepper
 from offrl.errors import OffrlError, unknown
 
@@ -65,6 +66,8 @@ class Envs(ExitStack):
             self.action_space = self._unused[0].action_space
         if not isinstance(env, str):
             self.record = _record_of(self.vector or self._unused[0])
+        spec = (self.vector or self._unused[0]).spec
+        self.limit = spec.max_episode_steps if spec else _time_limit(self.vector or self._unused[0])
         self.name = self.record.id if self.record else "the environment"
 
     @staticmethod
@@ -128,6 +131,15 @@ class Envs(ExitStack):
         return env
 
 
+def facts_about(env: EnvLike | None, args: Mapping[str, Any] | None) -> EnvFacts | None:
+    if env is None:
+        if args:
+            raise OffrlError("--env-arg goes with --env. Pass that too.")
+        return None
+    with Envs(env, args) as envs:
+        return EnvFacts(Schema(envs.observation_space, envs.action_space), envs.limit, envs.record)
+
+
 @contextmanager
 def _explained(what: str, remedy: str) -> Iterator[None]:
     try:
@@ -135,6 +147,12 @@ def _explained(what: str, remedy: str) -> Iterator[None]:
     except Exception as error:
         cause = str(error).partition(" was raised from the environment creator")[0].rstrip(".")
         raise OffrlError(f"{what}: {cause}. {remedy}.") from error
+
+
+def _time_limit(env: gym.Env | VectorEnv) -> int | None:
+    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
+        env = env.env
+    return getattr(env, "_max_episode_steps", None)
 
 
 def _registered(name: str) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from offrl.data.dataset import Dataset, as_dataset, store_of
+from offrl.data.dataset import Dataset, store_of
+from offrl.data.opening import as_dataset
 from offrl.data.spaces import Columns
 from offrl.errors import OffrlError, unknown, whole_number
 from offrl.files import PathLike

@@ -7,20 +7,22 @@ from typing import Any
 
 import torch
 
-from offrl.data.dataset import Dataset, as_dataset, store_of
+from offrl.data.dataset import Dataset, store_of
+from offrl.data.opening import as_dataset
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.learners.iql import IQL
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
 from offrl.learners.td3 import TD3
+from offrl.settings import read_config
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.launch import Materials, launch
 from offrl.training.matching import check_match
 from offrl.training.model import action_kind, check_action_space
 from offrl.training.planning import Request, check_goes_online, find_data, is_within, make_plan, schema_for
 from offrl.training.run import Run, algorithm_of, as_run, parts_for, plan_of
-from offrl.training.settings import Settings, known_settings, parse, read_config, resolve, split_parts
+from offrl.training.settings import Settings, known_settings, parse, resolve, split_parts
 from offrl.training.trackers import Tracker
 
 NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return", "actor_warmup")

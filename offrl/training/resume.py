@@ -3,7 +3,8 @@
 from contextlib import ExitStack
 from typing import Any
 
-from offrl.data.dataset import Dataset, as_dataset
+from offrl.data.dataset import Dataset
+from offrl.data.opening import as_dataset
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike

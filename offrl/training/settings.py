@@ -1,7 +1,6 @@
 """All of a run's settings under one set of names, from defaults, files and the caller."""
 
 import math
-import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -10,11 +9,10 @@ from typing import Any
 import torch
 
 from offrl.errors import OffrlError, unknown
-from offrl.files import PathLike
 from offrl.learners.learner import LearnerSettings
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
 from offrl.replay.loader import SAMPLERS
-from offrl.settings import Setting, declared, setting
+from offrl.settings import Setting, declared, read_config, setting
 
 OTHER_NAMES = {  # as other libraries call them
     "learning_rate": "lr",
@@ -126,17 +124,3 @@ def split_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> tuple[dict[st
 def find_preset(algorithm: Algorithm, env: str) -> dict[str, Any]:
     presets = read_config(Path(__file__).with_name("presets.toml"))
     return dict(presets.get(algorithm.name, {}).get(env, {})) if algorithm.is_built_in else {}
-
-
-def read_config(path: PathLike | None) -> dict[str, Any]:
-    """A TOML file of `name = value` lines."""
-    if path is None:
-        return {}
-    try:
-        content = Path(path).read_bytes()
-        is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace"))
-    except OSError as error:
-        raise OffrlError(f"Cannot read {path}: {error.strerror}.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise OffrlError(f'{path} is not valid TOML: {error}. Write lines such as lr = 1e-3, loss = "mse".') from error

@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
-from offrl.data.dataset import Dataset, as_dataset, store_of
+from offrl.data.dataset import Dataset, store_of
+from offrl.data.opening import as_dataset
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
+from offrl.settings import read_config
 from offrl.training.launch import Materials, launch
 from offrl.training.planning import Request, check_goes_online, make_plan, schema_for
 from offrl.training.run import Run
-from offrl.training.settings import ReplaySettings, find_preset, parse, read_config, resolve, split_parts
+from offrl.training.settings import ReplaySettings, find_preset, parse, resolve, split_parts
 from offrl.training.trackers import Tracker
 
 MODES = ("online", "offline", "offline-online")

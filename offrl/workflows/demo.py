@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from offrl.data.dataset import info
+from offrl.data.opening import info
 from offrl.errors import OffrlError
 from offrl.evaluation.evaluate import evaluate
 from offrl.files import PathLike

@@ -152,7 +152,8 @@ def test_set_overrides_the_config_which_overrides_the_announced_preset(offrl_say
 
 @pytest.mark.parametrize("algo", ["dqn", "cql", "bcq", "td3", "td3bc", "iql", "bc", "ppo"])
 def test_settings_lists_defaults_and_meanings(offrl_says, algo):
-    assert re.search(r"^gamma +0.99 +Discount factor", offrl_says(f"settings {algo}")[1], re.MULTILINE)
+    meaning = "No effect on bc" if algo == "bc" else "Discount factor"
+    assert re.search(rf"^gamma +0.99 +{meaning}", offrl_says(f"settings {algo}")[1], re.MULTILINE)
     assert json.loads(offrl_says(f"settings {algo} --json")[1])["gamma"]["default"] == 0.99
 
 

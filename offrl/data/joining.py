@@ -1,0 +1,132 @@
+"""One schema for the rows of several stores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+
+from offrl.data import spaces
+from offrl.data.encoding import Encoding, name_key
+from offrl.data.header import Header, Schema
+from offrl.data.spaces import Columns
+from offrl.errors import OffrlError
+
+
+def joined(sources: Sequence[tuple[object, Header]]) -> tuple[Schema, tuple[str, ...]]:
+    """For named headers: a schema that holds the rows of all, and which of its spaces are still only inferred."""
+    first, header = sources[0]
+    schema, inferred = header.schema, set(header.inferred)
+    for name, other in sources[1:]:
+        try:
+            schema = _schema(schema, other.schema, inferred, set(other.inferred))
+        except OffrlError as cause:
+            raise OffrlError(f"Cannot merge {name} with {first}: {cause}.") from None
+        inferred &= set(other.inferred)
+    return schema, tuple(name for name in header.inferred if name in inferred)
+
+
+def _schema(one: Schema, other: Schema, inferred: set[str], also_inferred: set[str]) -> Schema:
+    if one.has_mask != other.has_mask:
+        raise OffrlError("only one has action masks")
+    encoding = united(one.encoding, other.encoding)
+    observations = _space(
+        "obs", one.observation_space, other.observation_space, "obs" in inferred, "obs" in also_inferred
+    )
+    actions = _space("action", one.action_space, other.action_space, "action" in inferred, "action" in also_inferred)
+    if encoding and encoding.texts:
+        assert isinstance(observations, Dict)
+        observations = Dict(observations.spaces | {"labels": encoding.label_space()})
+    if encoding and encoding.choices:
+        actions = Discrete(len(encoding.choices))
+    if one.has_mask and not one.action_space == other.action_space == actions:
+        raise OffrlError("their masks are for different actions")
+    return Schema(observations, actions, one.has_mask, one.has_propensity or other.has_propensity, encoding)
+
+
+def united(one: Encoding | None, other: Encoding | None) -> Encoding | None:
+    """An encoding with the labels of both."""
+    if one is None or other is None:
+        if (known := one or other) and known.labels():
+            raise OffrlError("only one has labels in place of ids")
+        return known
+    layouts = [[(name_key(field.name), field.size) for field in side.features] for side in (one, other)]
+    if layouts[0] != layouts[1]:
+        names = [", ".join(field.name for field in side.features[:8]) for side in (one, other)]
+        raise OffrlError(f"their features differ in name, kind or order: {names[1]}, and {names[0]}")
+    features = tuple(
+        mine if mine.labels is None else replace(mine, labels=tuple(sorted({*mine.labels, *(theirs.labels or ())})))
+        for mine, theirs in zip(one.features, other.features, strict=True)
+    )
+    kinds = [side.choices and [isinstance(part, str) for part in side.choices[0]] for side in (one, other)]
+    if kinds[0] != kinds[1]:
+        raise OffrlError("their actions are of different kinds")
+    choices = tuple(sorted({*one.choices, *other.choices})) if one.choices and other.choices else None
+    return Encoding(features, one.actions, choices)
+
+
+def _space(name: str, one: Space, other: Space, is_inferred: bool, also_inferred: bool) -> Space:
+    """A declared space stands. Inferred ones grow to hold each other's values."""
+    wide = _widened(one, other)
+    declared = [space for space, guessed in [(one, is_inferred), (other, also_inferred)] if not guessed]
+    # Observations are never held to their bounds, and inferred ones have none.
+    if wide is not None and (
+        all(space == wide for space in declared) or (name == "obs" and len(declared) == 1 and isinstance(wide, Box))
+    ):
+        return declared[0] if declared else wide
+    shown = [spaces.describe(space) for space in (other, one)]
+    detail = "have other bounds" if shown[0] == shown[1] else f"are {shown[0]}, not {shown[1]}"
+    raise OffrlError(f"its {'observations' if name == 'obs' else 'actions'} {detail}")
+
+
+def _widened(one: Any, other: Any) -> Space | None:
+    if one == other:
+        return one
+    if type(one) is not type(other) or one.shape != other.shape:
+        return None
+    if isinstance(one, Dict | Tuple):
+        keys = list(one.keys()) if isinstance(one, Dict) else range(len(one))
+        if len(one) != len(other) or (isinstance(one, Dict) and one.keys() != other.keys()):
+            return None
+        parts: dict[Any, Any] = {key: _widened(one[key], other[key]) for key in keys}
+        return (
+            None
+            if None in parts.values()
+            else Dict(list(parts.items()))
+            if isinstance(one, Dict)
+            else Tuple(parts.values())
+        )
+    dtype = np.result_type(one.dtype, other.dtype)
+    lows, highs = zip(*(spaces.id_range(leaf) or (leaf.low, leaf.high) for leaf in (one, other)), strict=True)
+    low, high = np.asarray(reduce(np.minimum, lows)), np.asarray(reduce(np.maximum, highs))
+    if isinstance(one, Box):
+        return Box(low.astype(dtype), high.astype(dtype), one.shape, dtype.type)
+    if isinstance(one, Discrete):
+        return Discrete(int(high - low + 1), start=int(low), dtype=dtype.type)
+    return MultiDiscrete(high - low + 1, start=low, dtype=dtype.type)
+
+
+def translated(columns: Columns, old: Schema, new: Schema) -> Columns:
+    """Columns of `old` with the ids that their labels have in `new`, which must know them all."""
+    if not old.labels() or old.labels() == new.labels():
+        return columns
+    assert old.encoding and new.encoding
+    columns = dict(columns)
+    if old.encoding.texts:
+        pairs = zip(old.encoding.texts, new.encoding.texts, columns["obs/labels"].T, strict=True)
+        columns["obs/labels"] = np.stack([_ids(was.labels, now.labels)[ids] for was, now, ids in pairs], axis=1)
+    if old.encoding.choices and "action" in columns:
+        columns["action"] = _ids(old.encoding.choices, new.encoding.choices)[columns["action"]]
+    if old.encoding.choices and "action_mask" in columns:
+        masks = np.zeros((len(columns["action_mask"]), len(new.encoding.choices or ())), np.int8)
+        masks[:, _ids(old.encoding.choices, new.encoding.choices)] = columns["action_mask"]
+        columns["action_mask"] = masks
+    return columns
+
+
+def _ids(labels: Any, among: Any) -> np.ndarray:
+    places = {label: index for index, label in enumerate(among)}
+    return np.array([places[label] for label in labels])

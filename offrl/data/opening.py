@@ -1,0 +1,101 @@
+"""Opening any data as a `Dataset`. What is not a store is converted into one in the cache, once."""
+
+import hashlib
+import json
+import os
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from offrl.data.dataset import Dataset, summary
+from offrl.data.episodes import UnclearEndingError
+from offrl.data.formats.detect import find_reader, locate
+from offrl.data.importing import tell, write_store
+from offrl.data.incoming import FOR_EVERY_FORMAT, EnvFacts, Incoming, Reading, ReadOptions
+from offrl.data.mapping import cache_folder
+from offrl.errors import OffrlError, notify
+from offrl.files import PathLike
+
+STORE_SUFFIXES = (".h5", ".hdf5", ".zarr")
+
+
+def is_store(path: Path) -> bool:
+    """Also true for what is named like a store and is nothing else, so that opening it says what is wrong."""
+    return not path.exists() or (path.suffix.lower() in STORE_SUFFIXES and find_reader(path) is None)
+
+
+def read(source: Any, reading: Reading) -> Incoming:
+    """The rows of a DataFrame, or of a path that is not a store."""
+    if isinstance(source, Path) and (reader := find_reader(source)):
+        for name in reading.options.given().keys() - set(FOR_EVERY_FORMAT):
+            raise OffrlError(f"--{name.replace('_', '-')} is for tables, and {source} is not one. Leave it out.")
+        return reader(source, reading)
+    from offrl.data.logs.log import read_log
+
+    return read_log(source, reading)
+
+
+def as_path(data: object) -> Path:
+    if not isinstance(data, str | os.PathLike):
+        raise OffrlError(
+            f"data must be a Dataset or a path, not {type(data).__name__}. See `convert` and `from_arrays`."
+        )
+    return locate(Path(data))
+
+
+def open_dataset(path: PathLike) -> Dataset:
+    """Open a `.h5`, `.hdf5` or `.zarr` store for reading. Its data stays on disk.
+
+    Anything else that `convert` reads without options opens too, through a copy in the cache.
+    """
+    return as_dataset(path)
+
+
+def as_dataset(data: Dataset | PathLike, env: EnvFacts | None = None) -> Dataset:
+    if isinstance(data, Dataset):
+        return data
+    path = as_path(data)
+    return Dataset(path) if is_store(path) else _converted(path, ReadOptions(), env)
+
+
+def open_to_look(data: Dataset | PathLike) -> tuple[Dataset, bool]:
+    """The dataset, and whether it is known how its episodes end. Looking does not need that, as training does."""
+    try:
+        return as_dataset(data), True
+    except UnclearEndingError as error:
+        notify(str(error))
+        return _converted(as_path(data), ReadOptions(episode_end="terminated"), None), False
+
+
+def info(data: Dataset | PathLike) -> dict[str, Any]:
+    """Spaces, counts, the distribution of returns and the size on disk, as plain values.
+
+    `reading` tells how converted data was read. `terminated` and `truncated` are None if a source does not say.
+    """
+    dataset, knows_endings = open_to_look(data)
+    return summary(dataset) | ({} if knows_endings else {"terminated": None, "truncated": None})
+
+
+def _converted(path: Path, options: ReadOptions, env: EnvFacts | None) -> Dataset:
+    stamps = [
+        (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        for file in (sorted(path.rglob("*")) if path.is_dir() else [path])
+        if file.is_file() and (status := file.stat())
+    ]
+    key = json.dumps([stamps, options.given(), env and env.to_json(), version("offrl")])
+    copy = cache_folder() / "converted" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.h5"
+    try:
+        dataset = Dataset(copy, path)
+    except OffrlError:  # not there, or damaged
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        # Under a name of its own, so that runs that start together do not refuse each other.
+        with (
+            tempfile.TemporaryDirectory(dir=copy.parent) as folder,
+            Reading(path, options, env, Path(folder)) as reading,
+        ):
+            write_store(read(path, reading), reading, Path(folder) / copy.name)
+            (Path(folder) / copy.name).replace(copy)
+        dataset = Dataset(copy, path)
+    tell(dataset)
+    return dataset
