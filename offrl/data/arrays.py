@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
-from offrl.data import spaces
+from offrl.data import inference, spaces
 from offrl.data.dataset import Dataset
 from offrl.data.header import Schema
 from offrl.data.store import Store
@@ -17,8 +17,6 @@ from offrl.data.values import as_numbers, checked
 from offrl.data.writer import Writer, check_destination
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
-
-MOST_INFERRED_STATES = 4096  # whole-number observations above this are taken as amounts, not as ids
 
 
 def from_arrays(
@@ -105,18 +103,7 @@ def _infer(name: str, values: Any) -> Space:
     array = as_numbers(name, values)
     if array.ndim == 0 or len(array) == 0:
         raise OffrlError(f'"{name}" has no rows. Pass an array with a row for each transition.')
-    return _infer_action(name, array) if name.startswith("action") else _infer_observation(array)
-
-
-def _infer_observation(array: np.ndarray) -> Space:
-    dtype = array.dtype.newbyteorder("=")
-    if dtype.kind == "f":
-        return Box(-np.inf, np.inf, array.shape[1:], dtype.type)
-    if dtype.kind == "b":
-        return Box(0, 1, array.shape[1:], dtype.type)
-    if array.ndim == 1 and array.min() >= 0 and array.max() < min(MOST_INFERRED_STATES, np.iinfo(dtype).max):
-        return Discrete(int(array.max()) + 1, dtype=dtype.type)
-    return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape[1:], dtype.type)
+    return _infer_action(name, array) if name.startswith("action") else inference.observation_space(array)
 
 
 def _widened(space: Space, next_obs: Any) -> Space:
@@ -142,16 +129,13 @@ def _infer_action(name: str, array: np.ndarray) -> Space:
             )
         low, high = np.asarray(finite.min(axis=0)), np.asarray(finite.max(axis=0))
         return Box(low, high, array.shape[1:], array.dtype.type)
-    low, high = np.minimum(array.min(axis=0).astype(np.int64), 0), array.max(axis=0).astype(np.int64)
     used = len(np.unique(array))
-    if (high - low + 1).max() > max(32, 4 * used):
+    if (space := inference.id_space(array.min(axis=0), array.max(axis=0), used)) is None:
         raise OffrlError(
             f'"{name}" takes {used} values between {array.min()} and {array.max()}, which may be ids or '
             "amounts. Pass action_space, or number the ids from 0, or give amounts as floats."
         )
-    if array[:1].size == 1:
-        return Discrete((high - low + 1).item(), start=low.item())
-    return MultiDiscrete(high - low + 1, start=low)
+    return space
 
 
 def _aligned(schema: Schema, given: dict[str, Any]) -> spaces.Columns:

@@ -1,0 +1,34 @@
+"""D4RL's HDF5 files: one array a field, one row a transition. d3rlpy 1 wrote nearly the same."""
+
+from pathlib import Path
+
+from offrl.data import spaces
+from offrl.data.copying import extents
+from offrl.data.dataset import Dataset, flat_transitions, store_of
+from offrl.data.formats import flat, hdf5, hdf5_writing
+from offrl.data.incoming import Incoming, Reading
+from offrl.errors import OffrlError
+
+_IN_INFOS = ("action_mask", "next_action_mask", "propensity")
+
+
+def read(path: Path, reading: Reading) -> Incoming:
+    file = hdf5.File(path, reading)
+    names = file.names()
+    if infos := [f"infos/{name}" for name in file.names("infos")]:
+        names = [name for name in names if name != "infos"] + infos
+    return flat.read(reading, "d3rlpy" if "episode_terminals" in names else "d4rl", names, file.array)
+
+
+def write(data: Dataset, draft: Path, path: Path) -> None:
+    for what, space in [("observations", data.observation_space), ("actions", data.action_space)]:
+        if not isinstance(space, spaces.Leaf):
+            raise OffrlError(
+                f"D4RL holds {what} as one array, and those of {data.path} are {spaces.describe(space)}. "
+                "Pass --to minari."
+            )
+    with hdf5_writing.creating(draft) as output:
+        for start, stop in extents(store_of(data)):
+            for name, values in flat_transitions(data, start, stop).items():
+                output.put(f"infos/{name}" if name in _IN_INFOS else flat.NAMES[name][0], values, start, len(data))
+    hdf5_writing.tell_lost(data, "D4RL", {})

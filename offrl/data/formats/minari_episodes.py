@@ -1,0 +1,172 @@
+"""The episodes of a Minari dataset: groups in one HDF5 file, or a folder each of Arrow or Parquet."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offrl.data import limits, spaces
+from offrl.data.formats import hdf5, lazy
+from offrl.data.formats.minari_metadata import paths
+from offrl.data.header import Schema
+from offrl.data.incoming import Reading
+from offrl.errors import OffrlError
+
+MAIN_FILE = "main_data.hdf5"
+MASK, PROPENSITY = "action_mask", "offrl_propensity"  # in infos, each beside the observation that was acted on
+_STEP_NAMES = {"reward": "rewards", "terminated": "terminations", "truncated": "truncations"}
+
+
+def layout(schema: Schema, index_prefix: str = "_index_") -> dict[str, tuple[str, ...]]:
+    """Where each column lies in an episode."""
+    places = paths(schema.observation_space, "obs", "observations", index_prefix)
+    places |= paths(schema.action_space, "action", "actions", index_prefix)
+    places |= {name: (stored,) for name, stored in _STEP_NAMES.items()}
+    places |= {"action_mask": ("infos", MASK)} if schema.has_mask else {}
+    return places | ({"propensity": ("infos", PROPENSITY)} if schema.has_propensity else {})
+
+
+class Hdf5Episodes:
+    def __init__(self, folder: Path, reading: Reading) -> None:
+        self.file, self._reading = hdf5.File(folder / MAIN_FILE, reading), reading
+
+    def infos(self) -> dict[str, int | None]:
+        """The first episode's infos. For those that offrl can use, how many values each observation has."""
+        widths: dict[str, int | None] = dict.fromkeys(self.file.names("episode_0/infos"))
+        for name in widths.keys() & {MASK, PROPENSITY}:
+            array = self.file.array(f"episode_0/infos/{name}")
+            if len(array) == len(self.file.array("episode_0/rewards")) + 1:
+                widths[name] = math.prod(array.shape[1:])
+        return widths
+
+    def segments(self, schema: Schema, count: int) -> Iterator[lazy.Segment]:
+        places, leaves = layout(schema), schema.observed() | schema.actions()
+        for index in range(count):
+            arrays = {
+                name: self._array("/".join([f"episode_{index}", *place]), leaves.get(name))
+                for name, place in places.items()
+            }
+            states = {name: arrays.pop(name) for name in [*schema.observed(), "propensity"] if name in arrays}
+            yield lazy.episode(states, arrays)
+
+    def _array(self, name: str, leaf: spaces.Leaf | None) -> lazy.Array:
+        # By the stored shape and not by `jpeg_encoding`, which older datasets lack whether or not they use JPEG.
+        if leaf is None or not spaces.is_image(leaf):
+            return self.file.array(name)
+        array = self.file.byte_strings(name)
+        return array if len(array.shape) > 2 else _decoded(array, spaces.shape_of(leaf), self._reading)
+
+
+class ArrowEpisodes:
+    """Every column has a row for the final observation."""
+
+    def __init__(self, folder: Path, suffix: str, reading: Reading) -> None:
+        self._folder, self._suffix, self._reading = folder, suffix, reading
+
+    def infos(self) -> dict[str, int | None]:
+        for _, batch in self._batches(0, None, 1):
+            types = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+            fields = getattr(types.get("infos"), "fields", [])
+            return {field.name: getattr(field.type, "list_size", 1) for field in fields}
+        return {}
+
+    def segments(self, schema: Schema, count: int) -> Iterator[lazy.Segment]:
+        places, types = layout(schema, ""), schema.row_types()
+        size = limits.block_rows(sum(dtype.itemsize * math.prod(shape) for dtype, shape in types.values()))
+        columns = [".".join(place) if place[0] == "infos" else place[0] for place in places.values()]
+        for index in range(count):
+            waiting: lazy.Segment | None = None  # only the next batch shows that this one is not the last
+            for file, batch in self._batches(index, [*dict.fromkeys(columns)], size):
+                segment = {name: self._array(file, batch, place, types[name][1]) for name, place in places.items()}
+                segment["first"] = lazy.marker(len(batch), 0 if waiting is None else None)
+                segment["obs_only"] = lazy.marker(len(batch), None)
+                if waiting:
+                    yield waiting
+                waiting = segment
+            if waiting is None:
+                raise OffrlError(f"{self._folder / str(index)} has no rows. Copy or download the dataset again.")
+            rows = len(waiting["reward"])
+            yield waiting | {"obs_only": lazy.marker(rows, rows - 1)}
+
+    def _batches(self, index: int, columns: list[str] | None, size: int) -> Iterator[tuple[Path, Any]]:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        folder = self._folder / str(index)
+        files = sorted(folder.glob(f"[!._]*.{self._suffix}"), key=lambda file: (len(file.name), file.name))
+        if not files:
+            raise OffrlError(
+                f"{folder} is missing, or has no .{self._suffix} file. Copy or download the dataset again."
+            )
+        for file in files:
+            with _explained(file):
+                if self._suffix == "parquet":
+                    table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+                    limits.within(table.metadata.num_columns, limits.MOST_COLUMNS, file, "columns")
+                    batches = table.iter_batches(min(size, 1 << 16), columns=columns, use_threads=False)
+                else:
+                    stream = pa.ipc.open_file(pa.memory_map(str(file)))
+                    batches = map(stream.get_batch, range(stream.num_record_batches))
+                for batch in batches:
+                    batch.validate(full=True)  # Arrow trusts a file's offsets otherwise
+                    if len(batch):
+                        yield file, batch
+
+    def _array(self, file: Path, batch: Any, place: tuple[str, ...], shape: tuple[int, ...]) -> lazy.Array:
+        import pyarrow as pa
+
+        label, rows, values = f'{file}: "{"/".join(place)}"', len(batch), batch.to_struct_array()
+        for key in place:
+            if not pa.types.is_struct(values.type) or (position := values.type.get_field_index(key)) < 0:
+                raise OffrlError(f"{label} is missing. Copy or download the dataset again.")
+            values = values.flatten()[position]
+        if pa.types.is_binary(values.type) and len(shape) in (2, 3):
+            frames = lazy.Array(label, (rows,), np.dtype(np.uint8), lambda start, stop: values[start:stop].to_pylist())
+            return _decoded(frames, shape, self._reading)
+        flat = values.flatten() if pa.types.is_fixed_size_list(values.type) else values
+        if values.null_count or flat.null_count:
+            raise OffrlError(f"{label} has empty values. Copy or download the dataset again.")
+        if len(flat) != rows * math.prod(shape) or not pa.types.is_primitive(flat.type):
+            raise OffrlError(f"{label} holds {values.type}, and the dataset's metadata says the shape {shape}.")
+        return lazy.held(label, flat.to_numpy(zero_copy_only=False).reshape(rows, *shape))
+
+
+@contextmanager
+def _explained(file: Path) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise OffrlError(f"{file} is damaged or cut short: {error}. Copy or download it again.") from error
+
+
+def _decoded(frames: lazy.Array, shape: tuple[int, ...], reading: Reading) -> lazy.Array:
+    from PIL import Image
+
+    def read(start: int, stop: int) -> np.ndarray:
+        pixels = np.empty((stop - start, *shape), np.uint8)
+        for offset, frame in enumerate(frames.read(start, stop)):
+            try:
+                with (
+                    warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+                    Image.open(io.BytesIO(bytes(frame)), formats=["JPEG"]) as image,
+                ):
+                    if (image.height, image.width) != shape[:2]:
+                        raise ValueError(f"it has {image.height} by {image.width} pixels")
+                    pixels[offset] = np.asarray(image).reshape(shape)
+            except (OSError, ValueError, TypeError, Image.DecompressionBombError) as error:
+                cause = "it is not a JPEG" if isinstance(error, Image.UnidentifiedImageError) else error
+                raise OffrlError(
+                    f"{frames.label} row {start + offset} is no frame of the shape {shape}: {cause}. "
+                    "Copy or download the dataset again."
+                ) from error
+        return pixels
+
+    reading.note("Minari saved the frames as JPEG, so they differ a little from what the environment showed.")
+    return lazy.Array(frames.label, (len(frames), *shape), np.dtype(np.uint8), read)
