@@ -44,23 +44,52 @@ def discard(path: Path) -> None:
     remove(doomed)
 
 
+@contextmanager
+def folder_lock(path: Path, mode: int) -> Iterator[None]:
+    """Wait for, and hold, an `flock` on the folder that `path` is in. That works even when it is read-only."""
+    descriptor = os.open(path.parent, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def publish(draft: Path, path: Path) -> None:
     """Rename a finished file or folder to `path`, replacing what is there."""
     if path.is_dir():
         # No portable call swaps folders, so the old one steps aside until the new one is in place.
         replaced = beside(path, "replaced")
         remove(replaced)
-        os.replace(path, replaced)
-        try:
-            os.replace(draft, path)
-        except BaseException:
-            if not path.exists():
-                os.replace(replaced, path)
-            raise
-        remove(replaced)
+        with folder_lock(path, fcntl.LOCK_EX):
+            try:
+                os.replace(path, replaced)
+                os.replace(draft, path)
+            except BaseException:
+                if not path.exists():
+                    os.replace(replaced, path)
+                raise
+        os.replace(replaced, draft)  # `recover` must never find half of it
+        remove(draft)
     else:
         os.replace(draft, path)
     sync(path.parent)
+
+
+def recover(path: Path) -> None:
+    """Put back a folder that had stepped aside when `publish` was killed."""
+    if path.exists() or not (replaced := beside(path.resolve(), "replaced")).is_dir():
+        return
+    try:
+        with folder_lock(replaced, fcntl.LOCK_EX):
+            if not path.exists():  # or else the writer was alive, and has finished
+                os.replace(replaced, path.resolve())
+    except OSError as error:
+        raise OffrlError(
+            f"An interrupted overwrite left {path} as {replaced}, and it cannot be renamed back: {error.strerror}. "
+            "Rename or copy it yourself."
+        ) from error
 
 
 @contextmanager

@@ -14,6 +14,9 @@ class ChunkReader(Protocol):
 
     header: Header
 
+    def size(self, name: str, index: int) -> int:
+        """How many bytes a chunk takes, without reading it. `KeyError` if it is missing."""
+
     def chunk(self, name: str, index: int) -> np.ndarray:
         """A chunk's encoded bytes, mapped where possible. `KeyError` if it is missing."""
 

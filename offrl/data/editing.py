@@ -91,6 +91,8 @@ def split(
     outs, seed = [Path(first), Path(second)], whole_number("seed", seed, 0)
     if outs[0].resolve() == outs[1].resolve():
         raise OffrlError(f"Both parts would be written to {first}. Give them different names.")
+    if any(one.resolve().is_relative_to(other.resolve()) for one, other in (outs, outs[::-1])):
+        raise OffrlError(f"One of {first} and {second} lies inside the other. Choose places apart.")
     data = as_dataset(data)
     if len(lengths := episode_columns(data)["length"]) < 2:
         raise OffrlError(f"{data.path} has fewer than 2 episodes, so it cannot be split by episode.")

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 from numcodecs import Fletcher32
 
-from offrl.data import journal
+from offrl.data import journal, limits
 from offrl.data.header import Header, damaged
 from offrl.data.memory_map import map_descriptor
 from offrl.errors import OffrlError
@@ -17,6 +17,7 @@ from offrl.errors import OffrlError
 NAME = "hdf5"
 _GZIP_LEVEL = 1
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SUPERBLOCK_BYTES = 48
 # The 1.10 format checksums its own metadata. Aligned chunks can be read in place from a memory map.
 _OPTIONS: dict[str, Any] = {"libver": ("v110", "v110"), "alignment_threshold": 4096, "alignment_interval": 4096}
 
@@ -38,8 +39,10 @@ def decode(encoded: np.ndarray, compressed: bool, size: int) -> np.ndarray:
 
 
 def _write_header(file: h5py.File, header: Header) -> None:
+    text = json.dumps(header.to_json())
+    limits.within(len(text), limits.MOST_LINE_BYTES, "The new header", "bytes of metadata")
     file.attrs.pop("offrl", None)
-    file.attrs["offrl"] = np.bytes_(json.dumps(header.to_json()))
+    file.attrs["offrl"] = np.bytes_(text)
 
 
 def create(path: Path, header: Header) -> None:
@@ -79,20 +82,20 @@ class _Reader:
         self._extents: dict[tuple[str, int], slice] = {}
         self._last_chunks: dict[tuple[str, int], np.ndarray] = {}
         with journal.committed_content(path.resolve()) as content:
-            if content.read(len(_SIGNATURE)) != _SIGNATURE:
+            if not (start := content.read(len(_SIGNATURE))) or not _SIGNATURE.startswith(start):
                 raise OffrlError(f"{path} is not an offrl store: it does not begin as an HDF5 file does.")
             try:
                 with h5py.File(content, "r") as file:
                     if "offrl" not in file.attrs:
                         raise OffrlError(f"{path} is not an offrl store: it is HDF5, without an offrl header.")
-                    self.header = Header.from_json(json.loads(file.attrs["offrl"]), path)
+                    self.header = Header.from_json(limits.metadata(file.attrs["offrl"], path), path)
                     for name in self.header.columns:
                         self._locate(file, name, content)
             except OffrlError:
                 raise
             except (OSError, RuntimeError, ValueError) as error:
-                cause = "the file is cut short" if "truncated file" in str(error) else str(error)
-                raise damaged(path, cause) from error
+                is_short = "truncated file" in str(error) or content.size < _SUPERBLOCK_BYTES
+                raise damaged(path, "the file is cut short" if is_short else str(error)) from error
             self._map = map_descriptor(content.descriptor)
 
     def _locate(self, file: h5py.File, name: str, content: journal.PatchedFile) -> None:
@@ -100,16 +103,24 @@ class _Reader:
         for depth in range(len(parts)):
             if not isinstance(file.get("/".join(parts[: depth + 1]), getlink=True), h5py.HardLink):
                 raise ValueError(f'column "{name}" is missing, or is a link')
+        array, column, length = file[name], self.header.columns[name], self.header.length(name)
+        layout = column.dtype, (column.chunk_rows, *column.shape)
+        if not isinstance(array, h5py.Dataset) or (array.dtype, array.chunks) != layout:
+            raise ValueError(f'column "{name}" is not laid out as its header says')
         chunks: list[Any] = []
-        file[name].id.chunk_iter(chunks.append)
-        chunk_rows = self.header.columns[name].chunk_rows
+        array.id.chunk_iter(chunks.append)
         for chunk in chunks:
-            key = name, chunk.chunk_offset[0] // chunk_rows
-            if chunk.chunk_offset[0] + chunk_rows <= self.header.length(name):
+            start = chunk.chunk_offset[0]
+            key = name, start // column.chunk_rows
+            if start + column.chunk_rows <= length:
                 self._extents[key] = slice(chunk.byte_offset, chunk.byte_offset + chunk.size)
-            else:  # an append rewrites a chunk that is not full, so keep a copy
+            elif start < length:  # an append rewrites a chunk that is not full, so keep a copy
                 content.seek(chunk.byte_offset)
-                self._last_chunks[key] = np.frombuffer(content.read(chunk.size), np.uint8)
+                copy = content.read(min(chunk.size, column.most_encoded_bytes))
+                self._last_chunks[key] = np.frombuffer(copy, np.uint8)
+
+    def size(self, name: str, index: int) -> int:
+        return len(self.chunk(name, index))
 
     def chunk(self, name: str, index: int) -> np.ndarray:
         if (name, index) in self._last_chunks:

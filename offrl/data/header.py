@@ -11,12 +11,13 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiBinary
 
-from offrl.data import spaces
+from offrl.data import limits, spaces
 from offrl.data.encoding import Encoding
 from offrl.errors import OffrlError
 
 FORMAT_VERSION = 1
 CHUNK_BYTES = 1 << 20
+MOST_CHUNK_ROWS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,21 @@ class Schema:
         """What gives its ids their meaning, if they stand for a log's labels."""
         return self.encoding.labels() if self.encoding else []
 
+    def check_limits(self) -> None:
+        for name, space in [("obs", self.observation_space), ("action", self.action_space)]:
+            spaces.check_size(name, [spaces.shape_of(leaf) for leaf in spaces.leaves(space, name).values()])
+        if self.has_mask:
+            if not isinstance(self.action_space, Discrete):
+                raise OffrlError("action_mask needs a Discrete action space.")
+            spaces.check_size("action_mask", [[int(self.action_space.n)]])
+        if self.encoding:
+            fields = self.encoding.features + self.encoding.actions
+            limits.within(len(fields), limits.MOST_COLUMNS, "The log", "columns")
+            limits.within(len(self.encoding.choices or ()), limits.MOST_LABELS, "action", "labels")
+            for part in fields:
+                limits.within(part.size, limits.MOST_VALUES, f'"{part.name}"', "values")
+                limits.within(len(part.labels or ()), limits.MOST_LABELS, f'"{part.name}"', "labels")
+
     def to_json(self) -> dict[str, Any]:
         return {
             "observation_space": spaces.to_json(self.observation_space),
@@ -74,8 +90,8 @@ class Schema:
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Schema":
         return Schema(
-            spaces.from_json(content["observation_space"]),
-            spaces.from_json(content["action_space"]),
+            spaces.from_json(content["observation_space"], "obs"),
+            spaces.from_json(content["action_space"], "action"),
             content["has_mask"],
             content["has_propensity"],
             Encoding.from_json(content["encoding"]) if "encoding" in content else None,
@@ -93,6 +109,15 @@ class Column:
     @property
     def row_bytes(self) -> int:
         return np.dtype(self.dtype).itemsize * math.prod(self.shape)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk_rows * self.row_bytes
+
+    @property
+    def most_encoded_bytes(self) -> int:
+        """More than any codec makes of a chunk."""
+        return 2 * self.chunk_bytes + 1024
 
 
 @dataclass(frozen=True)
@@ -137,17 +162,33 @@ class Header:
             )
         if content["checksum"] != _digest({key: content[key] for key in content.keys() - {"checksum"}}):
             raise damaged(path, "its header fails its checksum")
-        schema = Schema.from_json(content)
-        columns = {name: content["columns"][name] for name in plan_columns(schema, 0, None)}
-        return Header(
-            schema,
-            {name: Column(**column | {"shape": tuple(column["shape"])}) for name, column in columns.items()},
-            content["rows"],
-            content["episodes"],
-            tuple(content["inferred"]),
-            EnvRecord(**content["env"]) if content["env"] else None,
-            tuple(content["provenance"]),
-        )
+        # A checksum shows only that a header is as it was written, and anyone can write one.
+        try:
+            schema = Schema.from_json(content)
+            planned = plan_columns(schema, 0, None)
+        except OffrlError as error:
+            raise OffrlError(f"Cannot open {path}: {error}") from None
+        rows, episodes = content["rows"], content["episodes"]
+        if not (type(rows) is type(episodes) is int and (rows == episodes == 0 or 0 < episodes <= rows)):
+            raise damaged(path, f"its header counts {episodes!r} episodes in {rows!r} rows")
+        limits.within(rows, limits.MOST_ROWS, path, "rows")
+        if odd := content["columns"].keys() ^ planned.keys():
+            raise damaged(path, f'its columns and its spaces disagree about "{min(odd)}"')
+        columns = {name: _column(path, name, content["columns"][name], plan) for name, plan in planned.items()}
+        env = EnvRecord(**content["env"]) if content["env"] else None
+        if env and not (isinstance(env.id, str) and isinstance(env.args, dict)):
+            raise damaged(path, "its record of the environment is malformed")
+        provenance = tuple(map(dict, content["provenance"]))
+        return Header(schema, columns, rows, episodes, tuple(content["inferred"]), env, provenance)
+
+
+def _column(path: Path, name: str, content: dict[str, Any], planned: Column) -> Column:
+    if (content["dtype"], tuple(content["shape"])) != (planned.dtype, planned.shape):
+        raise damaged(path, f'its columns and its spaces disagree about "{name}"')
+    rows, most = content["chunk_rows"], max(1, min(MOST_CHUNK_ROWS, CHUNK_BYTES // planned.row_bytes))
+    if not (type(rows) is int and 0 < rows <= most and rows.bit_count() == 1):
+        raise damaged(path, f'"{name}" has chunks of {rows!r} rows, not a power of two up to {most:,}')
+    return replace(planned, chunk_rows=rows, compressed=bool(content["compressed"]), crc32=int(content["crc32"]))
 
 
 def per_episode(name: str) -> bool:
@@ -156,6 +197,7 @@ def per_episode(name: str) -> bool:
 
 def plan_columns(schema: Schema, expected_rows: int, compress: bool | None) -> dict[str, Column]:
     """Lay out a new store. With `compress=None` only images are compressed: floats hardly shrink."""
+    schema.check_limits()
     parts = schema.observed() | schema.actions()
     types = schema.row_types()
     types |= {f"final_{name}": types[name] for name in schema.observed()}
@@ -168,7 +210,7 @@ def plan_columns(schema: Schema, expected_rows: int, compress: bool | None) -> d
         if isinstance(leaf, Discrete):
             dtype = _narrowest(int(leaf.start), int(leaf.start) + int(leaf.n) - 1)
         # The last chunk is padded, so small stores get small chunks.
-        wanted = min(max(expected_rows // (128 if per_episode(name) else 8), 1024), 65_536)
+        wanted = min(max(expected_rows // (128 if per_episode(name) else 8), 1024), MOST_CHUNK_ROWS)
         fitting = max(1, min(wanted, CHUNK_BYTES // (dtype.itemsize * math.prod(shape))))
         compressed = (leaf is not None and spaces.is_image(leaf)) if compress is None else compress
         columns[name] = Column(dtype.name, shape, 1 << (fitting.bit_length() - 1), compressed)

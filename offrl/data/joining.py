@@ -72,14 +72,22 @@ def _space(name: str, one: Space, other: Space, is_inferred: bool, also_inferred
     """A declared space stands. Inferred ones grow to hold each other's values."""
     wide = _widened(one, other)
     declared = [space for space, guessed in [(one, is_inferred), (other, also_inferred)] if not guessed]
-    # Observations are never held to their bounds, and inferred ones have none.
     if wide is not None and (
-        all(space == wide for space in declared) or (name == "obs" and len(declared) == 1 and isinstance(wide, Box))
+        all(space == wide for space in declared) or (name == "obs" and len(declared) == 1 and _holds(declared[0], wide))
     ):
         return declared[0] if declared else wide
     shown = [spaces.describe(space) for space in (other, one)]
     detail = "have other bounds" if shown[0] == shown[1] else f"are {shown[0]}, not {shown[1]}"
     raise OffrlError(f"its {'observations' if name == 'obs' else 'actions'} {detail}")
+
+
+def _holds(declared: Space, wide: Space) -> bool:
+    """Observations are never held to a Box's bounds, and inferred ones have none. A narrower dtype would round them."""
+    wanted = spaces.leaves(wide, "obs")
+    return all(
+        leaf.dtype == wanted[name].dtype if isinstance(leaf, Box) else leaf == wanted[name]
+        for name, leaf in spaces.leaves(declared, "obs").items()
+    )
 
 
 def _widened(one: Any, other: Any) -> Space | None:
@@ -92,13 +100,9 @@ def _widened(one: Any, other: Any) -> Space | None:
         if len(one) != len(other) or (isinstance(one, Dict) and one.keys() != other.keys()):
             return None
         parts: dict[Any, Any] = {key: _widened(one[key], other[key]) for key in keys}
-        return (
-            None
-            if None in parts.values()
-            else Dict(list(parts.items()))
-            if isinstance(one, Dict)
-            else Tuple(parts.values())
-        )
+        if None in parts.values():
+            return None
+        return Dict(list(parts.items())) if isinstance(one, Dict) else Tuple(parts.values())
     dtype = np.result_type(one.dtype, other.dtype)
     lows, highs = zip(*(spaces.id_range(leaf) or (leaf.low, leaf.high) for leaf in (one, other)), strict=True)
     low, high = np.asarray(reduce(np.minimum, lows)), np.asarray(reduce(np.maximum, highs))

@@ -34,18 +34,6 @@ def journal_path(path: Path) -> Path:
     return path.with_name(path.name + "-journal")
 
 
-@contextmanager
-def _folder_lock(path: Path, mode: int) -> Iterator[None]:
-    """Keep readers from opening a file during a commit. A folder can be locked even when it is read-only."""
-    descriptor = os.open(path.parent, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def _write_all(descriptor: int, content: bytes, offset: int) -> None:
     done = 0
     while done < len(content):
@@ -79,7 +67,7 @@ def roll_back(path: Path) -> None:
     """Undo a commit that did not finish, if there is one. Only the sole writer may call this."""
     if not journal_path(path).exists():
         return
-    with _folder_lock(path, fcntl.LOCK_EX), path.open("r+b", buffering=0) as file:
+    with files.folder_lock(path, fcntl.LOCK_EX), path.open("r+b", buffering=0) as file:
         for change in _read_journal(path, file.fileno()):
             _write_all(file.fileno(), change.old, change.offset)
         os.fsync(file.fileno())
@@ -121,7 +109,7 @@ class PatchedFile(io.RawIOBase):
 @contextmanager
 def committed_content(path: Path) -> Iterator[PatchedFile]:
     """The file as of its last commit, without writing to it. Commits wait until the block ends."""
-    with _folder_lock(path, fcntl.LOCK_SH), PatchedFile(path, os.O_RDONLY) as file:
+    with files.folder_lock(path, fcntl.LOCK_SH), PatchedFile(path, os.O_RDONLY) as file:
         file.patches = [(change.offset, change.old) for change in _read_journal(path, file.descriptor)]
         yield file
 
@@ -131,7 +119,7 @@ class Transaction(PatchedFile):
         super().__init__(path, os.O_RDWR)
         self._path, self._old_size = path, self.size
         # An error raised inside a write can crash the HDF5 library, so it waits here for `check`.
-        self._error: OSError | None = None
+        self._error: OSError | KeyboardInterrupt | None = None
 
     def write(self, buffer: Any) -> int:
         content, start = bytes(buffer), self._position
@@ -139,7 +127,7 @@ class Transaction(PatchedFile):
         if self._error is None:
             try:
                 _write_all(self.descriptor, content[held:], start + held)
-            except OSError as error:
+            except (OSError, KeyboardInterrupt) as error:
                 self._error = error
         if self._error is not None:
             held = len(content)
@@ -167,7 +155,7 @@ class Transaction(PatchedFile):
             self.seek(offset)
             changes.append(_Change(offset, os.pread(self.descriptor, length, offset), self.read(length)))
         body = b"".join(_ENTRY.pack(offset, len(old)) + old + new for offset, old, new in changes)
-        with _folder_lock(self._path, fcntl.LOCK_EX):
+        with files.folder_lock(self._path, fcntl.LOCK_EX):
             files.write_file(journal_path(self._path), body + hashlib.sha256(body).digest())
             self._old_size = self.size  # the new end may be referred to from here on, so `abort` keeps it
             for change in changes:

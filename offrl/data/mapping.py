@@ -7,13 +7,12 @@ process should map, are decoded once into the user's cache folder.
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from offrl.data.header import damaged
 from offrl.data.memory_map import map_file
 from offrl.data.store import Store
 from offrl.errors import OffrlError, notify
@@ -64,17 +63,8 @@ def map_column(store: Store, name: str) -> MappedColumn:
     if too_many_files or (column.compressed and is_large):
         return MappedColumn.over([_cached(store, name).view(column.dtype).reshape(-1, *column.shape)])
     chunks = list(store.chunks(name))
-    _verify(store, name, chunks)
+    store.verify(name, chunks)
     return MappedColumn.over(chunks, column.chunk_rows.bit_length() - 1)
-
-
-def _verify(store: Store, name: str, parts: Iterable[np.ndarray]) -> None:
-    """Catches what a chunk's own checksum cannot: a sound chunk in the wrong place."""
-    crc32 = 0
-    for part in parts:
-        crc32 = zlib.crc32(part.data, crc32)
-    if crc32 != store.header.columns[name].crc32:
-        raise damaged(store.path, f'column "{name}" does not match the checksum in its header')
 
 
 def _cached(store: Store, name: str) -> np.ndarray:
@@ -93,7 +83,7 @@ def _cached(store: Store, name: str) -> np.ndarray:
                 for chunk in store.chunks(name):
                     file.write(chunk.data)
             content = map_file(draft)
-            _verify(store, name, [content])
+            store.verify(name, [content])
             draft.replace(path)
     except OSError as error:
         raise OffrlError(

@@ -1,13 +1,15 @@
 """Gymnasium spaces as named flat arrays, and as JSON."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from offrl.data import limits
 from offrl.errors import OffrlError
 
 Leaf: TypeAlias = Box | Discrete | MultiDiscrete | MultiBinary
@@ -29,12 +31,25 @@ def leaves(space: Space, name: str) -> dict[str, Leaf]:
     if isinstance(space, Leaf):
         return {name: space}
     if isinstance(space, Dict | Tuple) and len(space) > 0:
+        if name.count("/") >= limits.MOST_DEPTH:
+            raise _too_deep(name.partition("/")[0])
         nested = (leaves(child, path) for _, child, path in _children(space, name))
         return {path: leaf for part in nested for path, leaf in part.items()}
     raise OffrlError(
         f"{name} is in {space}, which offrl cannot store. Wrap the environment so that it uses Box, "
         "Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
     )
+
+
+def _too_deep(name: str) -> OffrlError:
+    return OffrlError(f"{name} is nested more than {limits.MOST_DEPTH} levels deep, which is all that offrl takes.")
+
+
+def check_size(name: str, shapes: Sequence[Sequence[int]]) -> None:
+    """Refuse a space whose leaves have these shapes, if it is past the limits."""
+    limits.within(len(shapes), limits.MOST_LEAVES, name, "arrays")
+    limits.within(max(map(len, shapes), default=0), limits.MOST_AXES, name, "axes")
+    limits.within(sum(map(math.prod, shapes)), limits.MOST_VALUES, name, "values")
 
 
 def flatten(space: Space, value: Any, name: str) -> dict[str, Any]:
@@ -111,12 +126,40 @@ def to_json(space: Space) -> dict[str, Any]:
     return {"type": "Box", "shape": list(shape_of(space)), "dtype": dtype, "low": low, "high": high}
 
 
-def from_json(spec: Mapping[str, Any]) -> Space:
+def from_json(spec: Mapping[str, Any], name: str = "The space") -> Space:
+    """Sizes are checked first, because a Box allocates its bounds."""
+    check_size(name, list(_declared_shapes(spec, name)))
+    return _built(spec)
+
+
+def _declared_shapes(spec: Mapping[str, Any], name: str, depth: int = 0) -> Iterator[Sequence[int]]:
+    if spec["type"] in ("Dict", "Tuple"):
+        if depth >= limits.MOST_DEPTH:
+            raise _too_deep(name)
+        for child in spec["spaces"]:
+            yield from _declared_shapes(child[1] if spec["type"] == "Dict" else child, name, depth + 1)
+        return
+    dtype = spec.get("dtype", "int8")
+    if not isinstance(dtype, str) or np.dtype(dtype).kind not in "biuf":
+        raise OffrlError(f"{name} has values of type {dtype}, and offrl takes only numbers.")
+    match spec["type"]:
+        case "Box":
+            shape = spec["shape"]
+        case "MultiBinary":
+            shape = spec["n"] if isinstance(spec["n"], list) else [spec["n"]]
+        case _:
+            shape = np.array(spec.get("nvec", 1), np.int64).shape
+    if not all(isinstance(size, int) and size >= 0 for size in shape):
+        raise OffrlError(f"{name} has a shape that is not a list of sizes.")
+    yield shape
+
+
+def _built(spec: Mapping[str, Any]) -> Space:
     match spec["type"]:
         case "Dict":
-            return Dict([(key, from_json(child)) for key, child in spec["spaces"]])
+            return Dict([(key, _built(child)) for key, child in spec["spaces"]])
         case "Tuple":
-            return Tuple([from_json(child) for child in spec["spaces"]])
+            return Tuple([_built(child) for child in spec["spaces"]])
         case "MultiBinary":
             return MultiBinary(spec["n"])
         case "Discrete":

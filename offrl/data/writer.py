@@ -30,6 +30,7 @@ def check_outside_stores(path: Path) -> None:
 def check_destination(path: Path, *, append: bool = False, overwrite: bool = False) -> None:
     backend_for(path)
     check_outside_stores(path)
+    files.recover(path)
     if append and overwrite:
         raise OffrlError("--append and --overwrite contradict each other. Pass only one.")
     if path.exists() and not (append or overwrite):
@@ -62,6 +63,7 @@ class Writer:
         with self._writing(), ExitStack() as cleanup:
             cleanup.enter_context(files.sole_writer(path))
             check_destination(path, append=append, overwrite=overwrite)
+            _remove_leftovers(path.resolve())
             if append and path.exists():
                 store = Store(path)
                 header = _continued(store, schema, env)
@@ -74,7 +76,6 @@ class Writer:
                 self._tails = {name: bytearray() for name in header.columns}
                 self._backend.clear_for(path)
                 self._draft = files.beside(path.resolve(), "draft")
-                files.remove(self._draft)
                 cleanup.callback(files.remove, self._draft)
                 cleanup.callback(files.remove, journal_path(self._draft))
                 self._backend.create(self._draft, header)
@@ -139,7 +140,7 @@ class Writer:
             raw = part.astype(column.dtype, copy=False).tobytes()
             crc32, done = zlib.crc32(raw, crc32), done + len(part)
             tail += raw
-            if len(tail) == column.chunk_rows * column.row_bytes:
+            if len(tail) == column.chunk_bytes:
                 self._put(name, index)
                 tail.clear()
                 index += 1
@@ -147,7 +148,7 @@ class Writer:
 
     def _put(self, name: str, index: int) -> None:
         column = self.header.columns[name]
-        padded = bytes(self._tails[name]).ljust(column.chunk_rows * column.row_bytes, b"\0")
+        padded = bytes(self._tails[name]).ljust(column.chunk_bytes, b"\0")
         self._chunks.put(name, index, self._backend.encode(padded, column.compressed))
 
     def commit(self) -> None:
@@ -166,10 +167,24 @@ class Writer:
             self.committed_rows = self.header.rows
 
 
+def _remove_leftovers(path: Path) -> None:
+    """What a killed writer left beside a store."""
+    draft, replaced = files.beside(path, "draft"), files.beside(path, "replaced")
+    journal_drafts = (files.beside(journal_path(file), "draft") for file in (path, draft))
+    for leftover in (draft, journal_path(draft), *journal_drafts):
+        files.remove(leftover)
+    if replaced.exists():
+        replaced.replace(draft)  # `files.recover` must never find half of it
+        files.remove(draft)
+
+
 def _continued(store: Store, schema: Schema, env: EnvRecord | None) -> Header:
     """The header of a store that rows of `schema` are about to be appended to, if they belong there."""
     header, held = store.header, store.header.schema
     refusal = f"Cannot append to {store.path}: it holds"
+    if held.labels() != schema.labels():
+        what = "other labels than the new rows" if held.labels() else "no labels, unlike the new rows"
+        raise OffrlError(f"{refusal} {what}, so their ids would differ in meaning. Use another store, and merge them.")
     for what, old, new in [
         ("observations", held.observation_space, schema.observation_space),
         ("actions", held.action_space, schema.action_space),

@@ -7,13 +7,17 @@ Chunks are written here and not through zarr, which never syncs and skips chunks
 import json
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import google_crc32c
 import numpy as np
 from numcodecs import Zstd
 
 from offrl import files
+from offrl.data import limits
 from offrl.data.header import Header, damaged
 from offrl.data.memory_map import map_file
 from offrl.errors import OffrlError
@@ -62,8 +66,16 @@ def clear_for(path: Path) -> None:
         raise OffrlError(f"{path} is not a Zarr store, so offrl will not replace it. Choose another name.")
 
 
-def _chunk_path(path: Path, header: Header, name: str, index: int) -> Path:
-    return path / name / (f"c.{index}" + ".0" * len(header.columns[name].shape))
+def _chunk_key(header: Header, name: str, index: int) -> str:
+    return f"{name}/c.{index}" + ".0" * len(header.columns[name].shape)
+
+
+def _metadata(path: Path, key: str = "zarr.json") -> Any:
+    limits.within((path / key).stat().st_size, limits.MOST_LINE_BYTES, path, "bytes of metadata")
+    try:
+        return limits.metadata((path / key).read_bytes(), path)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise damaged(path, f"{key} is not valid JSON") from None
 
 
 class _Reader:
@@ -74,24 +86,45 @@ class _Reader:
         weakref.finalize(self, os.close, descriptor)
         self._identity = os.fstat(descriptor).st_ino
         try:
-            content = json.loads((path / "zarr.json").read_bytes())["attributes"]["offrl"]
+            content = _metadata(path)["attributes"]["offrl"]
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
             raise OffrlError(f"{path} is not an offrl store: it has no zarr.json with an offrl header.") from None
-        except ValueError:
-            raise damaged(path, "zarr.json is not valid JSON") from None
         self.header = Header.from_json(content, path)
+        with self._unreplaced():
+            for name in self.header.columns:
+                self._check_layout(path, name)
 
-    def _identify(self) -> int | None:
-        return self._path.stat().st_ino if self._path.exists() else None
+    def _check_layout(self, path: Path, name: str) -> None:
+        column = self.header.columns[name]
+        try:
+            array = _metadata(path, f"{name}/zarr.json")
+        except FileNotFoundError:
+            raise damaged(path, f"{name}/zarr.json is missing") from None
+        layout = column.dtype, [column.chunk_rows, *column.shape]
+        if (array["data_type"], array["chunk_grid"]["configuration"]["chunk_shape"]) != layout:
+            raise damaged(path, f'column "{name}" is not laid out as its header says')
+
+    @contextmanager
+    def _unreplaced(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if not self._path.exists() or self._path.stat().st_ino != self._identity:
+                raise OffrlError(f"{self._path} was replaced or removed after it was opened. Open it again.")
+
+    def size(self, name: str, index: int) -> int:
+        try:
+            return os.stat(f"{self._path}/{_chunk_key(self.header, name, index)}").st_size
+        except FileNotFoundError:
+            with self._unreplaced():
+                raise KeyError(index) from None
 
     def chunk(self, name: str, index: int) -> np.ndarray:
-        try:
-            return map_file(_chunk_path(self._path, self.header, name, index))
-        except FileNotFoundError:
-            raise KeyError(index) from None
-        finally:
-            if self._identify() != self._identity:
-                raise OffrlError(f"{self._path} was replaced or removed after it was opened. Open it again.")
+        with self._unreplaced():
+            try:
+                return map_file(self._path / _chunk_key(self.header, name, index))
+            except FileNotFoundError:
+                raise KeyError(index) from None
 
 
 class _Writer:
@@ -99,7 +132,7 @@ class _Writer:
         self._path, self._header = path, header
 
     def put(self, name: str, index: int, encoded: bytes) -> None:
-        files.write_file(_chunk_path(self._path, self._header, name, index), encoded)
+        files.write_file(self._path / _chunk_key(self._header, name, index), encoded)
 
     def commit(self, header: Header) -> None:
         for name in header.columns:
@@ -108,7 +141,9 @@ class _Writer:
             files.write_json(self._path / name / "zarr.json", array)
         root = json.loads((self._path / "zarr.json").read_bytes())
         root["attributes"]["offrl"] = header.to_json()
-        files.write_json(self._path / "zarr.json", root)
+        text = json.dumps(root, indent=2).encode() + b"\n"
+        limits.within(len(text), limits.MOST_LINE_BYTES, "The new header", "bytes of metadata")
+        files.write_file(self._path / "zarr.json", text)
 
     def close(self) -> None:
         """Nothing to undo: readers ignore rows past the committed count, and the next append replaces them."""

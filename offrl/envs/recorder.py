@@ -40,12 +40,24 @@ class Recorder:
         self._is_whole = True  # false during a flush, and for good if one fails
 
     def add(self, step: Columns) -> None:
+        self.hold(step)
+        self.catch_up()
+
+    def hold(self, step: Columns) -> None:
+        """The part of `add` that stays in memory. It needs a `catch_up` before the next, if one `is_due`."""
         for name, buffer in self._buffer.items():
             buffer[self._filled] = step.get(name, np.nan)  # only a propensity can be missing
         self._filled += 1
+
+    @property
+    def is_due(self) -> bool:
+        waiting = (self._filled - self._flushed) * self._lanes
+        return self._filled == self._length or waiting >= ROWS_BETWEEN_FLUSHES or time.monotonic() >= self._commit_at
+
+    def catch_up(self) -> None:
         if time.monotonic() >= self._commit_at:
             self.commit()
-        elif self._filled == self._length or (self._filled - self._flushed) * self._lanes >= ROWS_BETWEEN_FLUSHES:
+        elif self.is_due:
             self._flush()
 
     def commit(self) -> int:
@@ -77,11 +89,16 @@ class Recorder:
         if not self._is_whole:
             return
         self._flush()
-        for lane in range(self._lanes):
-            open_rows = np.flatnonzero(self._buffer["valid"][self._starts[lane] : self._filled, lane])
-            if open_rows.size:
-                self._buffer["truncated"][self._starts[lane] + open_rows[-1], lane] = True
+        self.cut()
         self.commit()
+
+    def cut(self) -> None:
+        """End every lane's open episode, as truncated."""
+        buffer = self._buffer
+        for lane, start in enumerate(self._starts.tolist()):
+            last = next((row for row in range(self._filled - 1, start - 1, -1) if buffer["valid"][row, lane]), None)
+            if last is not None and not buffer["terminated"][last, lane]:
+                buffer["truncated"][last, lane] = True
 
     def _flush(self) -> None:
         self._is_whole = False

@@ -1,0 +1,210 @@
+"""Recording a dataset from the user's own loop."""
+
+import math
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from offrl.data import spaces
+from offrl.data.header import Schema
+from offrl.data.spaces import Columns
+from offrl.data.writer import Writer, check_destination
+from offrl.envs.make import Envs
+from offrl.envs.recorder import Recorder
+from offrl.envs.steppers import Stepper
+from offrl.errors import OffrlError
+from offrl.files import PathLike
+
+EXPECTED_ROWS = 1 << 17  # only sizes the chunks
+
+
+class RecordDataset(gym.Wrapper):
+    """Writes the steps of `env` to the store `path`, with `info["action_mask"]` if a reset gives one.
+
+    Give the chance that the policy had of taking an action as `step(action, propensity=p)`. A reset in mid-episode,
+    an exception in `env` and `close` each end the open episode as truncated. Finished episodes are committed every
+    two seconds, and everything at `close`, or else when the wrapper is deleted or Python exits.
+    """
+
+    def __init__(
+        self,
+        env: gym.Env,
+        path: PathLike,
+        *,
+        append: bool = False,
+        overwrite: bool = False,
+        compress: bool | None = None,
+    ) -> None:
+        if isinstance(env, VectorEnv):
+            raise OffrlError(
+                "RecordDataset wraps a single environment, not a vector one. "
+                "Wrap each of its environments, with a store for each, or pass it to offrl.collect."
+            )
+        if not isinstance(env, gym.Env):
+            raise OffrlError(f"env must be a Gymnasium environment, not {type(env).__name__}. See gymnasium.make.")
+        super().__init__(env)
+        check_destination(Path(path), append=append, overwrite=overwrite)
+        Schema(env.observation_space, env.action_space).check_limits()
+        with Envs(env) as envs:
+            options = {"env": envs.record, "append": append, "overwrite": overwrite, "compress": compress}
+        self._recording = _Recording(Path(path).absolute(), options)
+        self._finish = weakref.finalize(self, self._recording.finish)
+        self._lane: _Lane | None = None
+        self._in_episode = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._recording.check_open()
+        self._in_episode = False
+        self._recording.cut()
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._lane = self._lane or _Lane(self.observation_space, self.action_space, 1, info.get("action_mask"))
+        self._lane.state = self._lane.observe(obs, info)
+        self._in_episode = True
+        return obs, info
+
+    def step(
+        self, action: Any, propensity: float | None = None
+    ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """A store has propensities if its first step gives one. NaN, or none at a later step, is an unknown one."""
+        self._recording.check_open()
+        if self._lane is None or not self._in_episode:
+            raise OffrlError("No episode is under way: the last has ended, or none has begun. Call reset() first.")
+        chosen = self._lane.choice(action, propensity)
+        self._recording.prepare(self._lane.schema, propensity is not None)
+        self._in_episode = False  # after a failure, the next observation might not follow from the last one
+        try:
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            step = self._lane.advance(chosen, obs, reward, terminated, truncated, info)
+        except BaseException:
+            self._recording.cut(commit=True)
+            raise
+        self._recording.add(step)
+        self._in_episode = not (terminated or truncated)
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        try:
+            self._finish()
+        finally:
+            super().close()
+
+
+class _Lane(Stepper):
+    """A lane that the caller steps. It copies all that it is shown, as a loop may reuse its arrays."""
+
+    def observe(self, obs: Any, info: dict[str, Any]) -> Columns:
+        state = self._blank()
+        self._put(state, 0, obs, info)
+        return state
+
+    def choice(self, action: Any, propensity: float | None) -> Columns:
+        columns = {}
+        parts = spaces.flatten(self.schema.action_space, action, "action")
+        for name, leaf in spaces.leaves(self.schema.action_space, "action").items():
+            try:
+                given = np.asarray(parts[name]).reshape(1, *spaces.shape_of(leaf))
+                columns[name] = cast = given.astype(leaf.dtype)
+                ids = spaces.id_range(leaf)
+                fits = cast.dtype.kind == "f" or (cast == given).all()
+                fits = fits and (ids is None or ((ids[0] <= cast) & (cast <= ids[1])).all())
+            except (TypeError, ValueError):
+                fits = False
+            if not fits:
+                raise OffrlError(f'"{name}" is {parts[name]!r}, and must be in {spaces.describe(leaf)}.')
+        if propensity is not None:
+            if not (0 < (chance := float(propensity)) <= 1 or math.isnan(chance)):
+                raise OffrlError(f"propensity is {chance}, and must be above 0 and at most 1, or NaN if unknown.")
+            columns["propensity"] = np.array([chance])
+        return columns
+
+    def advance(self, chosen: Columns, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Columns:
+        successor = self.observe(obs, info)
+        outcome = {"reward": np.asarray(reward).item(), "terminated": bool(terminated), "truncated": bool(truncated)}
+        step = self._transition(chosen, successor, valid=self._every, **outcome)
+        self.state = successor
+        return step
+
+
+class _Recording:
+    """The store's side. It has no reference to the wrapper, so that it can finish once that is gone."""
+
+    def __init__(self, path: Path, options: dict[str, Any]) -> None:
+        self._path, self._options, self._process = path, options, os.getpid()
+        self._recorder: Recorder | None = None
+        self._cleanup = ExitStack()
+        self._takes_propensity = self._is_closed = False
+
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise OffrlError(f"The recording to {self._path} has ended. Wrap the environment again, with append=True.")
+
+    def prepare(self, schema: Schema, has_propensity: bool) -> None:
+        """The first step opens the store, as only that tells which columns it has."""
+        if self._recorder is None:
+            with _signals_held():
+                schema, source = replace(schema, has_propensity=has_propensity), {"made_by": "RecordDataset"}
+                writer = Writer(self._path, schema, source=source, expected_rows=EXPECTED_ROWS, **self._options)
+                self._recorder, self._process = Recorder(self._cleanup.enter_context(writer), 1), os.getpid()
+                self._takes_propensity = has_propensity or writer.header.schema.has_propensity
+        if has_propensity and not self._takes_propensity:
+            raise OffrlError(
+                f"{self._path} has no propensities, because its first step gave none. "
+                'Give one from the first step on, with float("nan") where it is unknown.'
+            )
+
+    def add(self, step: Columns) -> None:
+        assert self._recorder is not None
+        self._recorder.hold(step)
+        if self._recorder.is_due:
+            with self._writing():
+                self._recorder.catch_up()
+
+    def cut(self, commit: bool = False) -> None:
+        if self._recorder is not None:
+            self._recorder.cut()
+            if commit or self._recorder.is_due:
+                with self._writing():
+                    self._recorder.commit()
+
+    def finish(self) -> None:
+        self._is_closed = True
+        if self._recorder is not None and os.getpid() == self._process:  # a forked child leaves the store alone
+            with self._writing(), self._cleanup:
+                self._recorder.finish()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with _signals_held():
+            try:
+                yield
+            except BaseException:
+                self._recorder, self._is_closed = None, True
+                self._cleanup.close()
+                raise
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Deliver Ctrl-C and SIGTERM after the block, to the handlers that the caller's program has."""
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
+    try:
+        for number in previous:
+            signal.signal(number, lambda number, frame: caught.append(number))
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        for received in dict.fromkeys(caught):
+            signal.raise_signal(received)
