@@ -82,7 +82,8 @@ class _Reader:
         self._extents: dict[tuple[str, int], slice] = {}
         self._last_chunks: dict[tuple[str, int], np.ndarray] = {}
         with journal.committed_content(path.resolve()) as content:
-            if not (start := content.read(len(_SIGNATURE))) or not _SIGNATURE.startswith(start):
+            start = content.read(min(len(_SIGNATURE), content.size))
+            if not (start and _SIGNATURE.startswith(start)):
                 raise OffrlError(f"{path} is not an offrl store: it does not begin as an HDF5 file does.")
             try:
                 with h5py.File(content, "r") as file:

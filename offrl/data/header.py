@@ -71,7 +71,7 @@ class Schema:
                 raise OffrlError("action_mask needs a Discrete action space.")
             spaces.check_size("action_mask", [[int(self.action_space.n)]])
         if self.encoding:
-            fields = self.encoding.features + self.encoding.actions
+            fields = self.encoding.features + self.encoding.actions + self.encoding.masks
             limits.within(len(fields), limits.MOST_COLUMNS, "The log", "columns")
             limits.within(len(self.encoding.choices or ()), limits.MOST_LABELS, "action", "labels")
             for part in fields:

@@ -23,6 +23,7 @@ class Store:
             raise OffrlError(f"{path} does not exist. Check the path, or make it with `offrl collect`.")
         self.path = path
         self.backend = backend_for(path)
+        self._zeros_verified: set[str] = set()
         try:
             self._reader = self.backend.open_reader(path)
             self.header = self._reader.header
@@ -67,8 +68,20 @@ class Store:
             raise damaged(self.path, f"{where} {error}") from error
         if len(raw) != size:
             raise damaged(self.path, f"{where} has {len(raw)} bytes, not {size}")
+        if not encoded[-_CHECKSUM_BYTES:].any():
+            self._verify_zeros(name)
         rows = raw.view(column.dtype).reshape(column.chunk_rows, *column.shape)
         return rows[: self.header.length(name) - index * column.chunk_rows]
+
+    def _verify_zeros(self, name: str) -> None:
+        """The fletcher32 of zeros is zero, so only the column's checksum tells them from a chunk that was wiped."""
+        if name not in self._zeros_verified:
+            self._zeros_verified.add(name)
+            try:
+                self.verify(name)
+            except BaseException:
+                self._zeros_verified.discard(name)
+                raise
 
     def chunk_count(self, name: str) -> int:
         return -(-self.header.length(name) // self.header.columns[name].chunk_rows)
@@ -100,4 +113,6 @@ class Store:
             part = self.chunk(name, index)[skip : skip + stop - row]
             rows[row - start : row - start + len(part)] = part
             row += len(part)
+        if len(rows) == self.header.length(name):
+            self.verify(name, [rows])
         return rows

@@ -81,7 +81,9 @@ def test_a_flipped_bit_anywhere_in_an_hdf5_file_is_harmless_or_reported(tmp_path
     ("harm", "message"),
     [
         (Path.unlink, 'chunk 1 of "reward" is missing'),
-        (lambda chunk: os.truncate(chunk, 100), "fails its checksum"),
+        (lambda chunk: os.truncate(chunk, 100), 'chunk 1 of "reward" is cut short'),
+        (lambda chunk: os.truncate(chunk, 1 << 30), 'chunk 1 of "reward" is too long'),
+        (lambda chunk: chunk.with_name("zarr.json").unlink(), "reward/zarr.json is missing"),
         (lambda chunk: os.truncate(chunk, 0), 'chunk 1 of "reward"'),
         (lambda chunk: shutil.copy(chunk.with_name("c.0"), chunk), "does not match the checksum in its header"),
         (lambda chunk: os.truncate(chunk.parents[1] / "zarr.json", 100), "not valid JSON"),
@@ -144,6 +146,21 @@ def test_compressed_columns_are_decoded_once_and_never_served_stale(store_path, 
         flip(path, 9)
     with pytest.warns(OffrlWarning, match="Decoding it again"):
         assert_same(observations(store_path), rows["obs"])
+
+
+def test_a_cache_file_that_is_outgrown_short_or_another_stores_is_not_served(store_path, monkeypatch):
+    monkeypatch.setattr(mapping, "MOST_BYTES_IN_MEMORY", 9000)
+    observations(offrl.from_arrays(store_path, **ROWS, compress=True))
+    (earlier,) = [path for path in cache_files() if path.name == "0.bin"]
+    offrl.from_arrays(store_path, **ROWS, append=True)
+    expected = np.concatenate([ROWS["obs"]] * 2)
+    assert_same(observations(store_path), expected)
+    (current,) = [path for path in cache_files() if path.name == "0.bin" and path != earlier]
+    for stale in (earlier.read_bytes(), b"", (expected + 1).tobytes()):
+        current.unlink()
+        current.write_bytes(stale)
+        with pytest.warns(OffrlWarning, match=f"{current} does not match"):
+            assert_same(observations(store_path), expected)
 
 
 def test_a_zarr_column_of_very_many_files_goes_through_the_cache(tmp_path, monkeypatch):

@@ -4,6 +4,9 @@ import errno
 import itertools
 import os
 import shutil
+import threading
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -14,6 +17,7 @@ from gymnasium.spaces import Discrete
 import offrl
 from offrl import OffrlError
 from offrl.data.dataset import store_of
+from offrl.data.encoding import Encoding, Field
 from offrl.data.writer import Writer
 from tests.counting import assert_same, counting_rows, joined
 
@@ -31,7 +35,7 @@ def watch(patch, calls, before):
 
     def watched(name, call):
         def run(*args, **kwargs):
-            if not inside:
+            if not inside and threading.current_thread() is threading.main_thread():  # zarr has threads of its own
                 inside.append(name)
                 try:
                     before(name, *args)
@@ -47,15 +51,19 @@ def watch(patch, calls, before):
 
 def crashes(path, tmp_path_factory, torn=False, **arguments):
     """Copies of the store as a process would leave it that died at each change it makes; if `torn`, in mid-write."""
-    copies = []
+    copies, seen = [], set()
 
     def die(name, *args):
         if torn and name == "pwrite":
             os.pwrite(args[0], args[1][: len(args[1]) // 2], args[2])
+        state = frozenset((file, file.is_file() and file.read_bytes()) for file in path.parent.rglob("*"))
+        if state in seen:
+            return
+        seen.add(state)
         copies.append(shutil.copytree(path.parent, tmp_path_factory.mktemp("crash"), dirs_exist_ok=True))
 
     with pytest.MonkeyPatch.context() as patch:
-        watch(patch, [(os, "pwrite"), (os, "replace"), (os, "ftruncate"), (Path, "unlink"), (shutil, "rmtree")], die)
+        watch(patch, [(os, "pwrite"), (os, "replace"), (os, "ftruncate"), (Path, "unlink"), (os, "rmdir")], die)
         offrl.from_arrays(path, **arguments)
     return [copy / path.name for copy in copies]
 
@@ -140,10 +148,77 @@ def test_a_crash_at_any_point_of_an_append_leaves_a_whole_commit_to_go_on_from(s
     assert lengths == sorted(lengths) and set(lengths) == {1005, 1035}
 
 
-def test_a_crash_at_any_point_of_an_overwrite_leaves_the_old_store_or_the_new(tmp_path, tmp_path_factory):
-    offrl.from_arrays(tmp_path / "d.h5", **LATER)
-    paths = crashes(tmp_path / "d.h5", tmp_path_factory, **NEW, overwrite=True)
-    assert {len(offrl.open_dataset(path).transitions()["obs"]) for path in paths} == {4, 30}
+@pytest.mark.parametrize("before", [None, LATER], ids=["new", "overwrite"])
+def test_a_crash_at_any_point_of_making_a_store_leaves_what_was_there_or_all_of_it(
+    store_path, tmp_path_factory, before
+):
+    if before:
+        offrl.from_arrays(store_path, **before)
+    is_made = []
+    for path in crashes(store_path, tmp_path_factory, torn=True, **NEW, overwrite=True):
+        kept = [offrl.open_dataset(path).transitions()] if before or path.exists() else []
+        is_made.append(bool(kept) and len(kept[0]["obs"]) == 30)
+        assert_same(offrl.from_arrays(path, **LATER, append=True).transitions(), joined(*kept, LATER))
+        for rows in kept:
+            assert_same(rows, NEW if is_made[-1] else before)
+        assert list(path.parent.iterdir()) == [path]
+    assert is_made == sorted(is_made) and set(is_made) == {False, True}
+
+
+def test_a_writer_finds_the_zarr_store_that_a_killed_overwrite_moved_aside(tmp_path):
+    path, aside = tmp_path / "d.zarr", tmp_path / ".d.zarr.replaced"
+    offrl.from_arrays(path, **OLD)
+    path.rename(aside)
+    with pytest.raises(OffrlError, match="exists"):
+        offrl.from_arrays(path, **NEW)
+    path.rename(aside)
+    assert_same(offrl.from_arrays(path, **NEW, append=True).transitions(), joined(OLD, NEW))
+
+
+def test_an_open_reader_keeps_its_view_at_every_point_of_an_append(store_path, monkeypatch):
+    data, reads = offrl.from_arrays(store_path, **OLD, compress=True), []
+    watch(monkeypatch, [(os, "pwrite"), (os, "replace")], lambda *_: reads.append(data.transitions()))
+    offrl.from_arrays(store_path, **NEW, append=True)
+    assert len(reads) > 10
+    for rows in reads:
+        assert_same(rows, OLD)
+
+
+def test_ctrl_c_at_any_write_of_an_append_leaves_a_whole_commit(store_path):
+    kept = offrl.from_arrays(store_path, **OLD).transitions()
+    for point in itertools.count():
+        calls = itertools.count()
+
+        def interrupt(*_, calls=calls, point=point):
+            if next(calls) == point:
+                raise KeyboardInterrupt
+
+        with pytest.MonkeyPatch.context() as patch, suppress(KeyboardInterrupt):
+            watch(patch, [(os, "pwrite"), (os, "replace")], interrupt)
+            offrl.from_arrays(store_path, **NEW, append=True)
+            break
+        assert_same(offrl.open_dataset(store_path).transitions(), kept)
+    assert point > 10
+    assert_same(offrl.open_dataset(store_path).transitions(), joined(OLD, NEW))
+
+
+def test_rows_whose_ids_stand_for_other_labels_are_not_appended(store_path):
+    plain = store_of(offrl.from_arrays(store_path, **LATER)).header.schema
+
+    def write(labels, **how):
+        encoding = labels and Encoding((Field("x"),), (Field("dose"),), tuple(zip(labels)))
+        with Writer(store_path, replace(plain, encoding=encoding), source={}, expected_rows=0, **how) as writer:
+            writer.append(LATER, {"obs": LATER["next_obs"][-1:]})
+            writer.commit()
+
+    with pytest.raises(OffrlError, match="holds no labels"):
+        write("abc", append=True)
+    write("abc", overwrite=True)
+    for labels in ("abd", "cba", None):
+        with pytest.raises(OffrlError, match="holds other labels"):
+            write(labels, append=True)
+    write("abc", append=True)
+    assert len(offrl.open_dataset(store_path)) == 8
 
 
 def test_a_journal_is_only_applied_whole_and_to_its_own_file(tmp_path, tmp_path_factory):
@@ -159,7 +234,8 @@ def test_a_journal_is_only_applied_whole_and_to_its_own_file(tmp_path, tmp_path_
         offrl.open_dataset(journal.with_name("d.h5"))
 
 
-@pytest.mark.parametrize(("suffix", "mode"), [("h5", "append"), ("zarr", "append"), ("h5", "overwrite")])
+@pytest.mark.parametrize("mode", ["append", "overwrite"])
+@pytest.mark.parametrize("suffix", ["h5", "zarr"])
 def test_a_disk_that_fills_at_any_point_gives_a_message_and_loses_nothing(tmp_path, suffix, mode):
     offrl.from_arrays(tmp_path / "start" / f"d.{suffix}", **OLD, compress=True)
     for room in itertools.count():
