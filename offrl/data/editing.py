@@ -126,8 +126,8 @@ def filter(
 
     `top` then keeps that fraction of them with the highest returns, rounded up. Of equal ones, the earlier stay.
     """
-    asked = {"min_return": min_return, "max_return": max_return, "min_length": min_length, "max_length": max_length}
-    asked = {name: float(value) for name, value in (asked | {"top": top}).items() if value is not None}
+    given = {"min_return": min_return, "max_return": max_return, "min_length": min_length, "max_length": max_length}
+    asked = {name: float(value) for name, value in (given | {"top": top}).items() if value is not None}
     if not asked:
         raise OffrlError("Say which episodes to keep: --min-return, --max-return, --min-length, --max-length or --top.")
     if top is not None and not 0 < top <= 1:

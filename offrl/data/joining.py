@@ -10,7 +10,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offrl.data import spaces
-from offrl.data.encoding import Encoding, name_key
+from offrl.data.encoding import Encoding
 from offrl.data.header import Header, Schema
 from offrl.data.spaces import Columns
 from offrl.errors import OffrlError
@@ -53,8 +53,7 @@ def united(one: Encoding | None, other: Encoding | None) -> Encoding | None:
         if (known := one or other) and known.labels():
             raise OffrlError("only one has labels in place of ids")
         return known
-    layouts = [[(name_key(field.name), field.size) for field in side.features] for side in (one, other)]
-    if layouts[0] != layouts[1]:
+    if one.layout() != other.layout():
         names = [", ".join(field.name for field in side.features[:8]) for side in (one, other)]
         raise OffrlError(f"their features differ in name, kind or order: {names[1]}, and {names[0]}")
     features = tuple(
@@ -65,7 +64,7 @@ def united(one: Encoding | None, other: Encoding | None) -> Encoding | None:
     if kinds[0] != kinds[1]:
         raise OffrlError("their actions are of different kinds")
     choices = tuple(sorted({*one.choices, *other.choices})) if one.choices and other.choices else None
-    return Encoding(features, one.actions, choices)
+    return replace(one, features=features, choices=choices)
 
 
 def _space(name: str, one: Space, other: Space, is_inferred: bool, also_inferred: bool) -> Space:
@@ -96,7 +95,7 @@ def _widened(one: Any, other: Any) -> Space | None:
     if type(one) is not type(other) or one.shape != other.shape:
         return None
     if isinstance(one, Dict | Tuple):
-        keys = list(one.keys()) if isinstance(one, Dict) else range(len(one))
+        keys: Any = list(one.keys()) if isinstance(one, Dict) else range(len(one))
         if len(one) != len(other) or (isinstance(one, Dict) and one.keys() != other.keys()):
             return None
         parts: dict[Any, Any] = {key: _widened(one[key], other[key]) for key in keys}
