@@ -65,7 +65,7 @@ class _Constants:
             self._varies[name] = self._varies.get(name, False) | (values != first).any(axis=0)
 
     def findings(self) -> Iterator[Finding]:
-        count, constant = 0, []
+        count, constant = 0, list[tuple[str, str]]()
         for name, varies in self._varies.items():
             if not spaces.is_image(self._names.leaves[name]):
                 count += int((~varies).sum())
