@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from offrl.data.arrays import from_arrays as from_arrays
+    from offrl.data.checking import check as check
     from offrl.data.dataset import Dataset as Dataset
     from offrl.data.editing import filter as filter
     from offrl.data.editing import merge as merge
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from offrl.data.editing import split as split
     from offrl.data.opening import info as info
     from offrl.data.opening import open_dataset as open_dataset
+    from offrl.envs.recording import RecordDataset as RecordDataset
     from offrl.errors import DivergedError as DivergedError
     from offrl.errors import OffrlError as OffrlError
     from offrl.errors import OffrlWarning as OffrlWarning
@@ -51,9 +53,11 @@ _HOMES = {
     "OffrlError": "errors",
     "OffrlWarning": "errors",
     "Policy": "training.policy",
+    "RecordDataset": "envs.recording",
     "RingBuffer": "replay.ring",
     "Run": "training.run",
     "Target": "nets.networks",
+    "check": "data.checking",
     "collect": "workflows.collect",
     "convert": "workflows.convert",
     "demo": "workflows.demo",

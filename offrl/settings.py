@@ -83,7 +83,7 @@ def declared(group: type) -> dict[str, Setting]:
     return {f.name: Setting(f.name, kinds[f.name], f.default, **details.get(f.name, {})) for f in fields(group)}
 
 
-def read_config(path: os.PathLike[str] | None) -> dict[str, Any]:
+def read_config(path: str | os.PathLike[str] | None) -> dict[str, Any]:
     """A TOML file of `name = value` lines."""
     if path is None:
         return {}

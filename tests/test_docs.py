@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
     "docs/datasets.md",
+    "docs/converting.md",
+    "docs/other-tools.md",
     "docs/loader.md",
     "docs/training.md",
     "docs/learners.md",
@@ -23,6 +25,7 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("datasets").symlink_to(ROOT / "datasets")
     text = re.sub(r"\b20_?000\b", "1500", (ROOT / page).read_text())  # the same steps, sooner
     names = {}
     for language, code in re.findall(r"```(sh|python|toml)\n(.*?)```", text, re.DOTALL):
@@ -33,7 +36,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         for line in code.splitlines():
             if language == "sh" and line.startswith("offrl "):
                 main(shlex.split(line, comments=True)[1:])
-    assert names or any(tmp_path.iterdir()), "the page has no example"
+    assert names or len(list(tmp_path.iterdir())) > 1, "the page has no example"
 
 
 def test_links_lead_to_files():

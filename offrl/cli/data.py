@@ -10,19 +10,27 @@ from offrl.cli import options
 from offrl.cli.options import number, table
 
 
-def _describe(info: dict[str, Any]) -> str:
+def _choices(info: dict[str, Any]) -> str:
+    choices = info["columns"] and info["columns"]["choices"]
+    return f": {options.some([' '.join(map(str, choice)) for choice in choices])}" if choices else ""
+
+
+def describe(info: dict[str, Any]) -> str:
     rows, size = info["transitions"], info["bytes"]
     extras = [name for name, key in [("propensity", "has_propensity"), ("action_mask", "has_mask")] if info[key]]
     statistics = ("mean", "std", "min", "median", "max")
+    endings = "it does not say how they end"
+    if info["terminated"] is not None:
+        endings = f"{info['terminated']:,} terminated, {info['truncated']:,} truncated"
     lines = table(
         [
-            ("store", f"{info['path']} ({info['format']}{', compressed' if info['compressed'] else ''})"),
+            ("data", f"{info['path']} ({info['format']}{', compressed' if info['compressed'] else ''})"),
             ("environment", info["env"]),
             ("observations", info["observation_space"]),
-            ("actions", info["action_space"]),
+            ("actions", info["action_space"] + _choices(info)),
             ("also holds", ", ".join(extras) or None),
             ("transitions", f"{rows:,}"),
-            ("episodes", f"{info['episodes']:,} ({info['terminated']:,} terminated, {info['truncated']:,} truncated)"),
+            ("episodes", f"{info['episodes']:,} ({endings})"),
             (
                 "size on disk",
                 f"{number(size / 1e6)} MB" + (f" ({size / rows:,.0f} bytes a transition)" if rows else ""),
@@ -53,7 +61,7 @@ def _describe(info: dict[str, Any]) -> str:
 @click.option("--append", is_flag=True, help="Add to the store if it exists.")
 @options.overwrite
 @options.quiet
-@options.prints(_describe)
+@options.prints(describe)
 def collect(**arguments: Any) -> dict[str, Any]:
     """Collect transitions from ENV into the store OUT (.h5, .hdf5 or .zarr)."""
     return offrl.info(offrl.collect(**arguments))
@@ -61,10 +69,61 @@ def collect(**arguments: Any) -> dict[str, Any]:
 
 @click.command(epilog="Example: offrl info data.zarr --json")
 @click.argument("data")
-@options.prints(_describe)
+@options.prints(describe)
 def info(data: str) -> dict[str, Any]:
     """Show a dataset's spaces, counts, returns and size."""
     return offrl.info(data)
 
 
-COMMANDS = [collect, info]
+def _describe_check(result: dict[str, Any]) -> str:
+    sound = f"{result['path']} is intact: {result['transitions']:,} transitions in {result['episodes']:,} episodes."
+    return "\n".join([sound, *(f"Warning: {warning['message']}" for warning in result["warnings"])])
+
+
+@click.command(epilog="Example: offrl check data.zarr")
+@click.argument("data")
+@options.prints(_describe_check)
+def check(data: str) -> dict[str, Any]:
+    """Verify a dataset's checksums and structure, and warn of values that look wrong."""
+    return offrl.check(data)
+
+
+@click.command(epilog="Example: offrl merge may.zarr june.zarr --out both.zarr")
+@click.argument("sources", nargs=-1, required=True)
+@click.option("--out", required=True, metavar="DATA", help="The store to write.")
+@options.overwrite
+@options.prints(describe)
+def merge(**arguments: Any) -> dict[str, Any]:
+    """Join the episodes of several datasets."""
+    return offrl.info(offrl.merge(**arguments))
+
+
+@click.command(epilog="Example: offrl split data.zarr train.zarr test.zarr --fraction 0.9")
+@click.argument("data")
+@click.argument("first")
+@click.argument("second")
+@click.option("--fraction", type=float, default=0.8, show_default=True, help="Share of the episodes that FIRST gets.")
+@options.seed
+@options.overwrite
+@options.prints(lambda parts: "\n\n".join(map(describe, parts.values())))
+def split(**arguments: Any) -> dict[str, Any]:
+    """Deal the episodes of DATA at random into the stores FIRST and SECOND."""
+    return dict(zip(("first", "second"), map(offrl.info, offrl.split(**arguments)), strict=True))
+
+
+@click.command("filter", epilog="Example: offrl filter data.zarr best.zarr --top 0.1")
+@click.argument("data")
+@click.argument("out")
+@click.option("--min-return", type=float, help="Keep episodes that earned at least this.")
+@click.option("--max-return", type=float, help="And at most this.")
+@click.option("--min-length", type=int, help="Keep episodes of at least this many steps.")
+@click.option("--max-length", type=int, help="And at most this many.")
+@click.option("--top", type=float, help="Of those, keep this fraction with the highest returns.")
+@options.overwrite
+@options.prints(describe)
+def filter_episodes(**arguments: Any) -> dict[str, Any]:
+    """Copy some episodes of DATA to the store OUT."""
+    return offrl.info(offrl.filter(**arguments))
+
+
+COMMANDS = [collect, info, check, merge, split, filter_episodes]

@@ -3,9 +3,9 @@
 import ast
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
-from functools import wraps
+from functools import reduce, wraps
 from typing import Any
 
 import click
@@ -62,6 +62,17 @@ def table(rows: Iterable[tuple[Any, ...]]) -> str:
     texts = [[str(cell) for cell in row] for row in rows if None not in row]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
+
+
+def some(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(
+        names if len(names) <= most else [*names[: most - 2], "...", f"{names[-1]} ({len(names):,} in all)"]
+    )
+
+
+def together(options: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    """Several options as one decorator."""
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 def number(value: float) -> str:

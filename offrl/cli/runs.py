@@ -1,6 +1,5 @@
 """Commands about training runs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -24,12 +23,6 @@ _TRAINING_OPTIONS = [
     options.overwrite,
     options.quiet,
 ]
-
-
-def _training_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_TRAINING_OPTIONS):
-        command = option(command)
-    return command
 
 
 def _describe_run(run: dict[str, Any]) -> str:
@@ -61,7 +54,7 @@ def _with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 @click.option("--mode", metavar="online|offline|offline-online", help="Default: follows from --data and --steps.")
 @click.option("--preset/--no-preset", default=True, help="Online, start from settings tuned for the environment.")
 @options.seed
-@_training_options
+@options.together(_TRAINING_OPTIONS)
 @options.prints(_describe_run)
 def train(**arguments: Any) -> dict[str, Any]:
     """Train ALGO offline on --data, online for --steps, or both in turn.
@@ -77,7 +70,7 @@ def train(**arguments: Any) -> dict[str, Any]:
 @click.option("--algo", help="Default: the run's, or ppo after bc.")
 @options.checkpoint
 @click.option("--seed", type=int, help="Default: the run's.")
-@_training_options
+@options.together(_TRAINING_OPTIONS)
 @options.prints(_describe_run)
 def finetune(**arguments: Any) -> dict[str, Any]:
     """Go on online from RUN, which is left as it is."""

@@ -38,6 +38,7 @@ class Encoding:
     actions: tuple[Field, ...]
     choices: tuple[tuple[Any, ...], ...] | None = None
     """What each discrete action stands for: a value for each action column. None if actions are stored as logged."""
+    masks: tuple[Field, ...] = ()
 
     @property
     def texts(self) -> list[Field]:
@@ -46,6 +47,10 @@ class Encoding:
     def labels(self) -> list[Any]:
         """All that gives stored ids their meaning. Empty if there are none, as with data from an environment."""
         return [field.labels for field in self.texts] + ([self.choices] if self.choices else [])
+
+    def layout(self) -> list[tuple[str, int]]:
+        """Equal for logs with the same features in the same order."""
+        return [(name_key(field.name), field.size) for field in self.features]
 
     def observation_space(self, dtype: type[np.floating]) -> Space:
         size = sum(field.size for field in self.features)
@@ -82,7 +87,7 @@ class Encoding:
             )
 
         choices = None if content["choices"] is None else tuple(map(tuple, content["choices"]))
-        return Encoding(fields(content["features"]), fields(content["actions"]), choices)
+        return Encoding(fields(content["features"]), fields(content["actions"]), choices, fields(content["masks"]))
 
 
 def size_of(space: Space) -> int:

@@ -151,8 +151,8 @@ class Assembler:
         if "done" in block and "truncated" in block:
             return done & ~truncated, truncated | (ends & ~done)
         unclear = (done if "done" in block else ends & ~truncated) & (steps != limit)
-        if limit and not {"first", "done", "obs_only"} & block.keys():  # nothing ended it: the log just stops
-            unclear[:] = False
+        if limit and not {"first", "done"} & block.keys():
+            unclear &= trailed  # or else nothing ended it: the log just stops
         meaning = self._reading.options.episode_end or ("terminated" if limit else self._incoming.done_means)
         if meaning is None and unclear.any():
             raise self._unclear(steps[ends], bool({"first", *FLAGS} & block.keys()))

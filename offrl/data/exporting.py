@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from offrl import files
-from offrl.data.dataset import Dataset
-from offrl.data.formats.detect import EXPORTERS
+from offrl.data.dataset import Dataset, store_of
+from offrl.data.formats.detect import EXPORTERS, Exporter
 from offrl.data.writer import check_outside_stores
 from offrl.errors import OffrlError, unknown
 
@@ -36,6 +36,10 @@ def check_export(path: Path, target: str, overwrite: bool) -> None:
 
 
 def export(data: Dataset, path: Path, target: str, overwrite: bool) -> None:
+    store = store_of(data)
+    for name in store.header.columns:
+        store.verify(name)
+    write: Exporter
     if target in TABLES:
         from offrl.data.logs import writing
 

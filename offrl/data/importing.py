@@ -1,11 +1,13 @@
 """Writing what a reader gives into a store."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from offrl.data.dataset import Dataset, reading_of
 from offrl.data.episodes import Assembler
 from offrl.data.incoming import Incoming, Reading
+from offrl.data.prefetch import prefetched
 from offrl.data.values import BadValueError
 from offrl.data.writer import Writer
 from offrl.errors import OffrlError, OffrlWarning, notify
@@ -34,8 +36,9 @@ def write_store(
             overwrite=overwrite,
         ) as writer,
         show_progress("convert", incoming.rows, progress) as report,
+        closing(prefetched(Assembler(incoming, reading))) as blocks,
     ):
-        for rows, finals in Assembler(incoming, reading):
+        for rows, finals in blocks:
             try:
                 writer.append(rows, finals)
             except BadValueError as error:
@@ -73,6 +76,7 @@ def _account(incoming: Incoming, reading: Reading) -> dict[str, Any]:
         "source": Path(reading.name).name,
         "format": incoming.format,
         "mapping": reading.options.given() | incoming.mapping,
+        "env": reading.env and reading.env.to_json(),
         "unused": list(incoming.unused),
         "notes": reading.notes,
         "rows": list(reading.remarks.values()),

@@ -87,6 +87,8 @@ class Reading(ExitStack):
     def __init__(self, name: object, options: ReadOptions, env: EnvFacts | None, room: Path | None = None) -> None:
         super().__init__()
         self.name, self.options, self.env, self._room = str(name), options, env, room
+        self.format = ""  # of a table, once it is known
+        self.decimal_is_doubtful = False  # semicolons come with decimal commas, so 1.234 may be thousands
         self.notes: list[str] = []
         self.remarks: dict[str, dict[str, Any]] = {}
         self.parts: list[tuple[int, str]] = []  # in a folder, each file's name and the rows before it

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from offrl.data.dataset import Dataset, store_of
-from offrl.data.opening import as_dataset
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
@@ -20,7 +19,7 @@ from offrl.training.checkpoints import Checkpoints
 from offrl.training.launch import Materials, launch
 from offrl.training.matching import check_match
 from offrl.training.model import action_kind, check_action_space
-from offrl.training.planning import Request, check_goes_online, find_data, is_within, make_plan, schema_for
+from offrl.training.planning import Request, check_goes_online, find_data, is_within, make_plan, open_data, schema_for
 from offrl.training.run import Run, algorithm_of, as_run, parts_for, plan_of
 from offrl.training.settings import Settings, known_settings, parse, resolve, split_parts
 from offrl.training.trackers import Tracker
@@ -63,6 +62,7 @@ def finetune(
             raise OffrlError(f"{path} overlaps {run.path}, which fine-tuning leaves alone. Choose another {option}.")
     if algorithm.is_on_policy and (data is not None or offline_fraction):
         raise OffrlError(f"{algorithm.name} learns only from its own actions. Leave out --data and --offline-fraction.")
+    data = None if data is None else open_data(data, env, env_args)
     dataset = None if algorithm.is_on_policy or (data is None and offline_fraction == 0) else _dataset(run, data)
 
     with Envs.chosen(env, env_args, before.env, run.path) as envs:
@@ -137,10 +137,10 @@ def _inherited(
     return {name: old[name] for name in old if name in known and (known[name].structural or name not in renewed)}
 
 
-def _dataset(run: Run, data: Dataset | PathLike | None) -> Dataset | None:
+def _dataset(run: Run, data: Dataset | None) -> Dataset | None:
     before = plan_of(run)
     if data is not None:
-        dataset = as_dataset(data)
+        dataset = data
     elif before.data is None:
         return None
     else:
@@ -148,6 +148,6 @@ def _dataset(run: Run, data: Dataset | PathLike | None) -> Dataset | None:
         if dataset.fingerprint != before.data["fingerprint"]:
             notify(f"{dataset.path} has changed since {run.path} was trained on it. Using it as it is now.")
     header = store_of(dataset).header  # the network may know fewer actions than the environment has
-    actions_only = replace(before.schema, action_space=header.schema.action_space)
+    actions_only = replace(before.schema, action_space=header.schema.action_space, encoding=header.schema.encoding)
     check_match(actions_only, dataset.path, before.schema, run.path, header.inferred)
     return dataset

@@ -16,6 +16,15 @@ def check_match(have: Schema, owner: object, want: Schema, other: object, inferr
 
     An `inferred` space was guessed from values, so it may be narrower than the true one.
     """
+    if have.labels() != want.labels():
+        remedy = (
+            "Merge the logs, and train on that" if have.labels() and want.labels() else "Convert the log with --env"
+        )
+        raise OffrlError(f"{owner} does not match {other}: their ids stand for different labels. {remedy}.")
+    if have.encoding and want.encoding and have.encoding.layout() != want.encoding.layout():
+        raise OffrlError(
+            f"{owner} does not match {other}: their features differ in name or order. Convert both with one --mapping."
+        )
     for name, what, mine, theirs in [
         ("obs", "observations", have.observation_space, want.observation_space),
         ("action", "actions", have.action_space, want.action_space),

@@ -28,7 +28,7 @@ class Plan:
     inferred: Sequence[str] = ()  # which of its spaces were guessed from a dataset's values
     env: EnvRecord | None = None
     evaluates: bool = False
-    data: dict[str, str] | None = None  # path, relative (to the run folder), fingerprint
+    data: dict[str, Any] | None = None  # path, relative (to the run folder), fingerprint; read_with, if it is no store
     offline_fraction: float = 0.0
     source: dict[str, Any] | None = None  # run and checkpoint, when fine-tuning
     save_data: dict[str, Any] | None = None  # path, overwrite, run (a mark by which the run knows its store again)

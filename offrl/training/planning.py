@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import torch
 from offrl.data import spaces
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.header import Schema
+from offrl.data.incoming import EnvFacts
+from offrl.data.opening import as_dataset, as_path, is_store
 from offrl.data.writer import check_destination
 from offrl.engines.choose import ENGINES
-from offrl.envs.make import Envs
+from offrl.envs.make import EnvLike, Envs, facts_about
 from offrl.errors import OffrlError, unknown, whole_number
 from offrl.files import PathLike
 from offrl.learners.registry import Algorithm
@@ -72,7 +75,7 @@ def schema_for(dataset: Dataset | None, envs: Envs | None) -> Schema:
         return replace(header.schema, has_propensity=False)
     schema = envs.schema()
     check_match(header.schema, dataset.path, schema, envs.name, header.inferred)
-    return replace(schema, has_mask=schema.has_mask or header.schema.has_mask)
+    return replace(schema, has_mask=schema.has_mask or header.schema.has_mask, encoding=header.schema.encoding)
 
 
 def default_threads(schema: Schema) -> int:
@@ -115,15 +118,25 @@ def make_plan(request: Request, using: Materials, settings: Settings, schema: Sc
     )
 
 
-def _data_record(dataset: Dataset, out: Path) -> dict[str, str]:
-    path = dataset.path.resolve()
-    return {"path": str(path), "relative": os.path.relpath(path, out.resolve()), "fingerprint": dataset.fingerprint}
+def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> Dataset:
+    """A file that is not a store is read with the spaces and time limit of `env`."""
+    needs_env = env is not None and not isinstance(data, Dataset) and not is_store(as_path(data))
+    return as_dataset(data, facts_about(env, env_args) if needs_env else None)
 
 
-def find_data(run: Path, record: dict[str, str], remedy: str) -> Dataset:
+def _data_record(dataset: Dataset, out: Path) -> dict[str, Any]:
+    path, facts = dataset.path.resolve(), store_of(dataset).header.provenance[0].get("reading", {}).get("env")
+    record = {"path": str(path), "relative": os.path.relpath(path, out.resolve()), "fingerprint": dataset.fingerprint}
+    return record | ({"read_with": facts} if facts and not is_store(path) else {})
+
+
+def find_data(run: Path, record: dict[str, Any], remedy: str, given: Dataset | PathLike | None = None) -> Dataset:
     """A run's dataset, which may have been moved along with it. One that is unchanged comes first."""
     paths = [Path(os.path.normpath(run.resolve() / record["relative"])), Path(record["path"])]
-    if not (found := [Dataset(path) for path in paths if path.exists()]):
+    facts = EnvFacts.from_json(record["read_with"]) if "read_with" in record else None
+    if given is not None:
+        return as_dataset(given, facts)
+    if not (found := [as_dataset(path, facts) for path in dict.fromkeys(paths) if path.exists()]):
         raise OffrlError(f"{run} was trained on {record['path']}, which is gone. {remedy}")
     return max(found, key=lambda dataset: dataset.fingerprint == record["fingerprint"])
 

@@ -1,10 +1,12 @@
 """A trained policy, as users call it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Dict
 
 from offrl.data import spaces
 from offrl.data.values import as_numbers, checked
@@ -19,6 +21,9 @@ class Policy:
     """Takes raw observations, one or a batch, and answers in the environment's own actions. NumPy in and out.
 
     It is not constructed directly: `load_policy` returns one.
+
+    If it was trained on a converted log, it also takes rows with the log's columns (a dict, a Series, a list of dicts
+    or a DataFrame), and answers in the log's labels.
 
     A policy trained with `frame_stack=k` takes the last k observations, oldest first, along one more axis,
     as Gymnasium's `FrameStackObservation` gives them.
@@ -43,6 +48,8 @@ class Policy:
             state["action_mask"] = self._mask(action_mask, len(next(iter(state.values()))))
         codec = self._model.actions
         actions = codec.to_env(codec.greedy(self._model(state).numpy()))
+        if encoding := self._model.schema.encoding:
+            actions = encoding.logged_actions(actions)
         return actions[0] if is_single else actions
 
     @torch.no_grad()
@@ -58,6 +65,8 @@ class Policy:
     def _state(self, obs: Any) -> tuple[dict[str, torch.Tensor], bool]:
         schema, stack = self._model.schema, self._model.settings.frame_stack
         leaves, state, batches = schema.observed(), {}, set()
+        if schema.encoding and _is_rows(obs, schema.observation_space):
+            return self._state_of_rows(obs)
         for name, given in spaces.flatten(schema.observation_space, obs, "obs").items():
             values, shape = as_numbers(name, given), spaces.shape_of(leaves[name])
             one = (stack, *shape) if stack > 1 else shape
@@ -71,11 +80,29 @@ class Policy:
             raise OffrlError("The parts of obs have different numbers of rows.")
         return state, batches == {None}
 
+    def _state_of_rows(self, rows: Any) -> tuple[dict[str, torch.Tensor], bool]:
+        from offrl.data.logs.raw_rows import encode_rows
+
+        columns, is_single = encode_rows(self._model.schema, rows)
+        state, is_one_stack = self._state(spaces.unflatten(self.observation_space, columns, "obs"))
+        if "action_mask" in columns:
+            state["action_mask"] = torch.from_numpy(
+                columns["action_mask"][-1:] if is_one_stack else columns["action_mask"]
+            )
+        return state, is_single or is_one_stack
+
     def _mask(self, given: Any, rows: int) -> torch.Tensor:
         mask, size = as_numbers("action_mask", given), self._model.actions.size
         if not self._model.learner.task.discrete or mask.shape not in ((size,), (rows, size)):
             raise OffrlError(f"action_mask has the shape {mask.shape}. It needs an entry for each discrete action.")
         return torch.from_numpy(np.broadcast_to(mask, (rows, size)) != 0)
+
+
+def _is_rows(obs: Any, space: Space) -> bool:
+    """Whether `obs` is in a log's terms, and not in those of the space."""
+    if isinstance(obs, Mapping):
+        return not (isinstance(space, Dict) and obs.keys() == space.keys())
+    return hasattr(obs, "iloc") or (isinstance(obs, list) and bool(obs) and isinstance(obs[0], Mapping))
 
 
 def model_of(policy: Policy) -> Model:

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from offrl.data.dataset import Dataset
-from offrl.data.opening import as_dataset
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
@@ -40,7 +39,7 @@ def resume(
         return run
     dataset = None
     if plan.data is not None:
-        dataset = find_data(run.path, plan.data, "Pass --data.") if data is None else as_dataset(data)
+        dataset = find_data(run.path, plan.data, "Pass --data.", data)
         if dataset.fingerprint != plan.data["fingerprint"]:
             raise OffrlError(f"{dataset.path} is not the data that {run.path} began with. Pass that with --data.")
     own = parts_for(run, parts, algorithm.learner.PARTS)

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from offrl.data.dataset import Dataset, store_of
-from offrl.data.opening import as_dataset
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
 from offrl.settings import read_config
 from offrl.training.launch import Materials, launch
-from offrl.training.planning import Request, check_goes_online, make_plan, schema_for
+from offrl.training.planning import Request, check_goes_online, make_plan, open_data, schema_for
 from offrl.training.run import Run
 from offrl.training.settings import ReplaySettings, find_preset, parse, resolve, split_parts
 from offrl.training.trackers import Tracker
@@ -67,7 +66,7 @@ def train(
     usual = dict(algorithm.learner.WARM_START) if mode == "offline-online" else {}
     usual |= {"sampler": "shuffle"} if epochs or mode == "offline" else {}
     resolved = resolve(algorithm, usual, given)
-    dataset = None if data is None else as_dataset(data)
+    dataset = None if data is None else open_data(data, env, env_args)
     if dataset is not None and epochs is not None:
         updates = max(math.ceil(round(epochs * len(dataset) / resolved.learner.batch_size, 6)), 1)  # 1.1 * 100 > 110
     updates = 0 if dataset is None else whole_number("updates", DEFAULT_UPDATES if updates is None else updates)

@@ -64,12 +64,13 @@ def convert(
         if target is None:
             return copy_store(data, dst, compress=compress, overwrite=overwrite)
     else:
-        name = source if isinstance(source, Path) else "The DataFrame"
-        with Reading(name, how, facts_about(env, env_args), dst.parent) as reading:
+        owner = source if isinstance(source, Path) else "The DataFrame"
+        with Reading(owner, how, facts_about(env, env_args), dst.parent) as reading:
             store = dst if target is None else reading.scratch / "data.h5"
             incoming = read(source, reading)
             write_store(incoming, reading, store, compress=compress, overwrite=overwrite, progress=progress)
-            data = Dataset(store, None if target is None else dst)  # an open HDF5 store outlives its file
+            # An open HDF5 store outlives its file.
+            data = Dataset(store, None if target is None else source if isinstance(source, Path) else dst)
         tell(data)
         if save_mapping:
             _save_mapping(Path(save_mapping), (reading_of(data) or {})["mapping"])

@@ -1,0 +1,115 @@
+"""A log's action space, from all the actions that it took."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+
+from offrl.data import limits
+from offrl.data.actions import is_discrete
+from offrl.data.encoding import name_key
+from offrl.data.incoming import Reading
+from offrl.data.logs.cells import Vocabulary
+from offrl.data.logs.parsing import Parser, size
+from offrl.errors import OffrlError
+
+
+def _distinct(actions: np.ndarray) -> tuple[list[tuple[float, ...]], np.ndarray]:
+    """The different rows, and which of them each row is."""
+    if actions.shape[1] == 1:
+        values, which = np.unique(actions[:, 0], return_inverse=True)
+        return [(value,) for value in values.tolist()], which
+    values, which = np.unique(actions, axis=0, return_inverse=True)
+    return list(map(tuple, values.tolist())), which.ravel()
+
+
+class Actions:
+    """`add` every action, then `settle` the space, then `encode`."""
+
+    def __init__(self, parser: Parser, reading: Reading) -> None:
+        self._reading, self._masks = reading, [name for name, _ in parser.readers["mask"]]
+        self._mask_size, self._name = parser.sizes.get("mask"), ", ".join(name for name, _ in parser.readers["action"])
+        self._readers = [reader for _, reader in parser.readers["action"] for _ in range(size(reader))]
+        self._seen: set[tuple[float, ...]] | None = set()
+        self._low, self._high = np.full(len(self._readers), np.inf), np.full(len(self._readers), -np.inf)
+        self._are_whole, self._count = True, 0
+        self._ids: dict[tuple[float, ...], int] | None = None
+        self.choices: tuple[tuple[Any, ...], ...] | None = None
+
+    @property
+    def are_text(self) -> bool:
+        return any(isinstance(reader, Vocabulary) for reader in self._readers)
+
+    def add(self, actions: np.ndarray) -> None:
+        self._low = np.minimum(self._low, actions.min(axis=0, initial=np.inf))
+        self._high = np.maximum(self._high, actions.max(axis=0, initial=-np.inf))
+        self._are_whole &= bool((actions == actions.round()).all())
+        self._count += len(actions)
+        if self._seen is not None:
+            self._seen.update(_distinct(actions)[0])
+            self._seen = self._seen if len(self._seen) <= limits.MOST_LABELS else None
+
+    def settle(self, dtype: type[np.floating]) -> Space:
+        owner = self._reading.name
+        if not self._count:
+            raise OffrlError(f'{owner} has no complete row with an action in "{self._name}".')
+        if self._reading.options.actions == "continuous" and (self.are_text or self._mask_size):
+            cause = "holds text" if self.are_text else "has a mask"
+            raise OffrlError(f'{owner}: "{self._name}" {cause}, so its actions cannot be continuous.')
+        seen = None if self._seen is None else sorted(self._seen)
+        if not (
+            self.are_text
+            or self._mask_size
+            or is_discrete(self._reading, self._name, seen, self._are_whole, self._count)
+        ):
+            return Box(self._low.astype(dtype), self._high.astype(dtype), dtype=dtype)
+        if seen is None:
+            raise OffrlError(
+                f'{owner}: "{self._name}" takes over {limits.MOST_LABELS:,} values, too many to be choices.'
+            )
+        texts = [list(reader.ids) if isinstance(reader, Vocabulary) else None for reader in self._readers]
+        logged = {action: tuple(map(self._label, action, texts)) for action in seen}
+        choices = self._masked(list(logged.values())) if self._mask_size else sorted(logged.values())
+        if choices != [(index,) for index in range(len(choices))]:
+            places = {choice: index for index, choice in enumerate(choices)}
+            self.choices, self._ids = tuple(choices), {action: places[label] for action, label in logged.items()}
+        return Discrete(len(choices))
+
+    def _label(self, value: float, texts: list[str] | None) -> Any:
+        return texts[int(value)] if texts is not None else int(value) if value.is_integer() else value
+
+    def _masked(self, taken: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        """The actions in the mask's order: as its columns are named, or else ids from 0."""
+        stem = len(_common_start([name_key(name) for name in self._masks]))
+        names = [name_key(name)[stem:] for name in self._masks]
+        by_name = {name_key(str(action[0])): action for action in taken if len(action) == 1}
+        if len(by_name) == len(taken) and by_name.keys() <= set(names) and len(names) == self._mask_size:
+            return [
+                by_name.get(name, (name if self.are_text or not name.isdecimal() else int(name),)) for name in names
+            ]
+        ids: list[tuple[Any, ...]] = [(index,) for index in range(self._mask_size or 0)]
+        if stray := [action for action in taken if action not in ids]:
+            raise OffrlError(
+                f"{self._reading.name}: no entry of the mask is for the action {', '.join(map(str, stray[0]))}. "
+                "Number the actions from 0, or end each mask column's name in its action, as in mask_left."
+            )
+        return ids
+
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """Rows that have no action get any."""
+        if self._ids is None:
+            return np.nan_to_num(actions)
+        distinct, which = _distinct(np.nan_to_num(actions))
+        return np.array([self._ids.get(action, 0) for action in distinct])[which, None]
+
+
+def _common_start(names: Sequence[str]) -> str:
+    """Up to a whole word."""
+    start = names[0]
+    while not all(name.startswith(start) for name in names) or (
+        start and (start[-1].isdigit() or (start[-1] != "_" and "_" in start))
+    ):
+        start = start[:-1]
+    return start

@@ -1,0 +1,217 @@
+"""A table of logged decisions, read twice: once to learn its labels and order, and once to give its rows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+
+from offrl.data import spaces
+from offrl.data.encoding import Encoding, Field, name_key, size_of, spread
+from offrl.data.header import Schema
+from offrl.data.incoming import EnvFacts, Incoming, Reading, ReadOptions
+from offrl.data.limits import MOST_LABELS
+from offrl.data.logs import parquet
+from offrl.data.logs.cells import Vocabulary, lookalikes
+from offrl.data.logs.choices import Actions
+from offrl.data.logs.ordering import Ordering
+from offrl.data.logs.parsing import Parser, Reader, size
+from offrl.data.logs.roles import USUAL, assign, says_terminated
+from offrl.data.logs.sample import Sample
+from offrl.data.logs.tables import explained, format_of, read_table
+from offrl.data.prefetch import prefetched
+from offrl.data.spaces import Columns
+from offrl.errors import OffrlError
+
+
+def read_log(source: Any, reading: Reading) -> Incoming:
+    inferred = _adopt_description(source, reading)
+    try:
+        return _Log(source, reading).incoming(inferred)
+    except OSError as error:
+        raise OffrlError(
+            f"Cannot keep the rows of {reading.name} beside the output: {error.strerror or error}."
+        ) from error
+
+
+def _adopt_description(source: Any, reading: Reading) -> tuple[str, ...]:
+    """Parquet that offrl wrote says how to read it. Returns which of the spaces that it names were inferred."""
+    if isinstance(source, Path) and source.is_file() and format_of(source) == "parquet":
+        with explained(source):
+            if (own := parquet.own_description(source)) and not reading.options.given() and not reading.env:
+                reading.options = ReadOptions(**own["mapping"])
+                reading.env = EnvFacts.from_json(own["facts"]) if own["facts"] else None
+                return tuple(own["inferred"])
+    return ()
+
+
+def _field(name: str, reader: Reader) -> Field:
+    return (
+        Field(name, labels=tuple(sorted(reader.ids))) if isinstance(reader, Vocabulary) else Field(name, reader.width)
+    )
+
+
+class _Log:
+    def __init__(self, source: Any, reading: Reading) -> None:
+        self._reading = reading
+        batches = prefetched(read_table(source, reading))
+        reading.callback(batches.close)
+        self._sample = sample = Sample(batches, reading)
+        self._roles = roles = assign(sample, reading)
+        self._parser = parser = Parser(sample, roles, reading)
+        self._check_fits_env()
+        self._actions, self._ordering = Actions(parser, reading), Ordering(parser.record, roles, reading)
+        # One whole number that is called the state is its id, as in a tabular MDP.
+        self._states = (
+            0 if parser.sizes["obs"] == 1 and name_key(roles["obs"][0]).removesuffix("_id") in USUAL["obs"] else None
+        )
+        for rows in sample.batches():
+            records, keys = parser(rows)
+            self._ordering.add(records, keys)
+            self._actions.add(records["action"][~records["obs_only"] & ~records["incomplete"]])
+            for name in {"obs", "next_obs"} & parser.sizes.keys() if self._states is not None else ():
+                ids = np.nan_to_num(records[name])
+                are_ids = self._states is not None and ((ids == ids.round()) & (ids >= 0) & (ids < MOST_LABELS)).all()
+                self._states = max(self._states or 0, int(ids.max()) + 1) if are_ids else None
+
+    def _check_fits_env(self) -> None:
+        if (env := self._reading.env) is None:
+            return
+        for role, space in [("obs", env.schema.observation_space), ("action", env.schema.action_space)]:
+            for name, reader in self._parser.readers[role]:
+                if isinstance(reader, Vocabulary):
+                    raise OffrlError(
+                        f'{self._reading.name}: "{name}" holds labels, and an environment has numbers. '
+                        "Leave out --env, or give numbers."
+                    )
+            if (found := self._parser.sizes[role]) != size_of(space):
+                raise OffrlError(
+                    f"The environment's {role} is {spaces.describe(space)}, and {self._reading.name} has {found} "
+                    f"values for it in {', '.join(self._roles[role][:12])}. Pass --{role} with the right columns."
+                )
+        masked = self._parser.sizes.get("mask")
+        if masked and not (isinstance(env.schema.action_space, Discrete) and env.schema.action_space.n == masked):
+            raise OffrlError(
+                f"{self._reading.name} has masks for {masked} actions, unlike the environment. Pass --mask."
+            )
+
+    def _schema(self) -> Schema:
+        readers, sample, env = self._parser.readers, self._sample, self._reading.env
+        features, actions, masks = (
+            tuple(_field(*entry) for entry in readers[role]) for role in ("obs", "action", "mask")
+        )
+        action_space = (
+            env.schema.action_space if env else self._actions.settle(sample.float_type(self._roles["action"]))
+        )
+        encoding = Encoding(features, actions, self._actions.choices, masks)
+        observation_space: Space
+        if env:
+            observation_space = env.schema.observation_space
+        elif self._states and not encoding.texts:
+            observation_space = Discrete(self._states)
+        else:
+            observation_space = encoding.observation_space(
+                sample.float_type(field.name for field in features if field.size)
+            )
+        for field in (*features, *actions):
+            if pair := lookalikes(field.labels or ()):
+                self._reading.note(f'"{field.name}" has both {pair[0]!r} and {pair[1]!r}. They are kept apart.')
+        return Schema(observation_space, action_space, bool(masks), self._keeps_propensity(action_space), encoding)
+
+    def _keeps_propensity(self, space: Space) -> bool:
+        if (count := self._parser.sizes.get("propensity")) is None:
+            return False
+        name = self._roles["propensity"][0]
+        if not isinstance(space, Discrete) and self._reading.options.propensity is None:
+            self._reading.note(f'"{name}" is not kept: propensities are for discrete actions.')
+            return False
+        if count > 1 and not (isinstance(space, Discrete) and count >= space.n and not self._actions.choices):
+            raise OffrlError(
+                f'{self._reading.name}: "{name}" has {count} probabilities a row, and the actions are not ids into '
+                "them. Give the logged action's own probability, or pass --propensity none."
+            )
+        return True
+
+    def incoming(self, inferred: tuple[str, ...]) -> Incoming:
+        reading, roles, schema = self._reading, self._roles, self._schema()
+        flag = says_terminated(roles["terminated"][0]) if roles["terminated"] else None
+        if flag == "unclear" and reading.options.terminated is not None:  # the caller has called it termination
+            flag = "likely"
+        # Only beside a flag for time limits does "done" mean either; other names then mean what they say.
+        is_done = flag is not None and says_terminated(roles["terminated"][0]) == "unclear"
+        key = "done" if is_done or (flag == "likely" and not roles["truncated"]) else "terminated"
+        mapping = roles.as_options() | {
+            "actions": "discrete" if isinstance(schema.action_space, Discrete) else "continuous"
+        }
+        labelled = [field.name for field in (schema.encoding.texts if schema.encoding else ())]
+        return Incoming(
+            reading.format,
+            schema,
+            self._blocks(schema, key),
+            self._ordering.rows,
+            inferred=inferred if reading.env else ("obs", "action"),
+            done_means="terminated" if flag == "likely" else None,
+            mapping=mapping
+            | ({"categorical": sorted({*labelled, *roles.categorical})} if labelled or roles.categorical else {}),
+            unused=roles.unused,
+        )
+
+    def _blocks(self, schema: Schema, flag: str) -> Iterator[Columns]:
+        sizes, roles = self._parser.sizes, self._roles
+        for records, first in self._ordering:
+            block = {name: records[name] for name in ("row", "incomplete", "has_next")}
+            block |= {"obs_only": records["obs_only"]} | ({} if first is None else {"first": first})
+            for name in {"obs", "next_obs"} & sizes.keys():
+                block |= self._observations(schema, records[name], name)
+            block |= spread(schema.action_space, self._actions.encode(records["action"]), "action")
+            block["reward"] = records["reward"][:, 0]
+            block |= {flag: records["terminated"]} if roles["terminated"] else {}
+            block |= {"truncated": records["truncated"]} if roles["truncated"] else {}
+            if self._reading.options.one_step:
+                block |= {"terminated": np.ones(len(records), bool), "truncated": np.zeros(len(records), bool)}
+            if schema.has_propensity:
+                listed = records["propensity"]
+                block["propensity"] = listed[
+                    np.arange(len(listed)), self._ids(schema, block, listed.shape[1]) if listed.shape[1] > 1 else 0
+                ]
+            if schema.has_mask:
+                block["action_mask"] = self._masks(records, self._ids(schema, block, sizes["mask"]))
+            if "next_mask" in sizes:
+                block["next_action_mask"] = records["next_mask"]
+            yield block
+
+    @staticmethod
+    def _ids(schema: Schema, block: Columns, count: int) -> np.ndarray:
+        """Actions as places in a list. One that has none is refused later, with its row."""
+        assert isinstance(schema.action_space, Discrete)
+        return (block["action"] - schema.action_space.start).astype(np.int64).clip(0, count - 1)
+
+    def _observations(self, schema: Schema, values: np.ndarray, name: str) -> Columns:
+        encoding, readers = schema.encoding, [reader for _, reader in self._parser.readers["obs"]]
+        assert encoding is not None
+        if not encoding.texts:
+            return encoding.observations(schema.observation_space, values, values[:, :0], name)
+        is_label = np.repeat(
+            [isinstance(reader, Vocabulary) for reader in readers], [size(reader) for reader in readers]
+        )
+        ranks = [
+            np.argsort(np.argsort(np.array(list(reader.ids), object)))
+            for reader in readers
+            if isinstance(reader, Vocabulary)
+        ]
+        arrivals = np.nan_to_num(values[:, is_label]).astype(np.int64).T
+        ids = np.stack([rank[arrival] for rank, arrival in zip(ranks, arrivals, strict=True)], axis=1)
+        return encoding.observations(schema.observation_space, values[:, ~is_label], ids, name)
+
+    def _masks(self, records: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        acts = ~records["obs_only"] & ~records["incomplete"]
+        unknown = acts & ~records["mask"].any(axis=1)
+        self._reading.remark("the mask allows no action, and was taken to allow all", records["row"][unknown])
+        masks = records["mask"] | unknown[:, None]
+        if (forbidden := acts & ~masks[np.arange(len(masks)), actions]).any():
+            problem = "the mask forbids the action that was taken. It must be 1 for legal actions: "
+            problem += "correct it, or pass --mask none."
+            raise self._reading.error(records["row"][forbidden.argmax()], problem)
+        return masks

@@ -1,0 +1,155 @@
+"""Datasets as tables, with a row for each transition, in the log's own names and labels if they came from one."""
+
+import bz2
+import gzip
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+from gymnasium.spaces import Discrete
+
+from offrl.data.copying import extents
+from offrl.data.dataset import MOST_TABLE_COLUMNS, Dataset, episode_columns, flat_transitions, store_of
+from offrl.data.encoding import Encoding, Field, name_key
+from offrl.data.header import Schema
+from offrl.data.incoming import EnvFacts
+from offrl.data.logs.batches import is_list, is_text
+from offrl.data.logs.cells import FORMULA_START
+from offrl.data.logs.roles import OWNERS, USUAL
+from offrl.data.spaces import Columns
+from offrl.errors import OffrlError
+
+Table = dict[str, pa.Array]
+
+
+def _listed(matrix: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+
+
+def _plain(columns: Columns, field: str) -> Table:
+    """A field's leaves under the names that `Dataset.to_pandas` gives them."""
+    table = {}
+    for path, values in columns.items():
+        if path.partition("/")[0] == field:
+            name, matrix = path.replace("/", "."), values.reshape(len(values), -1)
+            if values.ndim == 1 or matrix.shape[1] > MOST_TABLE_COLUMNS:
+                table[name] = pa.array(values) if values.ndim == 1 else _listed(matrix)
+            else:
+                table |= {f"{name}_{index}": pa.array(part) for index, part in enumerate(matrix.T)}
+    return table
+
+
+def _logged(fields: Iterable[Field], numbers: np.ndarray, ids: np.ndarray, prefix: str) -> Table:
+    table, place, texts = {}, 0, iter(ids.T)
+    for field in fields:
+        if field.labels is not None:
+            table[prefix + field.name] = pa.array(field.labels).take(next(texts))
+        else:
+            part = numbers[:, place : place + field.size]
+            table[prefix + field.name] = _listed(part) if field.width else pa.array(part[:, 0])
+        place += field.size
+    return table
+
+
+def _features(encoding: Encoding, columns: Columns, field: str) -> Table:
+    rows = len(columns["reward"])
+    parts = {name: part.reshape(rows, -1) for name, part in columns.items() if name.partition("/")[0] == field}
+    ids = parts.pop(f"{field}/labels") if encoding.texts else np.zeros((rows, 0))
+    numbers = np.concatenate(list(parts.values()), axis=1) if parts else ids[:, :0]
+    # A feature that is named like another role, or like a successor, would be misread.
+    taken = {*OWNERS, *(word for role in USUAL if role != "obs" for word in USUAL[role])}
+    keys = [name_key(feature.name) for feature in encoding.features]
+    clash = any(key in taken or "next" in key.split("_") for key in keys)
+    return _logged(encoding.features, numbers, ids, field.removesuffix("obs") + "obs." * clash)
+
+
+def _roles(schema: Schema, columns: Columns) -> dict[str, Table]:
+    fields = {
+        "obs": "obs",
+        "action": "action",
+        "reward": "reward",
+        "terminated": "terminated",
+        "truncated": "truncated",
+    }
+    fields |= {
+        "propensity": "propensity",
+        "mask": "action_mask",
+        "next_obs": "next_obs",
+        "next_mask": "next_action_mask",
+    }
+    roles = {role: _plain(columns, field) for role, field in fields.items()}
+    if encoding := schema.encoding:
+        roles |= {name: _features(encoding, columns, name) for name in ("obs", "next_obs")}
+    if encoding and encoding.choices:
+        parts = [pa.array(values).take(columns["action"]) for values in zip(*encoding.choices, strict=True)]
+        roles["action"] = {f"action_{index}" if len(parts) > 1 else "action": part for index, part in enumerate(parts)}
+        for role in ("mask", "next_mask") if schema.has_mask else ():
+            names = [f"{fields[role]}_{choice[0]}" for choice in encoding.choices]
+            roles[role] = dict(zip(names, map(pa.array, columns[fields[role]].T), strict=True))
+    return roles
+
+
+def _tables(data: Dataset) -> Iterator[tuple[pa.Table, dict[str, list[str]]]]:
+    """Blocks of rows, with the names of each role's columns."""
+    if not len(data):
+        raise OffrlError(f"{data.path} has no transitions to write.")
+    store, starts = store_of(data), episode_columns(data)["start"]
+    for start, stop in extents(store):
+        rows = np.arange(start, stop)
+        episode = np.searchsorted(starts, rows, side="right") - 1
+        roles = {"episode": {"episode": episode}, "order": {"step": rows - starts[episode]}}
+        roles |= _roles(store.header.schema, flat_transitions(data, start, stop))
+        names = {role: list(table) for role, table in roles.items()}
+        yield (
+            pa.table([part for table in roles.values() for part in table.values()], list(chain(*names.values()))),
+            names,
+        )
+
+
+def write_parquet(data: Dataset, draft: Path, path: Path) -> None:
+    header, tables = store_of(data).header, _tables(data)
+    first, names = next(tables)
+    schema, mapping = header.schema, dict[str, Any](names)
+    facts = (
+        None if schema.labels() else EnvFacts(Schema(schema.observation_space, schema.action_space), None, header.env)
+    )
+    if facts is None:
+        mapping["categorical"] = [
+            name for name in (*names["obs"], *names["action"]) if pa.types.is_string(first[name].type)
+        ]
+        mapping["actions"] = "discrete" if isinstance(schema.action_space, Discrete) else "continuous"
+    own = {"mapping": mapping, "facts": facts and facts.to_json(), "inferred": header.inferred}
+    with pq.ParquetWriter(
+        draft, first.schema.with_metadata({"offrl": json.dumps(own)}), write_page_checksum=True
+    ) as file:
+        for table in chain([first], (table for table, _ in tables)):
+            file.write_table(table)
+
+
+def _as_cells(column: pa.Array) -> pa.Array:
+    if is_list(column):
+        items = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
+        return pc.binary_join_element_wise("[", items, "]", "")
+    # A spreadsheet shows text after an apostrophe as it is.
+    return pc.replace_substring_regex(column, f"^('*{FORMULA_START})", r"'\1") if is_text(column) else column
+
+
+def write_csv_tables(tables: Iterable[pa.Table], draft: Path, path: Path) -> None:
+    """No text in the file, the header's included, can turn into a formula."""
+    opener: Any = {".gz": gzip.open, ".bz2": bz2.open}.get(path.suffix.lower(), open)
+    with opener(draft, "wb") as file:
+        for index, table in enumerate(tables):
+            names = _as_cells(pa.array(table.column_names)).to_pylist()
+            cells = pa.table([_as_cells(column.combine_chunks()) for column in table.columns], names)
+            pyarrow.csv.write_csv(cells, file, pyarrow.csv.WriteOptions(include_header=index == 0))
+
+
+def write_csv(data: Dataset, draft: Path, path: Path) -> None:
+    write_csv_tables((table for table, _ in _tables(data)), draft, path)
