@@ -82,7 +82,7 @@ def hopper():
     with tempfile.TemporaryDirectory() as folder:
         store, make_env = f"{folder}/replay.h5", lambda: gym.make("Hopper-v5")
         results = {"td3": train_and_score("td3", make_env, env="Hopper-v5", steps=200_000, save_data=store)}
-        as_published = OFFLINE | {"updates": 50_000, "layer_norm": False}
+        as_published = OFFLINE | {"updates": 50_000, "layer_norm": False, "n_step": 1, "tau": 0.005}
         for algo in ("td3bc", "iql"):
             results[algo] = train_and_score(algo, make_env, data=store, **as_published)
         return results | {"data": {"return": offrl.info(store)["return_mean"]}}

@@ -30,12 +30,19 @@ def _flag(block: Columns, *names: str) -> np.ndarray:
     return np.logical_or.reduce([np.zeros(len(block["row"]), bool), *(block[name] for name in names if name in block)])
 
 
+def _pile_up(lengths: np.ndarray, least: int) -> str:
+    """Words for a message, if at least `least` episodes share the greatest length."""
+    longest = int((lengths == lengths.max(initial=2)).sum())
+    return f" ({longest} of the first {len(lengths)} have exactly {lengths.max()} steps)" if longest >= least else ""
+
+
 class Assembler:
     """Iterates over `(rows, finals)` as a `Writer` takes them. `rows["row"]` has their numbers in the source."""
 
     def __init__(self, incoming: Incoming, reading: Reading) -> None:
         self._incoming, self._reading = incoming, reading
         self._observed = list(incoming.schema.observed())
+        self._has_hinted = False
         self._earlier_steps = 0  # of an episode so long that its start has been passed on already
 
     def __iter__(self) -> Iterator[tuple[Columns, Columns]]:
@@ -147,13 +154,20 @@ class Assembler:
             raise self._reading.error(block["row"][over.argmax()], problem)
 
         if "terminated" in block:
+            if self._reading.options.episode_end == "terminated":
+                terminated |= ends & ~truncated & (steps != limit)
             return terminated, truncated | (ends & ~terminated)
         if "done" in block and "truncated" in block:
             return done & ~truncated, truncated | (ends & ~done)
         unclear = (done if "done" in block else ends & ~truncated) & (steps != limit)
         if limit and not {"first", "done"} & block.keys():
             unclear &= trailed  # or else nothing ended it: the log just stops
-        meaning = self._reading.options.episode_end or ("terminated" if limit else self._incoming.done_means)
+        meaning = self._incoming.done_means or self._reading.options.episode_end or ("terminated" if limit else None)
+        if self._incoming.done_means and not limit and not self._has_hinted and (hint := _pile_up(steps[unclear], 5)):
+            self._has_hinted = True
+            self._reading.note(
+                f"All flagged episodes count as terminated{hint}. If that is a limit, pass --time-limit."
+            )
         if meaning is None and unclear.any():
             raise self._unclear(steps[ends], bool({"first", *FLAGS} & block.keys()))
         terminated = unclear & (meaning == "terminated")
@@ -165,8 +179,7 @@ class Assembler:
                 f"{self._reading.name} does not say where episodes end. Pass --episode or --terminated with a column, "
                 "--one-step if each row is a whole episode, or --episode-end truncated if all rows are one."
             )
-        longest = int((lengths == lengths.max()).sum())
-        hint = f" ({longest} of the first {len(lengths)} have exactly {lengths.max()} steps)" if longest > 1 else ""
+        hint = _pile_up(lengths, 2)
         return UnclearEndingError(
             f"{self._reading.name} does not say whether its episodes terminated or hit a time limit{hint}. "
             "Pass --time-limit N, --env ENV, or --episode-end terminated|truncated to `offrl convert`."

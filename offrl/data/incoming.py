@@ -145,6 +145,6 @@ class Incoming:
     rows: int  # roughly, to size chunks by
     env: EnvRecord | None = None
     inferred: tuple[str, ...] = ()
-    done_means: str | None = None  # "terminated", if the source leans that way when no option says
+    done_means: str | None = None  # "terminated", if that is what `done` is before any time limit
     mapping: dict[str, Any] = field(default_factory=dict)  # options that would read a log in the same way
     unused: Sequence[str] = ()  # columns or arrays

@@ -32,7 +32,7 @@ def joined(sources: Sequence[tuple[object, Header]]) -> tuple[Schema, tuple[str,
 def _schema(one: Schema, other: Schema, inferred: set[str], also_inferred: set[str]) -> Schema:
     if one.has_mask != other.has_mask:
         raise OffrlError("only one has action masks")
-    encoding = united(one.encoding, other.encoding)
+    encoding = united(_spelled_out(one, other), _spelled_out(other, one))
     observations = _space(
         "obs", one.observation_space, other.observation_space, "obs" in inferred, "obs" in also_inferred
     )
@@ -42,9 +42,25 @@ def _schema(one: Schema, other: Schema, inferred: set[str], also_inferred: set[s
         observations = Dict(observations.spaces | {"labels": encoding.label_space()})
     if encoding and encoding.choices:
         actions = Discrete(len(encoding.choices))
+        if encoding.choices == tuple((index,) for index in range(actions.n)):
+            encoding = replace(encoding, choices=None)
     if one.has_mask and not one.action_space == other.action_space == actions:
         raise OffrlError("their masks are for different actions")
     return Schema(observations, actions, one.has_mask, one.has_propensity or other.has_propensity, encoding)
+
+
+def _spelled_out(schema: Schema, beside: Schema) -> Encoding | None:
+    """Ids from 0 need no table of choices, until they meet a log that has one."""
+    encoding, space = schema.encoding, schema.action_space
+    if (
+        encoding
+        and not encoding.choices
+        and beside.encoding
+        and beside.encoding.choices
+        and isinstance(space, Discrete)
+    ):
+        return replace(encoding, choices=tuple((int(space.start) + index,) for index in range(space.n)))
+    return encoding
 
 
 def united(one: Encoding | None, other: Encoding | None) -> Encoding | None:
@@ -114,18 +130,20 @@ def _widened(one: Any, other: Any) -> Space | None:
 
 def translated(columns: Columns, old: Schema, new: Schema) -> Columns:
     """Columns of `old` with the ids that their labels have in `new`, which must know them all."""
-    if not old.labels() or old.labels() == new.labels():
+    if old.labels() == new.labels():
         return columns
+    old = replace(old, encoding=_spelled_out(old, new))
     assert old.encoding and new.encoding
     columns = dict(columns)
     if old.encoding.texts:
         pairs = zip(old.encoding.texts, new.encoding.texts, columns["obs/labels"].T, strict=True)
         columns["obs/labels"] = np.stack([_ids(was.labels, now.labels)[ids] for was, now, ids in pairs], axis=1)
+    choices = new.encoding.choices or [(index,) for index in range(getattr(new.action_space, "n", 0))]
     if old.encoding.choices and "action" in columns:
-        columns["action"] = _ids(old.encoding.choices, new.encoding.choices)[columns["action"]]
+        columns["action"] = _ids(old.encoding.choices, choices)[columns["action"]]
     if old.encoding.choices and "action_mask" in columns:
-        masks = np.zeros((len(columns["action_mask"]), len(new.encoding.choices or ())), np.int8)
-        masks[:, _ids(old.encoding.choices, new.encoding.choices)] = columns["action_mask"]
+        masks = np.zeros((len(columns["action_mask"]), len(choices)), np.int8)
+        masks[:, _ids(old.encoding.choices, choices)] = columns["action_mask"]
         columns["action_mask"] = masks
     return columns
 

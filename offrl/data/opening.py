@@ -28,8 +28,8 @@ def is_store(path: Path) -> bool:
 def read(source: Any, reading: Reading) -> Incoming:
     """The rows of a DataFrame, or of a path that is not a store."""
     if isinstance(source, Path) and (reader := find_reader(source)):
-        for name in reading.options.given().keys() - set(FOR_EVERY_FORMAT):
-            raise OffrlError(f"--{name.replace('_', '-')} is for tables, and {source} is not one. Leave it out.")
+        if needless := sorted(reading.options.given().keys() - set(FOR_EVERY_FORMAT)):
+            raise OffrlError(f"--{needless[0].replace('_', '-')} is for tables, and {source} is not one. Leave it out.")
         return reader(source, reading)
     from offrl.data.logs.log import read_log
 

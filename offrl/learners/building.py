@@ -37,7 +37,7 @@ class Builder:
         return self._initialized(nn.Sequential(encoder, self._mlp(part, features, outputs)))
 
     def critics(self) -> Twins:
-        critics = Twins(self._critic() for _ in range(2))
+        critics = Twins(self.critic() for _ in range(2))
         if isinstance(self.task.parts.get("critic"), nn.Module):  # two copies of one module would never differ
             for layer in critics[1].modules():
                 if callable(reset := getattr(layer, "reset_parameters", None)):
@@ -45,7 +45,7 @@ class Builder:
             self._initialized(critics[1])
         return critics
 
-    def _critic(self) -> nn.Module:
+    def critic(self) -> nn.Module:
         size = self.task.action_size
         if self.task.discrete:
             return self.network("critic", size)

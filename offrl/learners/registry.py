@@ -55,7 +55,10 @@ ALGORITHMS = {
         Algorithm("td3", TD3),
         # Without LayerNorm, the critics overrate actions that narrow data lacks, and the policy collapses.
         Algorithm(
-            "td3bc", TD3, {"bc_weight": 0.4, "normalize_obs": True, "layer_norm": True}, ("bc_weight", "critic_penalty")
+            "td3bc",
+            TD3,
+            {"bc_weight": 0.4, "normalize_obs": True, "layer_norm": True, "n_step": 3, "tau": 0.02},
+            ("bc_weight", "critic_penalty"),
         ),
         Algorithm("iql", IQL),
         Algorithm(

@@ -51,7 +51,10 @@ def convert(
     dst, how = Path(dst), _options(mapping, options)
     source: Any = as_path(src) if isinstance(src, str | os.PathLike) else src
     target = format_for(dst, to)
-    check_destination(dst, overwrite=overwrite) if target is None else check_export(dst, target, overwrite)
+    if target is None:
+        check_destination(dst, overwrite=overwrite)
+    else:
+        check_export(dst, target, overwrite)
     for output in [dst, *([Path(save_mapping)] if save_mapping else [])]:
         files.check_apart(output, source.path if isinstance(source, Dataset) else source)
     if save_mapping and Path(save_mapping).exists() and not overwrite:
@@ -59,8 +62,12 @@ def convert(
 
     if isinstance(source, Dataset) or (isinstance(source, Path) and is_store(source)):
         data = source if isinstance(source, Dataset) else Dataset(source)
-        for name in [*how.given(), *["env"] * (env is not None), *["save_mapping"] * bool(save_mapping)]:
-            raise OffrlError(f"{data.path} is a store, which describes itself. Leave out --{name.replace('_', '-')}.")
+        if needless := [
+            name for name, value in (how.given() | {"env": env, "save_mapping": save_mapping}).items() if value
+        ]:
+            raise OffrlError(
+                f"{data.path} is a store, which describes itself. Leave out --{needless[0].replace('_', '-')}."
+            )
         if target is None:
             return copy_store(data, dst, compress=compress, overwrite=overwrite)
     else:
@@ -69,8 +76,8 @@ def convert(
             store = dst if target is None else reading.scratch / "data.h5"
             incoming = read(source, reading)
             write_store(incoming, reading, store, compress=compress, overwrite=overwrite, progress=progress)
-            # An open HDF5 store outlives its file.
-            data = Dataset(store, None if target is None else source if isinstance(source, Path) else dst)
+            origin = source if isinstance(source, Path) else dst
+            data = Dataset(dst) if target is None else Dataset(store, origin)  # an open HDF5 store outlives its file
         tell(data)
         if save_mapping:
             _save_mapping(Path(save_mapping), (reading_of(data) or {})["mapping"])

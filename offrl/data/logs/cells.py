@@ -98,6 +98,8 @@ class Numbers:
 
     width: int | None = None
     decimal: str | None = None
+    doubts_points: bool = False  # whether 1.234 might be thousands
+    remedy: str = "Correct it, or pass --categorical if the column holds labels"
 
     def __call__(self, column: pa.Array) -> np.ndarray:
         """Rows by numbers."""
@@ -106,6 +108,8 @@ class Numbers:
         return self._scalars(column)[:, None] if self.width is None else self._lists(column, self.width)
 
     def _scalars(self, column: pa.Array) -> np.ndarray:
+        if self.doubts_points and is_text(column):
+            refuse(matches(column, r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"), column, "a fraction or thousands. Pass --decimal")
         if not (is_text(column) and self.decimal == ",") and (values := _cast(column)) is not None:
             return values
         if not is_text(column):
@@ -113,11 +117,7 @@ class Numbers:
         bare = _translated(_bare(column), TRUTHS)
         bad = as_bools(bare.is_valid()) & ~matches(bare, _NUMBER[self.decimal])
         is_other_mark = bad.any() and looks_numeric(column.slice(bad.argmax(), 1))[0]
-        remedy = (
-            "Use one decimal mark, and name it with --decimal"
-            if is_other_mark
-            else "Correct it, or pass --categorical if the column holds labels"
-        )
+        remedy = "Use one decimal mark, and name it with --decimal" if is_other_mark else self.remedy
         refuse(bad, column, f"where a number must be. {remedy}")
         digits = pc.replace_substring_regex(bare, "[. '%]" if self.decimal == "," else "[, '%]", "")
         values = pc.replace_substring(digits, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -151,6 +151,13 @@ def list_items(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return column, owners
 
 
+def fits_float32(column: pa.Array) -> bool:
+    kind = column.type
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    return kind in (pa.float32(), pa.float16(), pa.bool_(), pa.int8(), pa.uint8(), pa.int16(), pa.null())
+
+
 def flags(column: pa.Array) -> np.ndarray:
     """0, 1, or NaN where empty."""
     encoded = column.dictionary_encode() if is_text(column) else None
@@ -175,7 +182,8 @@ def labels(column: pa.Array) -> pa.DictionaryArray:
         whole = [None if value is None or value != value else f"{value:.15g}" for value in column.unique().to_pylist()]
         column = pa.array(whole, pa.string()).take(pc.index_in(column, column.unique()))
     encoded = column.cast(pa.string()).dictionary_encode()
-    names = pc.utf8_normalize(pc.utf8_trim_whitespace(encoded.dictionary), "NFC")
+    names = pc.replace_substring_regex(encoded.dictionary, r'^ +"(.*)" *$', r"\1")  # quotes after a space
+    names = pc.utf8_normalize(pc.utf8_trim_whitespace(names), "NFC")
     names = pc.replace_substring_regex(names, r"^(-?\d+)\.0$", r"\1")
     names = pc.replace_substring_regex(names, f"^'('*{FORMULA_START})", r"\1")  # as exported CSV guards them
     is_empty = pc.equal(names, "").take(encoded.indices)

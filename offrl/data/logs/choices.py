@@ -32,6 +32,7 @@ class Actions:
         self._reading, self._masks = reading, [name for name, _ in parser.readers["mask"]]
         self._mask_size, self._name = parser.sizes.get("mask"), ", ".join(name for name, _ in parser.readers["action"])
         self._readers = [reader for _, reader in parser.readers["action"] for _ in range(size(reader))]
+        self._listed = parser.sizes.get("propensity", 0)
         self._seen: set[tuple[float, ...]] | None = set()
         self._low, self._high = np.full(len(self._readers), np.inf), np.full(len(self._readers), -np.inf)
         self._are_whole, self._count = True, 0
@@ -72,6 +73,8 @@ class Actions:
         texts = [list(reader.ids) if isinstance(reader, Vocabulary) else None for reader in self._readers]
         logged = {action: tuple(map(self._label, action, texts)) for action in seen}
         choices = self._masked(list(logged.values())) if self._mask_size else sorted(logged.values())
+        listed = [(index,) for index in range(self._listed)]  # a list of probabilities shows actions never taken
+        choices = listed if not self._mask_size and set(choices) <= set(listed) else choices
         if choices != [(index,) for index in range(len(choices))]:
             places = {choice: index for index, choice in enumerate(choices)}
             self.choices, self._ids = tuple(choices), {action: places[label] for action, label in logged.items()}

@@ -38,7 +38,10 @@ def layout(path: Path, reading: Reading, expected: Sequence[str] = ()) -> tuple[
     for delimiter in DELIMITERS:
         rows, ends = _parsed(head, delimiter)
         score, index = best_header(rows, reading.options, expected)
-        readings += [(score, delimiter, ends[index], rows[index])] if rows else []
+        if rows:
+            below = [row for row in rows[index + 1 :] if row]
+            is_trailing = bool(below) and all(row[len(rows[index]) :] == [""] for row in below)
+            readings.append((score, delimiter, ends[index], [*rows[index], ""] if is_trailing else rows[index]))
     if not readings:
         raise OffrlError(f"{path} does not begin with a row of column names. Add one.")
     _, delimiter, skipped, names = max(readings, key=lambda found: found[0])

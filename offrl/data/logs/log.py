@@ -10,6 +10,7 @@ from gymnasium.spaces import Discrete
 
 from offrl.data import spaces
 from offrl.data.encoding import Encoding, Field, name_key, size_of, spread
+from offrl.data.episodes import FLAGS
 from offrl.data.header import Schema
 from offrl.data.incoming import EnvFacts, Incoming, Reading, ReadOptions
 from offrl.data.limits import MOST_LABELS
@@ -18,7 +19,7 @@ from offrl.data.logs.cells import Vocabulary, lookalikes
 from offrl.data.logs.choices import Actions
 from offrl.data.logs.ordering import Ordering
 from offrl.data.logs.parsing import Parser, Reader, size
-from offrl.data.logs.roles import USUAL, assign, says_terminated
+from offrl.data.logs.roles import FILE, USUAL, assign, says_terminated
 from offrl.data.logs.sample import Sample
 from offrl.data.logs.tables import explained, format_of, read_table
 from offrl.data.prefetch import prefetched
@@ -29,7 +30,9 @@ from offrl.errors import OffrlError
 def read_log(source: Any, reading: Reading) -> Incoming:
     inferred = _adopt_description(source, reading)
     try:
-        return _Log(source, reading).incoming(inferred)
+        log = _Log(source, reading)
+        log.survey()
+        return log.incoming(inferred)
     except OSError as error:
         raise OffrlError(
             f"Cannot keep the rows of {reading.name} beside the output: {error.strerror or error}."
@@ -37,14 +40,18 @@ def read_log(source: Any, reading: Reading) -> Incoming:
 
 
 def _adopt_description(source: Any, reading: Reading) -> tuple[str, ...]:
-    """Parquet that offrl wrote says how to read it. Returns which of the spaces that it names were inferred."""
-    if isinstance(source, Path) and source.is_file() and format_of(source) == "parquet":
-        with explained(source):
-            if (own := parquet.own_description(source)) and not reading.options.given() and not reading.env:
-                reading.options = ReadOptions(**own["mapping"])
-                reading.env = EnvFacts.from_json(own["facts"]) if own["facts"] else None
-                return tuple(own["inferred"])
-    return ()
+    """Parquet that offrl wrote says how to read it, unless the caller does. Returns which spaces were inferred."""
+    if not (isinstance(source, Path) and source.is_file() and format_of(source) == "parquet"):
+        return ()
+    with explained(source):
+        own, given = parquet.own_description(source), reading.options.given()
+        if own is None or given.keys() & {"obs", "action", "ignore"}:
+            return ()
+        reading.options = ReadOptions(**own["mapping"] | given)
+        if reading.env or not own["facts"] or given.keys() & {"categorical", "actions"}:
+            return ()
+        reading.env = EnvFacts.from_json(own["facts"])
+        return tuple(own["inferred"])
 
 
 def _field(name: str, reader: Reader) -> Field:
@@ -64,17 +71,19 @@ class _Log:
         self._check_fits_env()
         self._actions, self._ordering = Actions(parser, reading), Ordering(parser.record, roles, reading)
         # One whole number that is called the state is its id, as in a tabular MDP.
-        self._states = (
-            0 if parser.sizes["obs"] == 1 and name_key(roles["obs"][0]).removesuffix("_id") in USUAL["obs"] else None
-        )
-        for rows in sample.batches():
-            records, keys = parser(rows)
+        is_named_state = parser.sizes["obs"] == 1 and name_key(roles["obs"][0]).removesuffix("_id") in USUAL["obs"]
+        self._states = 0 if is_named_state else None
+        self._last = (0, True)  # the file of the row before, and whether a flag ended its episode
+
+    def survey(self) -> None:
+        for rows in self._sample.batches():
+            records, keys = self._parser(rows)
             self._ordering.add(records, keys)
             self._actions.add(records["action"][~records["obs_only"] & ~records["incomplete"]])
-            for name in {"obs", "next_obs"} & parser.sizes.keys() if self._states is not None else ():
-                ids = np.nan_to_num(records[name])
-                are_ids = self._states is not None and ((ids == ids.round()) & (ids >= 0) & (ids < MOST_LABELS)).all()
-                self._states = max(self._states or 0, int(ids.max()) + 1) if are_ids else None
+            if self._states is not None:
+                ids = np.nan_to_num([records[name] for name in {"obs", "next_obs"} & self._parser.sizes.keys()])
+                are_ids = ((ids == ids.round()) & (ids >= 0) & (ids < MOST_LABELS)).all()
+                self._states = max(self._states, int(ids.max()) + 1) if are_ids else None
 
     def _check_fits_env(self) -> None:
         if (env := self._reading.env) is None:
@@ -91,6 +100,9 @@ class _Log:
                     f"The environment's {role} is {spaces.describe(space)}, and {self._reading.name} has {found} "
                     f"values for it in {', '.join(self._roles[role][:12])}. Pass --{role} with the right columns."
                 )
+        kind = "discrete" if isinstance(env.schema.action_space, Discrete) else "continuous"
+        if self._reading.options.actions not in (None, kind):
+            raise OffrlError(f"The environment's actions are {kind}. Leave out --actions or --env.")
         masked = self._parser.sizes.get("mask")
         if masked and not (isinstance(env.schema.action_space, Discrete) and env.schema.action_space.n == masked):
             raise OffrlError(
@@ -98,13 +110,11 @@ class _Log:
             )
 
     def _schema(self) -> Schema:
-        readers, sample, env = self._parser.readers, self._sample, self._reading.env
+        readers, env = self._parser.readers, self._reading.env
         features, actions, masks = (
             tuple(_field(*entry) for entry in readers[role]) for role in ("obs", "action", "mask")
         )
-        action_space = (
-            env.schema.action_space if env else self._actions.settle(sample.float_type(self._roles["action"]))
-        )
+        action_space = env.schema.action_space if env else self._actions.settle(self._parser.float_type("action"))
         encoding = Encoding(features, actions, self._actions.choices, masks)
         observation_space: Space
         if env:
@@ -112,12 +122,14 @@ class _Log:
         elif self._states and not encoding.texts:
             observation_space = Discrete(self._states)
         else:
-            observation_space = encoding.observation_space(
-                sample.float_type(field.name for field in features if field.size)
-            )
+            observation_space = encoding.observation_space(self._parser.float_type("obs"))
         for field in (*features, *actions):
             if pair := lookalikes(field.labels or ()):
                 self._reading.note(f'"{field.name}" has both {pair[0]!r} and {pair[1]!r}. They are kept apart.')
+            for label in {"NA", "N/A", "NaN", "nan", "NULL", "null", "None"}.intersection(field.labels or ()):
+                self._reading.note(
+                    f'{label!r} in "{field.name}" is taken as a label. If it means no value, empty those cells.'
+                )
         return Schema(observation_space, action_space, bool(masks), self._keeps_propensity(action_space), encoding)
 
     def _keeps_propensity(self, space: Space) -> bool:
@@ -134,14 +146,19 @@ class _Log:
             )
         return True
 
+    def _ending_rule(self) -> tuple[str, str | None]:
+        """What the termination column is to the assembler, and what a `done` before the time limit then means."""
+        options, roles = self._reading.options, self._roles
+        clarity = says_terminated(roles["terminated"][0]) if roles["terminated"] else "surely"
+        if clarity == "unclear":
+            is_named = options.terminated is not None and options.episode_end is None
+            return "done", "terminated" if is_named else None
+        is_plain = clarity == "surely" or roles["truncated"] or (options.episode_end and not self._reading.limit)
+        return ("terminated", None) if is_plain else ("done", "terminated")
+
     def incoming(self, inferred: tuple[str, ...]) -> Incoming:
         reading, roles, schema = self._reading, self._roles, self._schema()
-        flag = says_terminated(roles["terminated"][0]) if roles["terminated"] else None
-        if flag == "unclear" and reading.options.terminated is not None:  # the caller has called it termination
-            flag = "likely"
-        # Only beside a flag for time limits does "done" mean either; other names then mean what they say.
-        is_done = flag is not None and says_terminated(roles["terminated"][0]) == "unclear"
-        key = "done" if is_done or (flag == "likely" and not roles["truncated"]) else "terminated"
+        key, done_means = self._ending_rule()
         mapping = roles.as_options() | {
             "actions": "discrete" if isinstance(schema.action_space, Discrete) else "continuous"
         }
@@ -152,7 +169,7 @@ class _Log:
             self._blocks(schema, key),
             self._ordering.rows,
             inferred=inferred if reading.env else ("obs", "action"),
-            done_means="terminated" if flag == "likely" else None,
+            done_means=done_means,
             mapping=mapping
             | ({"categorical": sorted({*labelled, *roles.categorical})} if labelled or roles.categorical else {}),
             unused=roles.unused,
@@ -180,7 +197,17 @@ class _Log:
                 block["action_mask"] = self._masks(records, self._ids(schema, block, sizes["mask"]))
             if "next_mask" in sizes:
                 block["next_action_mask"] = records["next_mask"]
+            if self._reading.parts and not roles["order"] and not self._reading.options.one_step:
+                self._report_spans(block)
             yield block
+
+    def _report_spans(self, block: Columns) -> None:
+        file = np.searchsorted([before for before, _ in self._reading.parts], block["row"])
+        ended = np.logical_or.reduce([block[name] for name in ("obs_only", *FLAGS) if name in block])
+        begins = np.append(self._last[1], ended[:-1]) | block.get("first", False)
+        what = f"its episode goes on from another file; if each file has its own, add {FILE} to --episode"
+        self._reading.remark(what, block["row"][~begins & (np.diff(file, prepend=self._last[0]) != 0)])
+        self._last = file[-1], ended[-1]
 
     @staticmethod
     def _ids(schema: Schema, block: Columns, count: int) -> np.ndarray:

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offrl.data import limits
-from offrl.data.encoding import name_key
 from offrl.data.incoming import Reading
 from offrl.data.logs.batches import as_bools
-from offrl.data.logs.roles import COUNTERS, Roles
+from offrl.data.logs.parsing import END_FLAGS
+from offrl.data.logs.roles import Roles, counts_steps
 from offrl.errors import OffrlError
 
 SORT_MEMORY = "384MB"
@@ -46,12 +46,12 @@ class Ordering:
         self._path = reading.scratch / "rows.arrow"
         self._file: pa.ipc.RecordBatchStreamWriter | None = None
         self._neighbours, self._runs = Neighbours(), [np.zeros(0, np.int64)]
-        self._is_disordered = self._restarts = False
+        self._is_interleaved = self._goes_back = self._goes_on = self._restarts = False
         self._lowest: float | None = None
         self.rows = 0
 
     def add(self, records: np.ndarray, keys: dict[str, pa.Array]) -> None:
-        if keys and not self._is_disordered:
+        if keys and not self._is_interleaved:
             self._inspect(keys, len(records))
         packed = pa.FixedSizeBinaryArray.from_buffers(
             pa.binary(records.itemsize), len(records), [None, pa.py_buffer(records.view(np.uint8))]
@@ -67,24 +67,30 @@ class Ordering:
         if self._roles["episode"]:
             ids = [key.filter(begins).to_pylist() for name, key in keys.items() if name.startswith("episode")]
             self._runs.append(np.array([hash(id) for id in zip(*ids, strict=True)], np.int64))
-            self._is_disordered = bool((advance[~begins] < 0).any()) or _repeats(self._runs[-1])
-            return
-        # With no ids, a step count that falls back to where it began starts a new episode.
-        steps = keys["order_0"].to_numpy()
-        self._lowest = steps[0] if self._lowest is None else self._lowest
-        restarts = ~begins & (steps == self._lowest) & (len(keys) == 1 and self._lowest in (0, 1))
-        self._restarts |= bool(restarts.any())
-        self._is_disordered = bool(((advance < 0) & ~restarts).any())
+            self._is_interleaved = _repeats(self._runs[-1])
+        else:  # a step count that falls back to where it began starts a new episode
+            steps = keys["order_0"].to_numpy()
+            self._lowest = steps[0] if self._lowest is None else self._lowest
+            restarts = ~begins & (steps == self._lowest) & (len(keys) == 1 and self._lowest in (0, 1))
+            self._restarts |= bool(restarts.any())
+            begins |= restarts
+        self._goes_back |= bool((advance[~begins] < 0).any())
+        self._goes_on |= bool((advance[~begins] > 0).any())
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """Records, and which of them begin an episode if the keys say."""
         assert self._file is not None
         self._file.close()
-        needs_sort = self._is_disordered or _repeats(np.concatenate(self._runs))
-        if needs_sort:
+        neighbours, check = Neighbours(), _OrderCheck(self._roles, self._reading)
+        is_interleaved, self._runs = self._is_interleaved or _repeats(np.concatenate(self._runs)), []
+        has_proof = self._roles["episode"] and any(
+            self._roles[role] for role in END_FLAGS
+        )  # flags will show a wrong sort
+        if self._goes_back and self._goes_on and not is_interleaved and not has_proof:
+            check.doubt("goes up and down within an episode")
+        if needs_sort := is_interleaved or self._goes_back:
             self._reading.note(f"The rows were sorted by {', '.join(self._roles['episode'] + self._roles['order'])}.")
         restarts = self._restarts and not needs_sort
-        neighbours, check, self._runs = Neighbours(), _OrderCheck(self._roles, self._reading), []
         with pa.OSFile(str(self._path)) as file:
             batches = pa.ipc.open_stream(file)
             for batch in self._sorted(batches) if needs_sort else batches:
@@ -134,15 +140,27 @@ class _OrderCheck:
 
     def __init__(self, roles: Roles, reading: Reading) -> None:
         self._reading, self._name = reading, ", ".join(roles["order"])
-        self._counts_steps, self._has_successors = name_key(self._name) in COUNTERS, bool(roles["next_obs"])
-        self._has_ids = bool(roles["episode"])
+        self._counts_steps, self._has_successors = counts_steps(self._name), bool(roles["next_obs"])
+        self._has_ids, self._flags = bool(roles["episode"]), [role for role in END_FLAGS if roles[role]]
         self._last_serial, self._last_row = -1, 0
         self._tie: tuple[int, int] | None = None
-        self._was_reordered = False
+        self._was_reordered = self._has_inner_flag = self._last_flag = False
+
+    def doubt(self, sign: str) -> None:
+        """A column that is only named like a time may be a duration, or a clock that passes midnight."""
+        if self._reading.options.order is None and not self._counts_steps:
+            raise OffrlError(
+                f'{self._reading.name}: "{self._name}" {sign}, so it may not give the rows\' order. '
+                "Name it in --order to sort by it, or pass --order none to keep the file's order."
+            )
 
     def add(self, records: np.ndarray, serial: np.ndarray, begins: np.ndarray, advance: np.ndarray) -> None:
         rows, inside = records["row"], ~begins & ~records["obs_only"] & ~records["incomplete"]
         self._was_reordered |= bool((inside & (np.diff(serial, prepend=self._last_serial) < 0)).any())
+        flagged = np.logical_or.reduce([np.zeros(len(rows), bool), *(records[name] for name in self._flags)])
+        self._has_inner_flag |= self._has_ids and bool((inside & np.append(self._last_flag, flagged[:-1])).any())
+        if self._was_reordered and self._has_inner_flag:
+            self.doubt("puts rows after the end of their episode")
         if (ties := inside & (advance == 0)).any():
             self._tie = self._tie or (np.append(self._last_row, rows)[ties.argmax()], rows[ties.argmax()])
             self._reading.remark(f"the same {self._name} as the row before, so the file's order was kept", rows[ties])
@@ -156,4 +174,4 @@ class _OrderCheck:
         if self._counts_steps and not self._has_successors and 2 * (inside & (advance == 1)).sum() > inside.sum():
             what = f"{self._name} skips ahead, so the row before may have the wrong successor"
             self._reading.remark(what, rows[inside & (advance > 1)])
-        self._last_serial, self._last_row = serial[-1], rows[-1]
+        self._last_serial, self._last_row, self._last_flag = serial[-1], rows[-1], flagged[-1]

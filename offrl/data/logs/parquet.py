@@ -27,6 +27,8 @@ def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows
 
 
 def own_description(path: Path) -> dict[str, Any] | None:
-    """What offrl wrote into the file about its data, if offrl wrote it."""
-    content = (pq.read_metadata(path).metadata or {}).get(b"offrl")
-    return json.loads(content) if content else None
+    """What offrl wrote into the file about its data, if offrl wrote it and its columns are still there."""
+    schema = pq.read_schema(path)
+    own = json.loads((schema.metadata or {}).get(b"offrl", b"null"))
+    named = {name for names in own["mapping"].values() if isinstance(names, list) for name in names} if own else None
+    return own if named and named <= set(schema.names) else None

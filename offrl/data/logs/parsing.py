@@ -1,6 +1,7 @@
 """From a table's cells to records of a fixed size, one a row."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +20,7 @@ from offrl.data.logs.times import Times
 from offrl.errors import OffrlError
 
 Reader: TypeAlias = Numbers | Vocabulary
-FLAGS = ("terminated", "truncated")
+END_FLAGS = ("terminated", "truncated")
 
 
 def read_column(reader: Callable[[pa.Array], Any], rows: Rows, name: str, reading: Reading) -> Any:
@@ -48,10 +49,14 @@ def column_at(readers: Sequence[tuple[str, Reader]], place: int) -> str:
 
 
 class Parser:
-    """Labels get ids in the order in which they turn up. `Summary` puts them right."""
+    """Labels get ids in the order in which they turn up, as their sorted order is known only at the end."""
 
     def __init__(self, sample: Sample, roles: Roles, reading: Reading) -> None:
-        self._reading, self._roles, self._known = reading, roles, set(sample.names)
+        self._reading, self._roles, self._known = (
+            reading,
+            roles,
+            {name for name in sample.names if name not in roles.unused or sample.kind(name) != "empty"},
+        )
         is_label = {name: self._is_label(sample, name, role) for role in ("obs", "action") for name in roles[role]}
         is_label |= {later: is_label[name] for name, later in zip(roles["obs"], roles["next_obs"], strict=False)}
         numeric = ("obs", "next_obs", "action", "reward", "propensity", "mask", "next_mask")
@@ -63,7 +68,7 @@ class Parser:
             for role in numeric
         }
         for index, (later, (_, reader)) in enumerate(zip(roles["next_obs"], self.readers["obs"], strict=False)):
-            same = reader if isinstance(reader, Vocabulary) else Numbers(reader.width, numbers[later].decimal)
+            same = reader if isinstance(reader, Vocabulary) else replace(numbers[later], width=reader.width)
             self.readers["next_obs"][index] = later, same
         self._order: Mapping[str, Callable[[pa.Array], pa.Array]] = {
             name: _counter(sample, name, numbers[name])
@@ -82,10 +87,15 @@ class Parser:
                 f"{reading.name}: the next mask has no mask of its size. Pass --mask, or --next-mask none."
             )
         wide = [(role, bool if role.endswith("mask") else np.float64, (count,)) for role, count in self.sizes.items()]
-        marks = [*(role for role in FLAGS if roles[role]), "obs_only", "incomplete", "has_next"]
+        marks = [*(role for role in END_FLAGS if roles[role]), "obs_only", "incomplete", "has_next"]
         self.record = np.dtype([("row", np.int64), *wide, *((name, bool) for name in marks)], align=True)
         self._first_blank: dict[str, int] = {}
         self._says_false: set[str] = set()
+        self._wide: set[str] = set()  # roles with a number that float32 might round
+
+    def float_type(self, role: str) -> type[np.floating]:
+        """float32 only if that loses nothing of the rows so far."""
+        return np.float64 if {role, f"next_{role}"} & self._wide else np.float32
 
     def _is_label(self, sample: Sample, name: str, role: str) -> bool:
         kind, owner = sample.kind(name), self._reading.name
@@ -114,12 +124,19 @@ class Parser:
         for name in rows.columns.keys() - self._known:
             self._late_column(name, rows)
         values = {role: read_matrix(readers, rows, reading) for role, readers in self.readers.items() if readers}
+        for role in {"obs", "next_obs", "action"} - self._wide:
+            if not all(
+                isinstance(reader, Vocabulary) or cells.fits_float32(rows.column(name))
+                for name, reader in self.readers[role]
+            ):
+                self._wide.add(role)
         records = np.zeros(len(rows.numbers), self.record)
         records["row"] = rows.numbers
         no_reward = np.isnan(values["reward"][:, 0]) | (values["reward"][:, 0] == 0)
         records["obs_only"] = obs_only = (
             np.isnan(values["action"]).all(axis=1) & no_reward & (not reading.options.one_step)
         )
+        reading.remark("no action, so taken as its episode's final observation", rows.numbers[obs_only])
         for role in ("obs", "action", "reward", "mask"):
             if role in values:
                 records["incomplete"] |= self._lacking(role, values[role], rows, ~obs_only | (role == "obs"))
@@ -135,7 +152,7 @@ class Parser:
                     "is a mask, and must hold only 0 and 1.",
                 )
             records[role] = matrix != 0 if role.endswith("mask") else matrix
-        for role in FLAGS:
+        for role in END_FLAGS:
             if self._roles[role]:
                 records[role] = self._flags(role, rows, obs_only)
         return records, self._keys(rows, records)
@@ -152,7 +169,11 @@ class Parser:
             return np.zeros(len(matrix), bool)
         bad = ~finite & needed[:, None]
         if not self._reading.options.drop_incomplete:
-            what = "is infinite. Correct" if np.isinf(matrix.flat[bad.argmax()]) else "is empty or NaN. Fill"
+            what = (
+                "is infinite. Correct"
+                if np.isinf(matrix.flat[bad.argmax()])
+                else "is empty, or says that it is missing. Fill"
+            )
             self._refuse(role, bad, rows, f"{what} it, or pass --drop-incomplete to skip those episodes.")
         return bad.any(axis=1)
 
@@ -191,7 +212,9 @@ class Parser:
     def _late_column(self, name: str, rows: Rows) -> None:
         if rows.columns[name].null_count < len(rows.numbers):
             row = rows.numbers[as_bools(rows.columns[name].is_valid()).argmax()]
-            if any(name_key(name) in USUAL[role] and getattr(self._reading.options, role) is None for role in FLAGS):
+            if any(
+                name_key(name) in USUAL[role] and getattr(self._reading.options, role) is None for role in END_FLAGS
+            ):
                 raise self._reading.error(row, f'"{name}" appears for the first time. Put it in the first rows too.')
             self._reading.note(f'"{name}" first appears in {self._reading.where(row)}, and is not used.')
             self._known.add(name)
@@ -201,4 +224,5 @@ def _counter(sample: Sample, name: str, numbers: Numbers) -> Callable[[pa.Array]
     """Reads an order that is a number. One as large as a time in nanoseconds stays whole, as a float would round it."""
     if len(values := sample.values(name)) and cells.matches(values.cast(pa.string()), r"^\d{16,19}$").all():
         return lambda column: pc.cast(column, pa.int64())
-    return lambda column: pa.array(numbers(column)[:, 0], from_pandas=True)
+    remedy = "Pass --date-format if it is a date, or another --order"
+    return lambda column: pa.array(replace(numbers, remedy=remedy)(column)[:, 0], from_pandas=True)

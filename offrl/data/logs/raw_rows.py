@@ -26,10 +26,10 @@ class RowEncoder:
         def find(field: Field) -> str | None:
             return spelled.get(field.name) or spelled.get(name_key(field.name))
 
-        if missing := [field.name for field in self._encoding.features if not find(field)]:
+        masks = self._encoding.masks if any(map(find, self._encoding.masks)) else ()
+        if missing := [field.name for field in (*self._encoding.features, *masks) if not find(field)]:
             listed = ", ".join(f'"{name}"' for name in missing[:10]) + ", ..." * (len(missing) > 10)
             raise OffrlError(f"{reading.name} lacks {listed}, which the policy was trained on. Add what is missing.")
-        masks = self._encoding.masks if all(map(find, self._encoding.masks)) else ()
         fields = {str(find(field)): field for field in (*self._encoding.features, *masks)}
         numbers = sample.number_readers([name for name, field in fields.items() if field.size])
 
@@ -67,7 +67,7 @@ class RowEncoder:
 def encode_rows(schema: Schema, given: Any) -> tuple[Columns, bool]:
     """From a DataFrame, a list of rows, or one row as a dict or Series; and whether it was one row."""
     is_single = isinstance(given, Mapping) or type(given).__name__ == "Series"
-    reading = Reading("The input", ReadOptions(), None)
+    reading = Reading("The input", ReadOptions(decimal="."), None)
     batches: Iterator[Rows]
     if is_single or isinstance(given, list):
         records = [dict(given)] if is_single else given

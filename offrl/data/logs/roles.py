@@ -13,14 +13,15 @@ from offrl.errors import OffrlError, unknown
 if TYPE_CHECKING:
     from offrl.data.logs.sample import Sample
 
+COUNTERS = "sequence_number transition_number timestep time_step step_id step_index step_number frame_index step t"
+TERMINATIONS = "terminated terminateds termination terminations"
 _WORDS = {
     "action": "action actions act acts action_id action_taken decision treatment arm a",
     "reward": "reward rewards rew rews r",
     "episode": "episode episode_id episodes eps_id ep ep_id episode_index episode_number episode_no mdp_id "
     "trajectory trajectory_id traj traj_id session session_id",
-    "order": "sequence_number transition_number timestep time_step step_id step_index step_number frame_index step t "
-    "timestamp datetime date_time event_time created_at ts time date",
-    "terminated": "terminated terminateds termination terminations terminal terminals done dones",
+    "order": f"{COUNTERS} timestamp datetime date_time event_time created_at ts time date",
+    "terminated": f"{TERMINATIONS} terminal terminals done dones",
     "truncated": "truncated truncateds truncation truncations timeout timeouts time_limit_truncated",
     "propensity": "propensity propensity_score action_prob action_probability action_probs all_action_probabilities "
     "behavior_prob behaviour_prob logging_prob pscore",
@@ -30,8 +31,8 @@ _WORDS = {
     "next_obs": "",
 }
 USUAL = {role: words.split() for role, words in _WORDS.items()}  # the first that a table has wins
-OWNERS = [f"{who}{end}" for who in "user patient customer subject stay env".split() for end in ("_id", "")]  # noqa: SIM905
-COUNTERS = USUAL["order"][: USUAL["order"].index("timestamp")]
+OWNERS = ["user_id", "user", "patient_id", "patient", "customer_id", "customer", "subject_id", "stay_id", "env_id"]
+FILE = "FILE"  # as a column of --episode, the name of the row's file in a folder
 _NEVER_FEATURES = (
     r"unnamed_\d+|index|index_level_\d+|episode_name|(\w+_)?returns?|(total|cumulative|episode)_rewards?|discount"
 )
@@ -70,6 +71,10 @@ def _numbered_in_order(names: list[str]) -> list[str]:
     return sorted(names, key=lambda name: natural(name_key(name))) if is_one_series else names
 
 
+def _is_glob(pattern: str) -> bool:
+    return bool(re.search(r"[*?]|\[.+]", pattern))
+
+
 def find_columns(patterns: Sequence[str], names: Sequence[str], owner: object) -> list[str]:
     """By exact name, by another spelling of it, as the parts of an object, or as a glob."""
     found = []
@@ -77,7 +82,7 @@ def find_columns(patterns: Sequence[str], names: Sequence[str], owner: object) -
         key = name_key(pattern)
         if pattern in names:
             hits = [pattern]
-        elif re.search(r"[*?]|\[.+]", pattern):
+        elif _is_glob(pattern):
             hits = [name for name in names if fnmatchcase(name.casefold(), pattern.casefold())]
             hits = hits or [
                 name for name in names if fnmatchcase(name_key(name), re.sub(r"[ .-]", "_", pattern.casefold()))
@@ -107,7 +112,11 @@ def _flag_key(name: str) -> tuple[str, bool]:
 def says_terminated(name: str) -> str:
     """How far a flag's name rules out a time limit: "surely", "likely" or "unclear"."""
     key = _flag_key(name)[0]
-    return "surely" if key in USUAL["terminated"][:4] else "unclear" if key in ("done", "dones") else "likely"
+    return "surely" if key in TERMINATIONS.split() else "unclear" if key in ("done", "dones") else "likely"
+
+
+def counts_steps(name: str) -> bool:
+    return name_key(name) in COUNTERS.split()
 
 
 def _present(name: str) -> str | None:
@@ -136,17 +145,24 @@ def assign(sample: "Sample", reading: Reading) -> Roles:
     ignored, categorical = (
         find_columns(listed(names) or [], sample.names, owner) for names in (options.ignore, options.categorical)
     )
-    if options.one_step:
-        for role in ("episode", "order", "terminated", "truncated", "next_obs", "next_mask"):
-            if columns.setdefault(role, []):
-                raise OffrlError(f"With --one-step each row is a whole episode. Leave out --{role.replace('_', '-')}.")
+    for role in ("episode", "order", "terminated", "truncated", "next_obs", "next_mask") if options.one_step else ():
+        ignored, columns[role] = ignored + columns.get(role, []), []
+    # What a glob in --obs caught may still have another part to play.
+    caught = columns.pop("obs", None)
+    named = find_columns(
+        [name for name in listed(options.obs) or () if name in sample.names or not _is_glob(name)], sample.names, owner
+    )
 
     free = [
         name for name in sample.names if name not in ignored and not any(name in taken for taken in columns.values())
     ]
     for role in [role for role in USUAL if role not in columns and not role.endswith("obs")]:
         # A step's number may well be a feature too.
-        pool = free + [name for name in columns.get("obs", ()) if role == "order" and name_key(name) in COUNTERS[:-1]]
+        pool = [
+            name
+            for name in free
+            if name not in named or (role == "order" and name_key(name) != "t" and counts_steps(name))
+        ]
         columns[role] = _by_name(role, pool, sample, owner)
         free = [name for name in free if name not in columns[role]]
     for role in ("action", "reward"):
@@ -156,15 +172,11 @@ def assign(sample: "Sample", reading: Reading) -> Roles:
             )
     inverted |= {role for role in ("terminated", "truncated") if columns[role] and _flag_key(columns[role][0])[1]}
 
-    if "obs" not in columns:
+    if caught is None:
         columns["obs"] = _features(free, sample, reading)
-    else:  # a glob also catches columns that have other parts to play
-        named = {*(listed(options.obs) or ())}
-        others = {
-            *ignored,
-            *(name for role, taken in columns.items() if role not in ("obs", "order") for name in taken),
-        }
-        columns["obs"] = list(dict.fromkeys(name for name in columns["obs"] if name in named or name not in others))
+    else:
+        kept = _without_successors([name for name in caught if name in free])
+        columns["obs"] = [name for name in dict.fromkeys(caught) if name in named or name in kept]
     if not columns["obs"]:
         raise OffrlError(f"{owner} has no column left to be the observation. Pass --obs.")
     columns["next_obs"] = _successors(columns["obs"], columns.get("next_obs"), free, owner)
@@ -208,14 +220,21 @@ def _counts(sample: "Sample", name: str) -> bool:
     return sample.kind(name) == "time" or all(re.fullmatch(r"\s*\d+([.,]0*)?\s*", str(value)) for value in values)
 
 
+def _without_successors(names: list[str]) -> list[str]:
+    keys = {_stemless(name_key(name)) for name in names}
+    return [name for name in names if _present(name) not in keys]
+
+
 def _features(free: list[str], sample: "Sample", reading: Reading) -> list[str]:
     successors = {_present(name) for name in free}
-    free = [name for name in free if not (_present(name) and "next" in name_key(name).split("_"))]
+    free = [name for name in _without_successors(free) if "next" not in name_key(name).split("_")]
     for word in USUAL["obs"]:
         series = [name for name in free if re.fullmatch(rf"{word}(_.+|\d+)?", name_key(name))]
         if whole := [name for name in series if name_key(name) in USUAL["obs"] and sample.kind(name) == "list"]:
             return whole
         if len(series) > 1 or (series and _stemless(name_key(series[0])) in successors):
+            if not all(name[-1].isdigit() for name in series) and len(series) < len(free):
+                reading.note(f'The features are the columns that begin with "{word}". To choose others, pass --obs.')
             return _numbered_in_order(series)
     reserved = {word for role in ("episode", "terminated", "truncated", "propensity") for word in USUAL[role]}
     reserved |= {*OWNERS, *USUAL["order"]} - {"t"}

@@ -1,6 +1,6 @@
 """The first rows of a table, and what they show each column to be. Later rows are held to that."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
 
@@ -74,15 +74,6 @@ class Sample:
         limits.within(width, limits.MOST_VALUES, self._reading.name, f'numbers in "{name}"')
         return width
 
-    def float_type(self, names: Iterable[str]) -> type[np.floating]:
-        """float32 only if that loses nothing."""
-        types = {cells.list_items(self.values(name).slice(0, 1))[0].type for name in names}
-        return (
-            np.float32
-            if types <= {pa.float32(), pa.float16(), pa.bool_(), pa.int8(), pa.uint8(), pa.int16()}
-            else np.float64
-        )
-
     def number_readers(self, names: Sequence[str]) -> dict[str, cells.Numbers]:
         """For columns of numbers. One whose own cells do not show the decimal mark follows the others."""
         asked = self._reading.options.decimal
@@ -101,7 +92,8 @@ class Sample:
                     f'{self._reading.name}: "{doubtful}" in column "{name}" may be a fraction or thousands. '
                     "Pass --decimal . or --decimal , to name the decimal mark."
                 )
-            readers[name] = cells.Numbers(self.width(name), asked or (min(marks) if len(marks) == 1 else None))
+            mark = asked or (min(marks) if len(marks) == 1 else None)
+            readers[name] = cells.Numbers(self.width(name), mark, mark is None and self._reading.decimal_is_doubtful)
         if any(reader.decimal == "," for reader in readers.values()):
             self._reading.note("Numbers were read with a decimal comma.")
         return readers

@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offrl.data import limits
+from offrl.data.encoding import name_key
 from offrl.data.incoming import Reading
 from offrl.data.logs import delimited, json_lines, parquet, workbook
 from offrl.data.logs.batches import Rows, as_bools, is_text, rows_of
-from offrl.data.logs.roles import natural
+from offrl.data.logs.roles import FILE, listed, natural
 from offrl.errors import OffrlError
 
 FORMATS = {"csv": "csv", "tsv": "csv", "tab": "csv", "txt": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl"}
@@ -51,6 +52,7 @@ def read_table(
 
 def _parts(source: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows]:
     paths, before = _files(source) if source.is_dir() else [source], 0
+    spellings: dict[str, str] = {}  # of the first file's columns
     for path in paths:
         if (kind := format_of(path)) is None:
             raise OffrlError(
@@ -62,11 +64,18 @@ def _parts(source: Path, reading: Reading, expected: Sequence[str]) -> Iterator[
         keys = [
             part.split("=", 1) for part in path.relative_to(source).parts[:-1] if "=" in part
         ]  # as Spark partitions
+        keys += [[FILE, str(path.relative_to(source))]] if FILE in (listed(reading.options.episode) or ()) else []
         with explained(path):
             for rows in _READERS[kind](path, reading, expected):
-                constants = {key: pa.repeat(unquote(value), len(rows.numbers)) for key, value in keys}
+                columns = {key: pa.repeat(unquote(value), len(rows.numbers)) for key, value in keys} | rows.columns
+                if path == paths[0]:
+                    spellings = {name_key(name): name for name in columns}
+                elif len(
+                    renamed := {spellings.get(name_key(name), name): part for name, part in columns.items()}
+                ) == len(columns):
+                    columns = renamed
                 last = int(rows.numbers.max(initial=last))
-                yield Rows(constants | rows.columns, rows.numbers + before)
+                yield Rows(columns, rows.numbers + before)
         before += last
 
 
@@ -105,6 +114,15 @@ def explained(path: Path) -> Iterator[None]:
         raise OffrlError(f"Cannot read {path}: {cause}. Check that it is whole, and is what its name says.") from error
 
 
+def _values(column: Any) -> Any:
+    if column.dtype != object and not str(column.dtype).startswith(("period", "interval")):
+        with suppress(pa.ArrowException):
+            return pa.array(column, from_pandas=True)
+    elif column.dtype != object:
+        column = column.astype(str).where(column.notna())
+    return [None if lacks else value for value, lacks in zip(column.tolist(), column.isna(), strict=True)]
+
+
 def _frame(frame: Any, reading: Reading) -> Iterator[Rows]:
     import pandas as pd
 
@@ -122,9 +140,7 @@ def _frame(frame: Any, reading: Reading) -> Iterator[Rows]:
         named = [
             (
                 ".".join(str(level) for level in name if level != "") if isinstance(name, tuple) else name,
-                column.where(column.notna(), None).tolist()
-                if column.dtype == object
-                else pa.array(column, from_pandas=True),
+                _values(column),
             )
             for name, column in (part.reset_index(levels) if levels else part).items()
         ]

@@ -40,6 +40,12 @@ class Times:
         if format or not is_text(sample):
             return Times(format)
         first, second = _leading_numbers(plain := tidy(sample))
+        if (
+            matches(plain, r"^\d\d[-/.]\d\d?[-/.]\d\d\b").all()
+            and len(set(first)) <= 2 < len(plain)
+            and first.max() > 12
+        ):
+            return Times()  # the year may come first
         is_day_first = (first > 12).any() or matches(plain, r"^\d\d?\.").any()
         return Times(day_first=bool(is_day_first) if is_day_first or (second > 12).any() else None)
 
@@ -62,7 +68,7 @@ class Times:
         remedy = "Pass --date-format, as in %d/%m/%Y or %m/%d/%Y"
         first, second = _leading_numbers(column)
         if self.format is None and self.day_first is None:
-            refuse(first > 0, column, f"which may have the day or the month first. {remedy}")
+            refuse(first > 0, column, f"whose day and month cannot be told apart. {remedy}")
         elif self.format is None:
             refuse(
                 (second if self.day_first else first) > 12, column, f"with day and month unlike other rows. {remedy}"

@@ -162,4 +162,39 @@ def test_times_in_nanoseconds_keep_their_order(convert):
 def test_incomplete_episodes_can_be_skipped_whole(convert):
     text = "user,x,action,reward\na,1,0,1\na,,1,1\nb,3,0,1\nb,4,1,1\nc,5,,\nc,6,1,1\n"
     data = convert(text, episode_end="terminated", drop_incomplete=True)
-    assert (episodes_of(data), list(remarks(data).values())) == ([([3, 4, 4], True)], [[2, 3, 6, 7]])
+    assert (episodes_of(data), list(remarks(data).values())) == ([([3, 4, 4], True)], [[6], [2, 3, 6, 7]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,x,action,reward,terminated\n0.1,1,0,1,0\n0.5,2,0,1,1\n0.2,3,0,1,0\n0.6,4,0,1,1\n",
+        "user,time,x,action,reward,terminated\na,23:58,1,0,1,0\na,23:59,2,0,1,0\na,00:01,3,0,1,1\n",
+        "user,time,x,action,reward,terminated\na,23:58,1,0,1,0\nb,23:59,2,0,1,1\na,00:01,3,0,1,1\n",
+    ],
+)
+def test_a_column_that_is_only_named_like_a_time_does_not_scramble_a_log(convert, text):
+    with pytest.raises(offrl.OffrlError, match="may not give the rows' order.*--order none"):
+        convert(text)
+
+
+def test_episodes_that_span_files_are_reported_and_can_be_kept_apart(convert, tmp_path):
+    (tmp_path / "logs").mkdir()
+    for name, text in [("a", "x,action,reward\n1,0,1\n2,0,1\n"), ("b", "X,Action,Reward\n3,0,1\n4,0,1\n")]:
+        (tmp_path / "logs" / f"{name}.csv").write_text(text)
+    assert "add FILE to --episode" in str(remarks(convert(tmp_path / "logs", episode_end="truncated")))
+    assert episodes_of(convert(tmp_path / "logs", episode="FILE", episode_end="truncated")) == [
+        ([1, 2], False),
+        ([3, 4], False),
+    ]
+
+
+def test_episode_end_speaks_of_the_episodes_that_no_flag_ends(convert):
+    text = "user,x,action,reward,died\na,1,0,1,1\nb,2,0,1,0\nb,3,0,1,0\n"
+    for meaning, expected in [("truncated", [True, False]), ("terminated", [True, True])]:
+        assert list(convert(text, terminated="died", episode_end=meaning).episodes["terminated"]) == expected
+
+
+def test_terminations_that_pile_up_at_one_length_are_pointed_out(convert):
+    data = convert("x,action,reward,done\n" + "1,0,1,0\n2,0,1,1\n" * 6, terminated="done")
+    assert "6 of the first 6 have exactly 2 steps" in str(offrl.info(data)["reading"]["notes"])

@@ -221,3 +221,39 @@ def test_public_logs_convert_to_their_published_values(convert, samples, name, o
         assert (rows["obs"].sum(), rows["next_obs"].sum()) == pytest.approx((5979.972, 5887.697), abs=1e-3)
     else:
         assert data.action_space == Discrete(34 if options is BANDIT else 2)
+
+
+@pytest.mark.parametrize(("later", "glob"), [("s_{}_next", "s_*"), ("next_s_{}", "*"), ("new_s_{}", None)])
+def test_a_successor_never_becomes_a_feature(convert, later, glob):
+    frame = pd.DataFrame(
+        [[1, 2, 3, 4, 0, 1, 1]], columns=["s_0", "s_1", *map(later.format, "01"), "action", "reward", "terminated"]
+    )
+    rows = convert(frame, obs=glob).transitions()
+    assert (rows["obs"].tolist(), rows["next_obs"].tolist()) == ([[1, 2]], [[3, 4]])
+
+
+def test_rows_after_the_first_are_held_to_the_same_rules(convert, tmp_path, monkeypatch):
+    monkeypatch.setattr("offrl.data.logs.sample.SAMPLE_ROWS", 1)
+    (tmp_path / "parts").mkdir()
+    for index, x in enumerate([np.float32([1]), np.float64([123456789.123])]):
+        bandit([0], x=x, late=[None, "here"][index]).to_parquet(tmp_path / "parts" / f"{index}.parquet")
+    data = convert(tmp_path / "parts", one_step=True)
+    assert data.transitions()["obs"].ravel().tolist() == [1, 123456789.123]
+    assert '"late" first appears' in str(offrl.info(data)["reading"]["notes"])
+    (tmp_path / "text").mkdir()
+    for index, x in enumerate(["950", "1.500"]):
+        (tmp_path / "text" / f"{index}.csv").write_text(f"x;action;reward\n{x};0;1\n")
+    with pytest.raises(offrl.OffrlError, match=r"1.csv row 2: .*Pass --decimal"):
+        convert(tmp_path / "text", one_step=True)
+
+
+@pytest.mark.parametrize("other", [[0, 1], [0, 1, 2], [0, 3]])
+def test_logs_that_took_different_ids_merge(convert, tmp_path, other):
+    logs = [bandit([0, 2]), bandit(other)]
+    merged = offrl.merge([convert(log, one_step=True) for log in logs], tmp_path / "both.h5")
+    assert merged.fingerprint == convert(pd.concat(logs), one_step=True).fingerprint
+
+
+def test_columns_of_unusual_types_do_not_stop_a_dataframe(convert):
+    frame = bandit([0, 1], x=pd.arrays.SparseArray([0.0, 2.0]), phase=[1j, 2j])
+    assert convert(frame, one_step=True, ignore="phase").transitions()["obs"].tolist() == [[0], [2]]
