@@ -7,6 +7,7 @@ outside the timing. Private memory is the peak of that process's RssAnon, sample
 """
 
 import multiprocessing
+import os
 import re
 import sys
 import tempfile
@@ -48,11 +49,11 @@ def read_csv(log):
 
 
 def convert(log, out):
-    offrl.convert(log, out, overwrite=True, progress=False)
+    offrl.convert(log, out, progress=False)
 
 
 def merge(store, out):
-    offrl.merge([store, store], out, overwrite=True)
+    offrl.merge([store, store], out)
 
 
 def timed(seconds, job, *arguments):
@@ -64,6 +65,9 @@ def timed(seconds, job, *arguments):
 
 def measure(job, *arguments):
     """Seconds, and peak private megabytes."""
+    if job is not read_csv:
+        Path(arguments[-1]).unlink(missing_ok=True)
+    os.sync()
     context, peak = multiprocessing.get_context("spawn"), 0
     seconds = context.Value("d")
     process = context.Process(target=timed, args=(seconds, job, *arguments))

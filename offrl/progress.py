@@ -13,7 +13,7 @@ SECONDS_BETWEEN_LINES = 5.0
 
 
 @contextmanager
-def show_progress(label: str, total: int, enabled: bool) -> Iterator[Report]:
+def show_progress(label: str, total: int | None, enabled: bool) -> Iterator[Report]:
     if not enabled:
         yield lambda done, status: None
         return
@@ -22,7 +22,7 @@ def show_progress(label: str, total: int, enabled: bool) -> Iterator[Report]:
 
 
 @contextmanager
-def _bar(label: str, total: int) -> Iterator[Report]:
+def _bar(label: str, total: int | None) -> Iterator[Report]:
     from rich import console, progress, table
 
     terminal = console.Console(stderr=True)
@@ -41,13 +41,14 @@ def _bar(label: str, total: int) -> Iterator[Report]:
 
 
 @contextmanager
-def _lines(label: str, total: int) -> Iterator[Report]:
+def _lines(label: str, total: int | None) -> Iterator[Report]:
     due = time.monotonic() + SECONDS_BETWEEN_LINES
 
     def report(done: int, status: str) -> None:
         nonlocal due
-        if done >= total or time.monotonic() >= due:
+        if (total is not None and done >= total) or time.monotonic() >= due:
             due = time.monotonic() + SECONDS_BETWEEN_LINES
-            print(f"{label}: {done:,}/{total:,} {status}".rstrip(), file=sys.stderr, flush=True)
+            amount = f"{done:,}" if total is None else f"{done:,}/{total:,}"
+            print(f"{label}: {amount} {status}".rstrip(), file=sys.stderr, flush=True)
 
     yield report

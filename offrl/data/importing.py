@@ -1,12 +1,13 @@
 """Writing what a reader gives into a store."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from offrl.data.dataset import Dataset, reading_of
 from offrl.data.episodes import Assembler
-from offrl.data.incoming import Incoming, Reading
+from offrl.data.incoming import Incoming, Reading, SurpriseError
 from offrl.data.prefetch import prefetched
 from offrl.data.values import BadValueError
 from offrl.data.writer import Writer
@@ -29,13 +30,13 @@ def write_store(
             path,
             incoming.schema,
             source={"made_by": "convert"},
-            expected_rows=incoming.rows,
+            expected_rows=incoming.rows or 1 << 20,
             env=(reading.env.record if reading.env else None) or incoming.env,
             inferred=incoming.inferred,
             compress=compress,
             overwrite=overwrite,
         ) as writer,
-        show_progress("convert", incoming.rows, progress) as report,
+        show_progress("convert", None, progress) as report,
         closing(prefetched(Assembler(incoming, reading))) as blocks,
     ):
         for rows, finals in blocks:
@@ -45,10 +46,15 @@ def write_store(
                 name = error.column.replace("final_", "next_")
                 problem = f'"{name}" {error.problem}. Correct it, or leave its episode out.'
                 raise reading.error(rows["row"][error.row], problem) from None
-            report(min(writer.header.rows, incoming.rows - 1), "")
+            report(writer.header.rows, "")
         if not writer.header.rows:
             causes = "; ".join(entry["what"] for entry in reading.remarks.values() if entry["dropped"])
             raise OffrlError(f"{reading.name} gives no transitions: {causes or 'it has no rows'}.")
+        if incoming.final_schema:
+            schema = incoming.final_schema()
+            if type(schema.action_space) is not type(incoming.schema.action_space):
+                raise SurpriseError
+            writer.header = replace(writer.header, schema=schema)
         writer.header.provenance[-1]["reading"] = _account(incoming, reading)
         writer.commit()
 

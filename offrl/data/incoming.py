@@ -2,7 +2,7 @@
 
 import tempfile
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -93,6 +93,10 @@ class Reading(ExitStack):
         self.remarks: dict[str, dict[str, Any]] = {}
         self.parts: list[tuple[int, str]] = []  # in a folder, each file's name and the rows before it
 
+    def again(self) -> "Reading":
+        """Another of the same source."""
+        return Reading(self.name, self.options, self.env, self._room)
+
     @cached_property
     def scratch(self) -> Path:
         """A folder that lasts as long as the reading. It lies beside the output, as /tmp may be memory."""
@@ -123,6 +127,10 @@ class Reading(ExitStack):
         return OffrlError(f"{self.where(int(row))}: {problem}")
 
 
+class SurpriseError(Exception):
+    """A reader that trusted a source's first rows has to start again."""
+
+
 @dataclass(frozen=True)
 class Incoming:
     """A source's rows in episode order, in blocks of any length that all have the same keys.
@@ -142,9 +150,10 @@ class Incoming:
     format: str
     schema: Schema
     blocks: Iterable[Columns]
-    rows: int  # roughly, to size chunks by
+    rows: int | None  # roughly, to size chunks by; None for many
     env: EnvRecord | None = None
     inferred: tuple[str, ...] = ()
     done_means: str | None = None  # "terminated", if that is what `done` is before any time limit
     mapping: dict[str, Any] = field(default_factory=dict)  # options that would read a log in the same way
     unused: Sequence[str] = ()  # columns or arrays
+    final_schema: Callable[[], Schema] | None = None  # after the last block; only the actions' bounds may differ

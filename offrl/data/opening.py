@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ from offrl.data.dataset import Dataset, summary
 from offrl.data.episodes import UnclearEndingError
 from offrl.data.formats.detect import find_reader, locate
 from offrl.data.importing import tell, write_store
-from offrl.data.incoming import FOR_EVERY_FORMAT, EnvFacts, Incoming, Reading, ReadOptions
+from offrl.data.incoming import FOR_EVERY_FORMAT, EnvFacts, Reading, ReadOptions, SurpriseError
 from offrl.data.mapping import cache_folder
 from offrl.errors import OffrlError, notify
-from offrl.files import PathLike
+from offrl.files import PathLike, size_on_disk
 
 STORE_SUFFIXES = (".h5", ".hdf5", ".zarr")
+LARGE_LOG_BYTES = 32 << 20
 
 
 def is_store(path: Path) -> bool:
@@ -25,15 +27,19 @@ def is_store(path: Path) -> bool:
     return not path.exists() or (path.suffix.lower() in STORE_SUFFIXES and find_reader(path) is None)
 
 
-def read(source: Any, reading: Reading) -> Incoming:
-    """The rows of a DataFrame, or of a path that is not a store."""
+def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
+    """Write the rows of a DataFrame, or of a path that is not a store. `how` is as for `write_store`."""
     if isinstance(source, Path) and (reader := find_reader(source)):
         if needless := sorted(reading.options.given().keys() - set(FOR_EVERY_FORMAT)):
             raise OffrlError(f"--{needless[0].replace('_', '-')} is for tables, and {source} is not one. Leave it out.")
-        return reader(source, reading)
+        return write_store(reader(source, reading), reading, store, **how)
     from offrl.data.logs.log import read_log
 
-    return read_log(source, reading)
+    if isinstance(source, Path) and size_on_disk(source) > LARGE_LOG_BYTES:
+        # Most large logs are in order, and can go straight into the store. Any error may come from assuming so.
+        with suppress(OffrlError, SurpriseError), reading.again() as attempt:
+            return write_store(read_log(source, attempt, hopeful=True), attempt, store, **how)
+    return write_store(read_log(source, reading, hopeful=False), reading, store, **how)
 
 
 def as_path(data: object) -> Path:
@@ -94,7 +100,7 @@ def _converted(path: Path, options: ReadOptions, env: EnvFacts | None) -> Datase
             tempfile.TemporaryDirectory(dir=copy.parent) as folder,
             Reading(path, options, env, Path(folder)) as reading,
         ):
-            write_store(read(path, reading), reading, Path(folder) / copy.name)
+            import_into(Path(folder) / copy.name, path, reading)
             (Path(folder) / copy.name).replace(copy)
         dataset = Dataset(copy, path)
     tell(dataset)

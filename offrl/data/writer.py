@@ -137,7 +137,7 @@ class Writer:
         index, crc32, done = self.header.length(name) // column.chunk_rows, column.crc32, 0
         while done < len(values):
             part = values[done : done + column.chunk_rows - len(tail) // column.row_bytes]
-            raw = part.astype(column.dtype, copy=False).tobytes()
+            raw = np.ascontiguousarray(part, column.dtype).reshape(-1).view(np.uint8).data
             crc32, done = zlib.crc32(raw, crc32), done + len(part)
             tail += raw
             if len(tail) == column.chunk_bytes:

@@ -11,9 +11,9 @@ from offrl import files
 from offrl.data.dataset import Dataset, reading_of
 from offrl.data.editing import copy_store
 from offrl.data.exporting import check_export, export, format_for
-from offrl.data.importing import tell, write_store
+from offrl.data.importing import tell
 from offrl.data.incoming import Reading, ReadOptions
-from offrl.data.opening import as_path, is_store, read
+from offrl.data.opening import as_path, import_into, is_store
 from offrl.data.writer import check_destination
 from offrl.envs.make import EnvLike, facts_about
 from offrl.errors import OffrlError, unknown
@@ -74,8 +74,7 @@ def convert(
         owner = source if isinstance(source, Path) else "The DataFrame"
         with Reading(owner, how, facts_about(env, env_args), dst.parent) as reading:
             store = dst if target is None else reading.scratch / "data.h5"
-            incoming = read(source, reading)
-            write_store(incoming, reading, store, compress=compress, overwrite=overwrite, progress=progress)
+            import_into(store, source, reading, compress=compress, overwrite=overwrite, progress=progress)
             origin = source if isinstance(source, Path) else dst
             data = Dataset(dst) if target is None else Dataset(store, origin)  # an open HDF5 store outlives its file
         tell(data)

@@ -36,12 +36,17 @@ class Actions:
         self._seen: set[tuple[float, ...]] | None = set()
         self._low, self._high = np.full(len(self._readers), np.inf), np.full(len(self._readers), -np.inf)
         self._are_whole, self._count = True, 0
+        self._is_discrete = False
         self._ids: dict[tuple[float, ...], int] | None = None
         self.choices: tuple[tuple[Any, ...], ...] | None = None
 
     @property
     def are_text(self) -> bool:
         return any(isinstance(reader, Vocabulary) for reader in self._readers)
+
+    def distinct(self) -> int | None:
+        """How many different actions there were, if the space that was settled depends on that."""
+        return len(self._seen or ()) if self._is_discrete else None
 
     def add(self, actions: np.ndarray) -> None:
         self._low = np.minimum(self._low, actions.min(axis=0, initial=np.inf))
@@ -78,6 +83,7 @@ class Actions:
         if choices != [(index,) for index in range(len(choices))]:
             places = {choice: index for index, choice in enumerate(choices)}
             self.choices, self._ids = tuple(choices), {action: places[label] for action, label in logged.items()}
+        self._is_discrete = True
         return Discrete(len(choices))
 
     def _label(self, value: float, texts: list[str] | None) -> Any:

@@ -1,10 +1,13 @@
-"""A table of logged decisions, read twice: once to learn its labels and order, and once to give its rows."""
+"""A table of logged decisions, whose labels, action space and order are certain only at its end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from gymnasium import Space
 from gymnasium.spaces import Discrete
 
@@ -12,9 +15,10 @@ from offrl.data import spaces
 from offrl.data.encoding import Encoding, Field, name_key, size_of, spread
 from offrl.data.episodes import FLAGS
 from offrl.data.header import Schema
-from offrl.data.incoming import EnvFacts, Incoming, Reading, ReadOptions
+from offrl.data.incoming import EnvFacts, Incoming, Reading, ReadOptions, SurpriseError
 from offrl.data.limits import MOST_LABELS
 from offrl.data.logs import parquet
+from offrl.data.logs.batches import Rows
 from offrl.data.logs.cells import Vocabulary, lookalikes
 from offrl.data.logs.choices import Actions
 from offrl.data.logs.ordering import Ordering
@@ -26,13 +30,15 @@ from offrl.data.prefetch import prefetched
 from offrl.data.spaces import Columns
 from offrl.errors import OffrlError
 
+Marked = Iterable[tuple[np.ndarray, np.ndarray | None]]
 
-def read_log(source: Any, reading: Reading) -> Incoming:
+
+def read_log(source: Any, reading: Reading, hopeful: bool) -> Incoming:
+    """If `hopeful`, rows are passed on as they come, and `SurpriseError` is raised if the first ones misled."""
     inferred = _adopt_description(source, reading)
     try:
         log = _Log(source, reading)
-        log.survey()
-        return log.incoming(inferred)
+        return log.streamed(inferred) if hopeful else log.surveyed(inferred)
     except OSError as error:
         raise OffrlError(
             f"Cannot keep the rows of {reading.name} beside the output: {error.strerror or error}."
@@ -75,15 +81,43 @@ class _Log:
         self._states = 0 if is_named_state else None
         self._last = (0, True)  # the file of the row before, and whether a flag ended its episode
 
-    def survey(self) -> None:
+    def surveyed(self, inferred: tuple[str, ...]) -> Incoming:
         for rows in self._sample.batches():
-            records, keys = self._parser(rows)
-            self._ordering.add(records, keys)
-            self._actions.add(records["action"][~records["obs_only"] & ~records["incomplete"]])
-            if self._states is not None:
-                ids = np.nan_to_num([records[name] for name in {"obs", "next_obs"} & self._parser.sizes.keys()])
-                are_ids = ((ids == ids.round()) & (ids >= 0) & (ids < MOST_LABELS)).all()
-                self._states = max(self._states, int(ids.max()) + 1) if are_ids else None
+            self._ordering.keep(*self._take_in(rows))
+        return self._incoming(inferred, self._ordering, self._ordering.rows)
+
+    def streamed(self, inferred: tuple[str, ...]) -> Incoming:
+        head = [self._take_in(rows) for rows in self._sample.head]
+
+        def marked() -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+            done = 0
+            for records, keys in chain(head, map(self._take_in, self._sample.rest)):
+                if self._findings() != expected or self._ordering.findings()[0]:
+                    raise SurpriseError
+                yield records, self._ordering.mark(records, keys, np.arange(done, done := done + len(records)))
+            if self._ordering.needs_sort():
+                raise SurpriseError
+
+        incoming = self._incoming(inferred, marked(), None)
+        expected = self._findings()
+        return replace(incoming, final_schema=self._schema)
+
+    def _findings(self) -> list[Any]:
+        """All that rows already passed on depend on."""
+        readers = self._parser.readers["obs"] + self._parser.readers["action"]
+        labels = [len(reader.ids) for _, reader in readers if isinstance(reader, Vocabulary)]
+        types = [self._parser.float_type(role) for role in ("obs", "action")]
+        return [labels, types, self._states, self._ordering.findings(), self._actions.distinct()]
+
+    def _take_in(self, rows: Rows) -> tuple[np.ndarray, dict[str, pa.Array]]:
+        records, keys = self._parser(rows)
+        self._ordering.inspect(keys, len(records))
+        self._actions.add(records["action"][~records["obs_only"] & ~records["incomplete"]])
+        if self._states is not None:
+            ids = np.nan_to_num([records[name] for name in {"obs", "next_obs"} & self._parser.sizes.keys()])
+            are_ids = ((ids == ids.round()) & (ids >= 0) & (ids < MOST_LABELS)).all()
+            self._states = max(self._states, int(ids.max()) + 1) if are_ids else None
+        return records, keys
 
     def _check_fits_env(self) -> None:
         if (env := self._reading.env) is None:
@@ -156,7 +190,7 @@ class _Log:
         is_plain = clarity == "surely" or roles["truncated"] or (options.episode_end and not self._reading.limit)
         return ("terminated", None) if is_plain else ("done", "terminated")
 
-    def incoming(self, inferred: tuple[str, ...]) -> Incoming:
+    def _incoming(self, inferred: tuple[str, ...], marked: Marked, rows: int | None) -> Incoming:
         reading, roles, schema = self._reading, self._roles, self._schema()
         key, done_means = self._ending_rule()
         mapping = roles.as_options() | {
@@ -166,8 +200,8 @@ class _Log:
         return Incoming(
             reading.format,
             schema,
-            self._blocks(schema, key),
-            self._ordering.rows,
+            self._blocks(schema, key, marked),
+            rows,
             inferred=inferred if reading.env else ("obs", "action"),
             done_means=done_means,
             mapping=mapping
@@ -175,9 +209,9 @@ class _Log:
             unused=roles.unused,
         )
 
-    def _blocks(self, schema: Schema, flag: str) -> Iterator[Columns]:
+    def _blocks(self, schema: Schema, flag: str, marked: Marked) -> Iterator[Columns]:
         sizes, roles = self._parser.sizes, self._roles
-        for records, first in self._ordering:
+        for records, first in marked:
             block = {name: records[name] for name in ("row", "incomplete", "has_next")}
             block |= {"obs_only": records["obs_only"]} | ({} if first is None else {"first": first})
             for name in {"obs", "next_obs"} & sizes.keys():

@@ -39,7 +39,7 @@ class Neighbours:
 
 
 class Ordering:
-    """Takes records in the file's order, and then gives them back in episode order."""
+    """Inspects and keeps records in the file's order, and then gives them back in episode order."""
 
     def __init__(self, record: np.dtype, roles: Roles, reading: Reading) -> None:
         self._record, self._roles, self._reading = record, roles, reading
@@ -47,12 +47,11 @@ class Ordering:
         self._file: pa.ipc.RecordBatchStreamWriter | None = None
         self._neighbours, self._runs = Neighbours(), [np.zeros(0, np.int64)]
         self._is_interleaved = self._goes_back = self._goes_on = self._restarts = False
+        self._ordered_neighbours, self._check = Neighbours(), _OrderCheck(roles, reading)
         self._lowest: float | None = None
         self.rows = 0
 
-    def add(self, records: np.ndarray, keys: dict[str, pa.Array]) -> None:
-        if keys and not self._is_interleaved:
-            self._inspect(keys, len(records))
+    def keep(self, records: np.ndarray, keys: dict[str, pa.Array]) -> None:
         packed = pa.FixedSizeBinaryArray.from_buffers(
             pa.binary(records.itemsize), len(records), [None, pa.py_buffer(records.view(np.uint8))]
         )
@@ -62,7 +61,9 @@ class Ordering:
         self._file.write_batch(batch)
         self.rows += len(records)
 
-    def _inspect(self, keys: dict[str, pa.Array], count: int) -> None:
+    def inspect(self, keys: dict[str, pa.Array], count: int) -> None:
+        if not keys or self._is_interleaved:
+            return
         begins, advance = self._neighbours(keys, count)
         if self._roles["episode"]:
             ids = [key.filter(begins).to_pylist() for name, key in keys.items() if name.startswith("episode")]
@@ -77,34 +78,40 @@ class Ordering:
         self._goes_back |= bool((advance[~begins] < 0).any())
         self._goes_on |= bool((advance[~begins] > 0).any())
 
+    def findings(self) -> tuple[bool, bool]:
+        """Whether the rows so far have shown disorder, and whether their step count restarts."""
+        return self._is_interleaved or self._goes_back, self._restarts
+
+    def needs_sort(self) -> bool:
+        """Once all rows have been inspected."""
+        self._is_interleaved, self._runs = self._is_interleaved or _repeats(np.concatenate(self._runs)), self._runs[:1]
+        return self.findings()[0]
+
+    def mark(self, records: np.ndarray, keys: dict[str, pa.Array], serial: np.ndarray) -> np.ndarray | None:
+        """For the next records in episode order: which begin an episode, if the keys say."""
+        begins, advance = self._ordered_neighbours(keys, len(records))
+        if restarts := self.findings() == (False, True):
+            begins |= keys["order_0"].to_numpy() == self._lowest
+        if self._roles["order"]:
+            self._check.add(records, serial, begins, advance)
+        return begins if self._roles["episode"] or restarts else None
+
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """Records, and which of them begin an episode if the keys say."""
+        """The records that were kept, each batch with its `mark`."""
         assert self._file is not None
         self._file.close()
-        neighbours, check = Neighbours(), _OrderCheck(self._roles, self._reading)
-        is_interleaved, self._runs = self._is_interleaved or _repeats(np.concatenate(self._runs)), []
-        has_proof = self._roles["episode"] and any(
-            self._roles[role] for role in END_FLAGS
-        )  # flags will show a wrong sort
-        if self._goes_back and self._goes_on and not is_interleaved and not has_proof:
-            check.doubt("goes up and down within an episode")
-        if needs_sort := is_interleaved or self._goes_back:
+        if needs_sort := self.needs_sort():
             self._reading.note(f"The rows were sorted by {', '.join(self._roles['episode'] + self._roles['order'])}.")
-        restarts = self._restarts and not needs_sort
+        has_proof = self._roles["episode"] and any(self._roles[role] for role in END_FLAGS)  # flags show a wrong sort
+        if self._goes_back and self._goes_on and not self._is_interleaved and not has_proof:
+            self._check.doubt("goes up and down within an episode")
         with pa.OSFile(str(self._path)) as file:
             batches = pa.ipc.open_stream(file)
             for batch in self._sorted(batches) if needs_sort else batches:
-                packed = batch["record"].cast(pa.binary(self._record.itemsize))
-                records = np.frombuffer(
-                    packed.buffers()[1], self._record, len(packed), packed.offset * self._record.itemsize
-                )
+                packed, size = batch["record"].cast(pa.binary(self._record.itemsize)), self._record.itemsize
+                records = np.frombuffer(packed.buffers()[1], self._record, len(packed), packed.offset * size)
                 keys = {name: batch[name] for name in batch.schema.names if name not in ("serial", "record")}
-                begins, advance = neighbours(keys, len(records))
-                if restarts:
-                    begins |= keys["order_0"].to_numpy() == self._lowest
-                if self._roles["order"]:
-                    check.add(records, batch["serial"].to_numpy(), begins, advance)
-                yield records, begins if self._roles["episode"] or restarts else None
+                yield records, self.mark(records, keys, batch["serial"].to_numpy())
 
     def _sorted(self, batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         import duckdb

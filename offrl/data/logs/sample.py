@@ -20,15 +20,15 @@ SAMPLE_ROWS = 5000
 
 class Sample:
     def __init__(self, batches: Iterator[Rows], reading: Reading) -> None:
-        self._reading, self._rest = reading, batches
-        self._head: list[Rows] = []
+        self._reading, self.rest = reading, batches
+        self.head: list[Rows] = []
         for rows in batches:
-            self._head.append(rows)
-            if sum(len(rows.numbers) for rows in self._head) >= SAMPLE_ROWS or len(self._head) == 16:
+            self.head.append(rows)
+            if sum(len(rows.numbers) for rows in self.head) >= SAMPLE_ROWS or len(self.head) == 16:
                 break
-        if not self._head:
+        if not self.head:
             raise OffrlError(f"{reading.name} has no rows.")
-        names = list(dict.fromkeys(name for rows in self._head for name in rows.columns))
+        names = list(dict.fromkeys(name for rows in self.head for name in rows.columns))
         # An object that is null throughout a batch shows there as one empty column.
         parents = {name[:index] for name in names for index, letter in enumerate(name) if letter == "."}
         self.values, self.kind, self.width = cache(self._values), cache(self._kind), cache(self._width)
@@ -36,14 +36,14 @@ class Sample:
 
     def batches(self) -> Iterator[Rows]:
         """All of the table."""
-        return chain(self._head, self._rest)
+        return chain(self.head, self.rest)
 
     def _values(self, name: str) -> pa.Array:
         """Different cells that are not empty."""
-        parts = [part for rows in self._head if len(part := rows.column(name).drop_null())] or [pa.nulls(0)]
+        parts = [part for rows in self.head if len(part := rows.column(name).drop_null())] or [pa.nulls(0)]
         values = pa.concat_arrays([part for part in parts if part.type == parts[0].type])
         if is_text(values):
-            values = values.unique()
+            values = values[: 4 * SAMPLE_ROWS].unique()
             values = values.take(np.arange(0, len(values), max(len(values) // 1000, 1)))
             return values.filter(cells.tidy(values).is_valid())
         return values.slice(0, SAMPLE_ROWS)
@@ -68,7 +68,7 @@ class Sample:
         """How many numbers a list usually has."""
         if self.kind(name) != "list":
             return None
-        first = next(part for rows in self._head if len(part := rows.column(name).drop_null()))[:1000]
+        first = next(part for rows in self.head if len(part := rows.column(name).drop_null()))[:1000]
         lengths, times = np.unique(np.unique(cells.list_items(first)[1], return_counts=True)[1], return_counts=True)
         width = int(lengths[times.argmax()]) if len(lengths) else 1
         limits.within(width, limits.MOST_VALUES, self._reading.name, f'numbers in "{name}"')

@@ -198,3 +198,27 @@ def test_episode_end_speaks_of_the_episodes_that_no_flag_ends(convert):
 def test_terminations_that_pile_up_at_one_length_are_pointed_out(convert):
     data = convert("x,action,reward,done\n" + "1,0,1,0\n2,0,1,1\n" * 6, terminated="done")
     assert "6 of the first 6 have exactly 2 steps" in str(offrl.info(data)["reading"]["notes"])
+
+
+SURPRISES = {
+    "none": lambda frame: frame,
+    "wider actions": lambda frame: frame.assign(action=np.linspace(0.01, 9, len(frame))),
+    "a new action": lambda frame: frame.assign(action=np.where(frame.index < 70, 2, 0)),
+    "fractions after ids": lambda frame: frame.assign(action=np.where(frame.index < 40, 0, frame.index / 7)),
+    "a new label": lambda frame: frame.assign(city=np.where(frame.index < 70, "Rome", "Bern")),
+    "a row out of place": lambda frame: pd.concat([frame.drop(3), frame[3:4]]),
+    "no ids": lambda frame: frame.drop(columns="episode"),
+}
+
+
+@pytest.mark.parametrize("surprise", SURPRISES)
+def test_a_large_log_whose_first_rows_mislead_is_still_read_right(convert, monkeypatch, surprise):
+    frame = made_up_log(np.random.default_rng(0), "following", ["terminated", "truncated"], True)[0]
+    text = SURPRISES[surprise](frame).to_csv(index=False)
+    expected = convert(text).fingerprint
+    monkeypatch.setattr("offrl.data.opening.LARGE_LOG_BYTES", 0)
+    monkeypatch.setattr("offrl.data.logs.sample.SAMPLE_ROWS", 1)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 2000)
+    if surprise in ("none", "wider actions", "no ids"):  # these need no second reading
+        monkeypatch.delattr("offrl.data.logs.ordering.Ordering.keep")
+    assert convert(text).fingerprint == expected

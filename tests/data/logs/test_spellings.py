@@ -217,3 +217,16 @@ def test_broken_and_oversized_files_are_refused(convert, name, content, message)
 def test_labels_that_look_alike_are_pointed_out(convert):
     notes = offrl.info(convert(CLEAN.replace("wait", "Wait.", 1)))["reading"]["notes"]
     assert "\"action\" has both 'Wait.' and 'wait'. They are kept apart." in notes
+
+
+@pytest.mark.parametrize("late", ["0.5,a", " 0.50 ,a", "50%,a", '0.5,"a' + "\n" * 400 + '"', "oops,a"])
+def test_a_long_file_is_read_by_the_same_rules_to_its_end(convert, monkeypatch, late):
+    monkeypatch.setattr("offrl.data.limits.BLOCK_BYTES", 4000)
+    rows = [f"{n}.25,a,0,1\n" for n in range(400)]
+    text = "x,kind,action,reward\n" + "".join(rows[:300]) + f" \n{late},0,1\n" + "".join(rows[300:])
+    if late.startswith("oops"):
+        with pytest.raises(offrl.OffrlError, match='row 303: column "x" is "oops"'):
+            convert(text, one_step=True)
+    else:
+        found = convert(text, one_step=True).transitions()["obs"]["numbers"].ravel()
+        assert found.tolist() == np.insert(np.arange(400) + 0.25, 300, 0.5).tolist()
