@@ -23,9 +23,13 @@ import pyarrow.csv
 from harness import conclude, print_table
 
 import offrl
+import offrl.data.hdf5_backend
 import offrl.data.logs.log
+import offrl.data.zarr_backend
+import offrl.workflows.convert
 
 FEATURES, EPISODE, PIECE = 20, 100, 250_000
+DISK = "writing as many bytes as that merge"
 
 
 def write_log(path, rows, shuffled):
@@ -54,6 +58,14 @@ def convert(log, out):
 
 def merge(store, out):
     offrl.merge([store, store], out)
+
+
+def write_zeros(store, out):
+    """What the disk alone takes for as many bytes as a merge writes."""
+    with out.open("wb") as file:
+        for _ in range(2 * store.stat().st_size >> 20):
+            file.write(bytes(1 << 20))
+        os.fsync(file.fileno())
 
 
 def timed(seconds, job, *arguments):
@@ -88,21 +100,23 @@ def main(folder):
             total = write_log(log, rows, shuffled)
             jobs = {"convert, shuffled" if shuffled else "convert, ordered": (convert, log, store)}
             jobs |= {} if shuffled else {"merge two such stores": (merge, store, folder / "both.h5")}
+            jobs |= {} if shuffled else {DISK: (write_zeros, store, folder / "both.h5")}
             jobs |= {"pandas.read_csv": (read_csv, log)} if rows == 1_000_000 and not shuffled else {}
             for name, job in jobs.items():
-                seconds, peaks = zip(*(measure(*job) for _ in range(3 if rows == 1_000_000 else 1)), strict=True)
+                seconds, peaks = zip(*(measure(*job) for _ in range(5 if rows == 1_000_000 else 1)), strict=True)
                 results.setdefault(name, []).append((median(seconds), max(peaks)))
             found = offrl.info(store)
             assert (found["transitions"], found["terminated"]) == (rows, rows // EPISODE)
             assert np.isclose(found["reward_sum"], total)
             (folder / "both.h5").unlink(missing_ok=True)
     (peer,) = results.pop("pandas.read_csv")
-    table = [["`pandas.read_csv`", f"{peer[0]:.1f} s, {peer[1]:.0f} MB", "", ""]]
+    table = [["`pandas.read_csv`", f"{peer[0]:.2f} s, {peer[1]:.0f} MB", "", ""]]
     targets = {"1M ordered rows within 2x of pandas.read_csv": results["convert, ordered"][0][0] <= 2 * peer[0]}
     for name, (small, large) in results.items():
-        table.append([name, *(f"{s:.1f} s, {mb:.0f} MB" for s, mb in (small, large)), f"{large[0] / small[0]:.1f}x"])
-        targets[f"{name}: time grows at most 12x"] = large[0] <= 12 * small[0]
-        targets[f"{name}: under 1 GB"] = large[1] < 1000
+        table.append([name, *(f"{s:.2f} s, {mb:.0f} MB" for s, mb in (small, large)), f"{large[0] / small[0]:.1f}x"])
+        if name != DISK:
+            targets[f"{name}: time grows at most 12x"] = large[0] <= 12 * small[0]
+            targets[f"{name}: under 1 GB"] = large[1] < 1000
     print_table(["Job", "1M rows", "10M rows", "Growth"], table)
     conclude(targets)
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,6 +86,8 @@ def looks_numeric(sample: pa.Array) -> np.ndarray:
 
 def decimal_marks(sample: pa.Array) -> tuple[set[str], str | None]:
     """The marks that some number in a text column proves, and a number that would differ between the two."""
+    if matches(sample, r"^-?0\.\d+$").any() and not matches(sample, ",").any():
+        return {"."}, None
     bare = _bare(sample)
     point, comma = matches(bare, _NUMBER["."]), matches(bare, _NUMBER[","])
     doubtful = bare.filter(point & comma & matches(bare, "[.,]")).to_pylist()
@@ -160,6 +163,8 @@ def fits_float32(column: pa.Array) -> bool:
 
 def flags(column: pa.Array) -> np.ndarray:
     """0, 1, or NaN where empty."""
+    with suppress(pa.ArrowInvalid):  # the quick way, for true, false, 1 and 0
+        column = column.cast(pa.bool_()) if is_text(column) else column
     encoded = column.dictionary_encode() if is_text(column) else None
     try:
         if encoded is None:

@@ -43,7 +43,7 @@ class Sample:
         parts = [part for rows in self.head if len(part := rows.column(name).drop_null())] or [pa.nulls(0)]
         values = pa.concat_arrays([part for part in parts if part.type == parts[0].type])
         if is_text(values):
-            values = values[: 4 * SAMPLE_ROWS].unique()
+            values = values[: 2 * SAMPLE_ROWS].unique()
             values = values.take(np.arange(0, len(values), max(len(values) // 1000, 1)))
             return values.filter(cells.tidy(values).is_valid())
         return values.slice(0, SAMPLE_ROWS)
