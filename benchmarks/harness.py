@@ -1,10 +1,13 @@
 """What the benchmark scripts share: peers' environments, and reporting."""
 
+import argparse
 import json
+import multiprocessing
 import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
@@ -49,6 +52,30 @@ def print_table(header, rows):
     for row in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
+
+
+def kept(job, *arguments):
+    path = ROOT / "benchmarks" / "out" / ("-".join(map(str, [job.__name__, *arguments])) + ".json")
+    if not path.exists():
+        result = job(*arguments)
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(result))
+    return json.loads(path.read_text())
+
+
+def run_tables(description, tables):
+    """A table is a generator: it submits its jobs, yields, and then prints their results and yields its targets."""
+    every = {table.__name__: table for table in tables}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="*", default=list(every))
+    parser.add_argument("--workers", type=int, default=2)
+    options = parser.parse_args()
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        chosen = [every[name](lambda *job: pool.submit(kept, *job)) for name in options.tables]
+        for table in chosen:
+            next(table)
+        met = {target: is_met for table in chosen for target, is_met in next(table).items()}
+    conclude(met)
 
 
 def conclude(targets):

@@ -6,16 +6,12 @@
 Each finished run is kept in benchmarks/out/, so a stopped benchmark goes on where it was. Delete that to start afresh.
 """
 
-import argparse
-import json
 import math
-import multiprocessing
 import tomllib
-from concurrent.futures import ProcessPoolExecutor
 from statistics import mean, median
 
 import learning_jobs as jobs
-from harness import ROOT, conclude, peer_python, print_table
+from harness import ROOT, peer_python, print_table, run_tables
 
 SEEDS, PEER_SEEDS = range(5), range(3)
 ONLINE = [  # algorithm, environment, steps, target, whether the peer runs too
@@ -30,20 +26,8 @@ ONLINE = [  # algorithm, environment, steps, target, whether the peer runs too
 OFFLINE = {"acrobot": ("cql", "bcq", "bc", "iql"), "pendulum": ("td3bc", "iql", "bc")}
 
 
-def kept(job, *arguments):
-    path = ROOT / "benchmarks" / "out" / ("-".join(map(str, [job.__name__, *arguments])) + ".json")
-    if not path.exists():
-        result = job(*arguments)
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(result))
-    return json.loads(path.read_text())
-
-
 def listed(values, digits=0):
     return ", ".join(f"{value:,.{digits}f}" for value in values)
-
-
-# A table is a generator: it submits its runs, yields, and then prints their results and yields its targets.
 
 
 def online(submit):
@@ -118,14 +102,4 @@ def large(submit):
 
 
 if __name__ == "__main__":
-    every = {table.__name__: table for table in (online, offline, finetune, large)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tables", nargs="*", default=list(every))
-    parser.add_argument("--workers", type=int, default=2)
-    options = parser.parse_args()
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        tables = [every[name](lambda *job: pool.submit(kept, *job)) for name in options.tables]
-        for table in tables:
-            next(table)
-        met = {target: is_met for table in tables for target, is_met in next(table).items()}
-    conclude(met)
+    run_tables(__doc__, [online, offline, finetune, large])

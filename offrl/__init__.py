@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from offrl.errors import DivergedError as DivergedError
     from offrl.errors import OffrlError as OffrlError
     from offrl.errors import OffrlWarning as OffrlWarning
+    from offrl.evaluation.estimates.estimate import estimate as estimate
     from offrl.evaluation.evaluate import evaluate as evaluate
     from offrl.learners.learner import Learner as Learner
     from offrl.learners.learner import LearnerSettings as LearnerSettings
@@ -61,6 +62,7 @@ _HOMES = {
     "collect": "workflows.collect",
     "convert": "workflows.convert",
     "demo": "workflows.demo",
+    "estimate": "evaluation.estimates.estimate",
     "evaluate": "evaluation.evaluate",
     "filter": "data.editing",
     "finetune": "training.finetune",

@@ -26,7 +26,7 @@ _TRAINING_OPTIONS = [
 
 
 def _describe_run(run: dict[str, Any]) -> str:
-    last, best = run["eval_return"], run["best_return"]
+    last, best, estimate = run["eval_return"], run["best_return"], run["best_estimate"]
     return table(
         [
             ("run", run["run"]),
@@ -34,6 +34,10 @@ def _describe_run(run: dict[str, Any]) -> str:
             ("updates", f"{run['updates']:,}"),
             ("steps", f"{run['steps']:,}" if run["steps"] else None),
             ("last return", None if last is None else number(last)),
+            (
+                "best estimate",
+                None if estimate is None else f"{number(estimate)} at checkpoint {run['best_checkpoint']}",
+            ),
             ("best return", None if best is None else f"{number(best)} at checkpoint {run['best_checkpoint']}"),
         ]
     )

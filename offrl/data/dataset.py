@@ -141,6 +141,11 @@ def flat_transitions(data: Dataset, start: int, stop: int) -> spaces.Columns:
     return data._columns(start, stop)
 
 
+def sources_of(data: Dataset) -> list[str]:
+    """The fingerprints of the stores that it was merged, split or filtered from."""
+    return [source["fingerprint"] for entry in data._store.header.provenance for source in entry.get("sources", ())]
+
+
 def reading_of(data: Dataset) -> dict[str, Any] | None:
     """How the data was read, if it was converted."""
     return next((entry["reading"] for entry in data._store.header.provenance if "reading" in entry), None)

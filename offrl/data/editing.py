@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from offrl import files
 from offrl.data.copying import extents, stored_blocks
 from offrl.data.dataset import Dataset, episode_columns, store_of
-from offrl.data.joining import joined, translated
+from offrl.data.header import Schema
+from offrl.data.joining import joined, translated, unknown_label
 from offrl.data.opening import as_dataset
 from offrl.data.spaces import Columns
 from offrl.data.values import BadValueError, as_numbers
@@ -43,6 +46,31 @@ def _fill(writer: Writer, blocks: Iterable[tuple[Columns, Columns]]) -> Dataset:
 def copy_store(data: Dataset, out: Path, *, compress: bool | None, overwrite: bool) -> Dataset:
     writer = _writer([data], out, len(data), {"made_by": "convert"}, compress=compress, overwrite=overwrite)
     return _fill(writer, stored_blocks(store_of(data)))
+
+
+def in_terms_of(data: Dataset, schema: Schema, copy: Path) -> Dataset:
+    """`data` with the ids that `schema` has for labels and discrete actions: itself, or else a `copy`."""
+    header = store_of(data).header
+    own, wanted = header.schema, schema.action_space
+    has_fewer = "action" in header.inferred and isinstance(wanted, Discrete) and own.action_space != wanted
+    if own.labels() == schema.labels() and not has_fewer:
+        return data
+    target = replace(schema, has_mask=own.has_mask, has_propensity=own.has_propensity)
+    try:
+        if own.labels() == schema.labels():
+            target = replace(own, action_space=wanted)
+        elif unknown := unknown_label(own, target):
+            raise OffrlError(f"it has {unknown}, which the policy has never seen")
+        with _writer([data], copy, len(data), {"made_by": "estimate"}, schema=target) as writer:
+            for rows, finals in stored_blocks(store_of(data)):
+                writer.append(translated(rows, own, target), translated(finals, own, target))
+            writer.commit()
+    except OffrlError as cause:
+        raise OffrlError(
+            f"{data.path} does not match the policy: {str(cause).rstrip('.')}. "
+            "Convert all logs as one, and use `offrl split`."
+        ) from None
+    return Dataset(copy, data.path)
 
 
 def merge(sources: Sequence[Dataset | PathLike], out: PathLike, *, overwrite: bool = False) -> Dataset:

@@ -128,6 +128,18 @@ def _widened(one: Any, other: Any) -> Space | None:
     return MultiDiscrete(high - low + 1, start=low, dtype=dtype.type)
 
 
+def unknown_label(old: Schema, new: Schema) -> str | None:
+    """A label of `old` that `new` lacks, in words."""
+    mine, theirs = _spelled_out(old, new), _spelled_out(new, old)
+    united(mine, theirs)  # refuses other features
+    assert mine and theirs
+    for was, now in zip(mine.texts, theirs.texts, strict=True):
+        if stray := sorted(set(was.labels or ()) - set(now.labels or ())):
+            return f'"{stray[0]}" in "{was.name}"'
+    actions = sorted(set(mine.choices or ()) - set(theirs.choices or ()))
+    return f"the action {', '.join(map(str, actions[0]))}" if actions else None
+
+
 def translated(columns: Columns, old: Schema, new: Schema) -> Columns:
     """Columns of `old` with the ids that their labels have in `new`, which must know them all."""
     if old.labels() == new.labels():

@@ -25,7 +25,7 @@ def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, st
             raise UnsupportedError(job.needs_eager or "it runs on the CPU only")
         from offrl.engines.tape.tape import Tape
 
-        with _undone(job.state):
+        with undone(job.state):
             tape = Tape(job)
         for variant in job.variants:
             if not _agree(job.state, _trial(eager, job, variant), _trial(tape, job, variant)):
@@ -38,7 +38,7 @@ def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, st
 
 
 @contextmanager
-def _undone(state: Sequence[Tensor]) -> Iterator[None]:
+def undone(state: Sequence[Tensor]) -> Iterator[None]:
     saved = [tensor.detach().clone() for tensor in state]
     try:
         with torch.random.fork_rng(devices=[]):
@@ -50,7 +50,7 @@ def _undone(state: Sequence[Tensor]) -> Iterator[None]:
 
 def _trial(engine: Engine, job: Job, variant: Hashable) -> list[Tensor]:
     """The state, and then any result, after one step on inputs that the tape was not traced with."""
-    with _undone(job.state):
+    with undone(job.state):
         result = engine.run({name: values[1:].copy() for name, values in job.examples.items()}, [variant])
         after = [tensor.detach().clone() for tensor in job.state]
     return after if result is None else [*after, torch.tensor(result)]

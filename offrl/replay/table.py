@@ -1,6 +1,6 @@
 """Rows of transitions in memory, laid out alike for a store and for a ring buffer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,19 @@ class Table:
         """The rows that now stand at these positions, which run from 0 to `len(self)`."""
         first = self.stop - self.capacity
         return index if first <= 0 else first + (index - first) % self.capacity
+
+
+class Part:
+    """Some episodes of a store's table, with their rows counted from 0."""
+
+    def __init__(self, table: Table, episodes: np.ndarray) -> None:
+        self._ends = np.diff(table.ends, prepend=0)[episodes].cumsum()
+        self._shifts = table.ends[episodes] - self._ends
+        self.extent = replace(table, capacity=int(self._ends[-1]), stop=int(self._ends[-1]))
+        """For a sampler to take its size from."""
+
+    def rows(self, index: np.ndarray) -> np.ndarray:
+        return index + self._shifts[np.searchsorted(self._ends, index, side="right")]
 
 
 def map_store(store: Store) -> Table:

@@ -18,7 +18,7 @@ class Checkpoints:
         self._run, self._folder = run, run / "checkpoints"
 
     def index(self) -> dict[str, Any]:
-        """`last`, `finished`, and after an evaluation `best` and `best_return`."""
+        """`last`, `finished`, and after an evaluation `best` and `best_return` or `best_estimate`."""
         path = self._folder / "index.json"
         return _read_json(path) if path.exists() else {}
 
@@ -28,7 +28,9 @@ class Checkpoints:
     def find(self, which: str | int) -> int:
         index, numbers = self.index(), self.numbers()
         if which == "best" and "best" not in index:
-            raise OffrlError(f"{self._run} was never evaluated, so it has no best checkpoint. Use last.")
+            raise OffrlError(
+                f"{self._run} was never evaluated, so it has no best checkpoint. Use last, or see `offrl estimate`."
+            )
         number = index.get(which) if which in ("last", "best") else int(which) if str(which).isdecimal() else None
         if number not in numbers:
             choices = ", ".join(map(str, [*(name for name in ("last", "best") if name in index), *numbers]))

@@ -24,7 +24,7 @@ from offrl.training.run import Run, algorithm_of, as_run, parts_for, plan_of
 from offrl.training.settings import Settings, known_settings, parse, resolve, split_parts
 from offrl.training.trackers import Tracker
 
-NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return", "actor_warmup")
+NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return", "actor_warmup", "holdout", "best_by")
 
 
 def finetune(

@@ -34,6 +34,7 @@ from offrl.training.playing import play
 from offrl.training.settings import ReplaySettings, RolloutSettings, Settings, resolve
 from offrl.training.threads import Threads
 from offrl.training.updater import Updater
+from offrl.training.validation import Validation, held_out
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,22 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
         plan = replace(plan, evaluates=evaluate is not None)
 
         phases: list[Phase] = []
+        judges = [evaluate] if evaluate else []
         if plan.updates:
             assert table is not None and isinstance(settings.feed, ReplaySettings)
-            phases.append(Offline(model, updater, table, settings.feed, plan.updates, plan.seed))
+            aside = held_out(plan, len(table.ends))
+            phases.append(
+                Offline(
+                    model, updater, table, settings.feed, plan.updates, plan.seed, None if aside is None else ~aside
+                )
+            )
+            if aside is not None and settings.loop.eval_every != 0:
+                judges.append(Validation(model, updater, table, aside, settings, plan.seed))
+            if aside is not None and using.progress:
+                print(
+                    f"Holding out {aside.sum():,} of {len(aside):,} episodes (--set holdout=0 trains on all).",
+                    file=sys.stderr,
+                )
         if plan.steps:
             assert using.envs is not None
             stepper = _stepper(using.envs, settings, derive_seed(plan.seed, "episodes"))
@@ -88,7 +102,7 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
         followers = [using.callback] if using.callback else []
         if settings.loop.tensorboard:
             followers.append(stack.enter_context(trackers.tensorboard(out, 0 if last is None else last + 1)))
-        loop = Loop(out, model, updater, phases, settings.loop, evaluate, followers)
+        loop = Loop(out, model, updater, phases, settings.loop, judges, followers)
         loop.run(None if last is None else checkpoints.state(last), using.progress)
 
 

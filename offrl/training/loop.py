@@ -28,11 +28,11 @@ class Loop:
         updater: Updater,
         phases: Sequence[Phase],
         settings: LoopSettings,
-        evaluate: Callable[[], dict[str, float]] | None,
+        judges: Sequence[Callable[[], dict[str, float]]],
         trackers: Sequence[Tracker],
     ) -> None:
         self._folder, self._model, self._updater, self._phases = folder, model, updater, phases
-        self._settings, self._evaluate, self._trackers = settings, evaluate, trackers
+        self._settings, self._judges, self._trackers = settings, judges, trackers
         self._metrics, self._checkpoints, self._gauges = MetricsFile(folder), Checkpoints(folder), Gauges(model.device)
         self._scheduled: list[int] = []
         self._latest: dict[str, Any] = {}
@@ -72,7 +72,7 @@ class Loop:
         settings = self._settings
         intervals = [
             _interval(settings.log_every, phase.total, 100),
-            _interval(settings.eval_every if self._evaluate else 0, phase.total, 10),
+            _interval(settings.eval_every if self._judges else 0, phase.total, 10),
             _interval(settings.checkpoint_every, phase.total, 10),
         ]
         with show_progress(f"{self._model.algorithm.name} {phase.name}", phase.total, progress) as report:
@@ -87,14 +87,18 @@ class Loop:
                 if stops and not self._is_finished:
                     advice = f"Go on from checkpoint {self._clock} with `offrl resume {self._folder}`."
                     raise KeyboardInterrupt(advice if self._clock else "Nothing was trained yet.")
-                shown = [name for name in ("loss", "train_return", "eval_return") if name in self._latest]
+                shown = [
+                    name
+                    for name in ("loss", "val_loss", "val_estimate", "train_return", "eval_return")
+                    if name in self._latest
+                ]
                 report(phase.done, " ".join(f"{name}={self._latest[name]:.4g}" for name in shown))
 
     def _pause(self, phase: Phase, *, log: bool, evaluate: bool, save: bool, stops: bool = False) -> None:
         counts = self._counts()
         gauges = self._gauges.read(**counts)
         means = self._updater.healthy_means(max(phase.largest_reward for phase in self._phases))
-        scores = self._evaluate() if evaluate and self._evaluate else {}
+        scores = {name: value for judge in self._judges if evaluate for name, value in judge().items()}
         row = {"clock": self._clock, "phase": phase.name, **counts}
         if is_logged := log or bool(scores):
             row |= means | phase.metrics() | scores | gauges
@@ -106,20 +110,22 @@ class Loop:
         is_reached = score is not None and goal is not None and score >= goal
         self._is_finished = is_reached or all(phase.done == phase.total for phase in self._phases)
         self._scheduled += [self._clock] if save else []
-        self._save(score, is_last=save or stops or self._is_finished)
+        self._save(scores, is_last=save or stops or self._is_finished)
         for track in self._trackers if is_logged else ():
             track(dict(row))
         self._gauges.mark(**counts)
 
-    def _save(self, score: float | None, is_last: bool) -> None:
+    def _save(self, scores: dict[str, float], is_last: bool) -> None:
         marks: dict[str, Any] = {"last": self._clock, "finished": self._is_finished} if is_last else {}
-        if score is not None and score >= self._checkpoints.index().get("best_return", -math.inf):
-            marks |= {"best": self._clock, "best_return": score}
+        by = self._settings.best_by
+        score = scores.get("val_estimate" if by == "estimate" else "eval_return")
+        if score is not None and score >= self._checkpoints.index().get(f"best_{by}", -math.inf):
+            marks |= {"best": self._clock, f"best_{by}": score}
         for phase in self._phases if self._is_finished else ():
             phase.finish()
         if marks:
             state = self._state() if is_last and not self._is_finished else None
-            details = self._counts() | {"eval_return": score}
+            details = self._counts() | {"eval_return": scores.get("eval_return")}
             self._checkpoints.save(self._clock, self._model.state_dict(), details, state, **marks)
             # The end of an offline phase is the policy that going online started from.
             self._checkpoints.rotate(self._scheduled, self._settings.keep_checkpoints, self._phases[0].total)

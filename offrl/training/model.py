@@ -75,6 +75,14 @@ class Model(nn.Module):
         mask, policy = state.get("action_mask"), self.learner.exploring_forward if exploring else self.learner
         return policy(self.observe(state), None if mask is None else mask != 0)
 
+    @torch.no_grad()
+    def scores(self, state: Columns) -> np.ndarray:
+        return self({name: torch.as_tensor(part, device=self.device) for name, part in state.items()}).cpu().numpy()
+
+    def greedy(self, state: Columns) -> np.ndarray:
+        """In the learner's own units."""
+        return self.actions.greedy(self.scores(state))
+
     def batch(self, fields: Mapping[str, Tensor | np.ndarray]) -> Batch:
         """As a learner takes it, with its observations preprocessed."""
         tensors = {name: torch.as_tensor(part, device=self.device) for name, part in fields.items()}

@@ -49,9 +49,20 @@ class Offline:
 
     name = "offline"
 
-    def __init__(self, model: Model, updater: Updater, table: Table, replay: ReplaySettings, total: int, seed: int):
+    def __init__(
+        self,
+        model: Model,
+        updater: Updater,
+        table: Table,
+        replay: ReplaySettings,
+        total: int,
+        seed: int,
+        episodes: np.ndarray | None,
+    ):
         self._updater, self._at_once = updater, batches_at_once(updater, replay)
-        self._source = Source(table, model, replay, model.settings.batch_size, derive_seed(seed, "offline"), total)
+        self._source = Source(
+            table, model, replay, model.settings.batch_size, derive_seed(seed, "offline"), total, episodes
+        )
         self.total, self.done, self.largest_reward = total, 0, largest_reward(table)
 
     def round(self, limit: int) -> None:

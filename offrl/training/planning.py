@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from offrl.data import spaces
-from offrl.data.dataset import Dataset, store_of
+from offrl.data.dataset import Dataset, sources_of, store_of
 from offrl.data.header import Schema
 from offrl.data.incoming import EnvFacts
 from offrl.data.opening import as_dataset, as_path, is_store
@@ -26,8 +26,10 @@ from offrl.training.launch import Materials
 from offrl.training.matching import check_match
 from offrl.training.model import check_action_space
 from offrl.training.plan import Plan
-from offrl.training.settings import RolloutSettings, Settings
+from offrl.training.settings import LoopSettings, RolloutSettings, Settings
 from offrl.training.trackers import require_tensorboard
+
+FEWEST_TO_HOLD_OUT = 50  # episodes; a smaller log needs all that it has
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ def make_plan(request: Request, using: Materials, settings: Settings, schema: Sc
         require_tensorboard()
     if using.envs and using.envs.vector and isinstance(settings.feed, RolloutSettings):
         settings = replace(settings, feed=replace(settings.feed, num_envs=using.envs.vector.num_envs))
+    settings = replace(settings, loop=replace(settings.loop, holdout=_holdout(settings.loop, using, steps)))
     return Plan(
         algo=using.algorithm.name,
         steps=steps,
@@ -118,6 +121,24 @@ def make_plan(request: Request, using: Materials, settings: Settings, schema: Sc
     )
 
 
+def _holdout(loop: LoopSettings, using: Materials, steps: int) -> float:
+    episodes = 0 if using.data is None else store_of(using.data).header.episodes
+    by_estimate = loop.best_by == "estimate"
+    if (loop.holdout or by_estimate) and (steps or episodes < 4):
+        raise OffrlError(
+            "holdout and best_by=estimate are for offline training on 4 or more episodes, without --steps."
+        )
+    if by_estimate and 0 in (loop.holdout, loop.eval_every):
+        raise OffrlError(
+            "best_by=estimate needs held-out episodes and evaluations. Leave holdout and eval_every above 0."
+        )
+    if loop.holdout is not None:
+        return loop.holdout
+    if by_estimate:
+        return 0.3  # a value is fitted to them alone
+    return 0.1 if using.envs is None and loop.eval_every != 0 and episodes >= FEWEST_TO_HOLD_OUT else 0.0
+
+
 def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> Dataset:
     """A file that is not a store is read with the spaces and time limit of `env`."""
     needs_env = env is not None and not isinstance(data, Dataset) and not is_store(as_path(data))
@@ -126,7 +147,12 @@ def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[s
 
 def _data_record(dataset: Dataset, out: Path) -> dict[str, Any]:
     path, facts = dataset.path.resolve(), store_of(dataset).header.provenance[0].get("reading", {}).get("env")
-    record = {"path": str(path), "relative": os.path.relpath(path, out.resolve()), "fingerprint": dataset.fingerprint}
+    record: dict[str, Any] = {
+        "path": str(path),
+        "relative": os.path.relpath(path, out.resolve()),
+        "fingerprint": dataset.fingerprint,
+    }
+    record |= {"sources": sources} if (sources := sources_of(dataset)) else {}
     return record | ({"read_with": facts} if facts and not is_store(path) else {})
 
 

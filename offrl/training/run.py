@@ -62,6 +62,7 @@ class Run:
             "finished": index["finished"],
             "best_checkpoint": index.get("best"),
             "best_return": index.get("best_return"),
+            "best_estimate": index.get("best_estimate"),
         }
 
 

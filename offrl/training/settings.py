@@ -53,6 +53,10 @@ class LoopSettings:
     keep_checkpoints: int = setting(25, "Newest checkpoints to keep, besides the best. 0: all.")
     log_every: int | None = setting(None, "Clock between rows of metrics.csv. auto: 100 a phase.", least=1)
     stop_return: float | None = setting(None, "Finish at an evaluation this good, if set.", least=-math.inf)
+    holdout: float | None = setting(
+        None, "Share of episodes kept out of training. auto: 0.1 with no environment.", most=0.9
+    )
+    best_by: str = setting("return", "What makes a checkpoint the best.", choices=("return", "estimate"))
     tensorboard: bool = setting(False, "Write the metrics for TensorBoard too, into the run folder.")
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from offrl.data.spaces import Columns
 from offrl.errors import DivergedError
 from offrl.replay.samplers import Prioritized, make_sampler
-from offrl.replay.table import Table
+from offrl.replay.table import Part, Table
 from offrl.replay.windows import Windows
 from offrl.training.model import Model
 from offrl.training.settings import ReplaySettings
@@ -13,16 +13,33 @@ from offrl.training.updater import Updater
 
 
 class Source:
-    """A share of `rows` in each batch, drawn from one table as the settings say. `batches` is for annealing."""
+    """A share of `rows` in each batch, drawn from one table as the settings say. `batches` is for annealing.
 
-    def __init__(self, table: Table, model: Model, replay: ReplaySettings, rows: int, key: int, batches: int) -> None:
+    It draws only from the `episodes` that are true there, if that is given.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        model: Model,
+        replay: ReplaySettings,
+        rows: int,
+        key: int,
+        batches: int,
+        episodes: np.ndarray | None = None,
+    ) -> None:
         self._model, self.rows = model, rows
         self._windows = Windows(table, replay.n_step, model.settings.gamma, model.settings.frame_stack)
+        self._part = None if episodes is None else Part(table, episodes)
         alpha, beta = replay.priority_alpha, replay.priority_beta
-        self.sampler = make_sampler(replay.sampler, table, key, alpha, beta, max(batches, 1))
+        self.sampler = make_sampler(
+            replay.sampler, self._part.extent if self._part else table, key, alpha, beta, max(batches, 1)
+        )
+        self.drawn = np.zeros(0, np.int64)  # the latest positions, as the sampler counts them
 
     def draw(self, batches: int) -> Columns:
-        return self.read(*self.sampler.draw(batches * self.rows))
+        self.drawn, weight = self.sampler.draw(batches * self.rows)
+        return self.read(self._part.rows(self.drawn) if self._part else self.drawn, weight)
 
     def read(self, index: np.ndarray, weight: np.ndarray) -> Columns:
         fields, actions = self._windows.read(index), self._model.actions
@@ -46,9 +63,9 @@ def learn(updater: Updater, sources: list[Source], count: int, progress: float |
     if (errors := updater.run(fields, progress)) is not None:
         if not np.isfinite(errors).all():
             raise DivergedError("the TD errors are no longer finite")
-        for source, part in zip(sources, parts, strict=True):
+        for source in sources:
             assert isinstance(source.sampler, Prioritized)
-            source.sampler.update(part["index"], errors[: source.rows])
+            source.sampler.update(source.drawn, errors[: source.rows])
             errors = errors[source.rows :]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from offrl.data.spaces import Columns
-from offrl.engines.choose import choose_engine
+from offrl.engines.choose import choose_engine, undone
 from offrl.engines.engine import Job
 from offrl.errors import DivergedError, OffrlError, notify
 from offrl.seeds import derive_seed
@@ -69,6 +69,22 @@ class Updater:
         errors = self.engine.run(inputs, variants)
         return None if errors is None else errors.ravel()
 
+    def rehearse(self, batches: list[Columns]) -> dict[str, float]:
+        """The mean metrics of an update on each batch, with nothing changed by it."""
+        model, sums = self._model, torch.zeros_like(self._totals)
+        for fields in () if model.uses_torch_optim() else batches:  # such an optimiser's state could not be put back
+            inputs = {name: part[None] for name, part in fields.items()} | {"progress": np.zeros(1, np.float32)}
+            inputs["noise"] = np.zeros((1, model.settings.batch_size, model.actions.size), np.float32)
+            with undone([*model.tensors(), self._totals]):
+                self.clear()
+                self.engine.run(inputs, model.learner.VARIANTS[-1:])
+                sums += self._totals
+        return self._means(sums)
+
+    def _means(self, totals: Tensor) -> dict[str, float]:
+        sums, counts = totals.tolist()
+        return {name: sums[slot] / counts[slot] for name, slot in self._slots.items() if counts[slot]}
+
     def _step(self, inputs: dict[str, Tensor], variant: Hashable) -> Tensor | None:
         model = self._model
         if not model.training:
@@ -111,8 +127,7 @@ class Updater:
 
     def healthy_means(self, largest_reward: float) -> dict[str, float]:
         """Each metric's mean since the last `clear`. Raises if they, or the weights, show divergence."""
-        sums, counts = self._totals.tolist()
-        means = {name: sums[slot] / counts[slot] for name, slot in self._slots.items() if counts[slot]}
+        means = self._means(self._totals)
         for name, value in means.items():
             if not math.isfinite(value):
                 raise DivergedError(f"{name} is {value}")

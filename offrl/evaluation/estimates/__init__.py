@@ -1,0 +1,1 @@
+"""Estimating what policies are worth from logged episodes alone."""

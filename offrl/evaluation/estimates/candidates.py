@@ -1,0 +1,109 @@
+"""The policies to be estimated, and data in their terms."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offrl.data.dataset import Dataset, sources_of, store_of
+from offrl.data.editing import in_terms_of
+from offrl.errors import OffrlError
+from offrl.training.checkpoints import Checkpoints
+from offrl.training.matching import check_match
+from offrl.training.run import Run, as_run, load_model, plan_of
+from offrl.training.validation import held_out
+from offrl.training.values.decisions import Decisions
+from offrl.training.values.logged import Logged
+
+RANDOM = ("random", "uniform")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    run: Run | None
+    """None is the policy that picks a legal action uniformly."""
+    checkpoint: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.run.path} at {self.checkpoint}" if self.run else RANDOM[0]
+
+    def decisions(self, logged: Logged, parts: Mapping[str, Any]) -> Decisions:
+        if self.run is None:
+            if not logged.choices:
+                raise OffrlError("The random policy can be estimated only for discrete actions.")
+            return Decisions()
+        assert self.checkpoint is not None
+        decisions = Decisions.of_model(load_model(self.run, self.checkpoint, parts), logged)
+        assert decisions.now is not None and decisions.following is not None
+        if not (np.isfinite(decisions.now).all() and np.isfinite(decisions.following).all()):
+            raise OffrlError(f"{self.name} gives actions that are not finite. Leave it out.")
+        return decisions
+
+    def trained_on(self, data: Dataset) -> bool:
+        """On it, on what it was cut from, or on a part of it."""
+        record = (plan_of(self.run).data if self.run else None) or {}
+        own, theirs = record.get("fingerprint"), data.fingerprint
+        return own == theirs or own in sources_of(data) or theirs in record.get("sources", ())
+
+
+def find_candidates(runs: Any, checkpoint: str | int | None) -> list[Candidate]:
+    given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    if not given:
+        raise OffrlError("There is nothing to estimate. Name a run, or random.")
+    opened = [None if run in RANDOM and not Path(run).exists() else as_run(run) for run in given]
+    which = checkpoint if checkpoint is not None else "all" if sum(run is not None for run in opened) == 1 else "last"
+    candidates = []
+    for run in opened:
+        if run is None:
+            candidates.append(Candidate(None))
+        else:
+            numbers = run.checkpoints[::-1] if which == "all" else [Checkpoints(run.path).find(which)]
+            candidates += [Candidate(run, number) for number in numbers]
+    return candidates
+
+
+def runs_of(candidates: Sequence[Candidate]) -> list[Run]:
+    return list(dict.fromkeys(candidate.run for candidate in candidates if candidate.run))
+
+
+def shared_gamma(runs: Sequence[Run]) -> float:
+    if len(gammas := {run.settings["gamma"] for run in runs} or {0.99}) > 1:
+        raise OffrlError(f"The runs were trained with different discounts, {sorted(gammas)}. Pass one as --gamma.")
+    return float(gammas.pop())
+
+
+def matched(data: Dataset, runs: Sequence[Run], scratch: Path) -> Dataset:
+    """The data with the runs' ids for labels and actions, which may be more than it has itself."""
+    if runs:
+        data = in_terms_of(data, plan_of(runs[0]).schema, scratch / "data.h5")
+    header = store_of(data).header
+    for run in runs:
+        plan = plan_of(run)
+        have = header.schema
+        if (
+            "action" in plan.inferred
+            and not hasattr(have.action_space, "n")
+            and have.action_space.shape == plan.schema.action_space.shape
+        ):
+            have = replace(have, action_space=plan.schema.action_space)  # bounds that were only some log's extremes
+        check_match(have, data.path, plan.schema, run.path, header.inferred)
+    return data
+
+
+def held_out_by(runs: Sequence[Run], data: Dataset) -> np.ndarray:
+    """The episodes that none of the runs trained on."""
+    chosen = np.ones(store_of(data).header.episodes, bool)
+    for run in runs:
+        plan = plan_of(run)
+        if (plan.data or {}).get("fingerprint") != data.fingerprint or (own := held_out(plan, len(chosen))) is None:
+            raise OffrlError(f"{run.path} held out no episodes of {data.path}. Leave out --held-out.")
+        chosen &= own
+    if chosen.sum() < 2:
+        raise OffrlError(
+            "These runs have under 2 held-out episodes in common. Train them with one seed, or use `offrl split`."
+        )
+    return chosen

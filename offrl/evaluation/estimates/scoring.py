@@ -1,0 +1,125 @@
+"""All estimators of one policy's value, the headline among them, and what speaks against it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from offrl.evaluation.estimates.importance import Weights, doubly_robust, fitted_propensities, importance_sampling
+from offrl.evaluation.estimates.intervals import RESAMPLES, Interval
+from offrl.evaluation.estimates.support import Support
+from offrl.seeds import derive_seed
+from offrl.training.values.decisions import Decisions
+from offrl.training.values.fitted import ValueFitter
+from offrl.training.values.logged import Logged
+
+ENOUGH = 100  # effective episodes for importance weights to be trusted, and telling episodes for evidence to be ample
+MOST_UNSUPPORTED = 0.1
+NAMES = {"fqe": "fitted Q evaluation", "is": "importance sampling", "dr": "the doubly robust estimate"}
+
+
+@dataclass(frozen=True)
+class Score:
+    estimators: dict[str, Interval]
+    effective_episodes: float | None
+    unsupported: float
+    is_settled: bool
+    is_tabular: bool
+
+
+class Scorer:
+    def __init__(self, logged: Logged, propensity: np.ndarray, seed: int, refits: int | None, settings: dict[str, Any]):
+        """`propensity` is NaN where it was not logged."""
+        self._logged, self._seed, self._logged_propensity = logged, seed, propensity
+        self._fitter = ValueFitter(logged, seed, refits, settings)
+        self._support = Support(logged, np.random.default_rng(derive_seed(seed, "support")))
+        self.knows_propensities = bool(logged.choices) and not np.isnan(propensity).any()
+
+    @cached_property
+    def _propensity(self) -> np.ndarray:
+        known = self._logged_propensity
+        return (
+            known
+            if self.knows_propensities
+            else np.where(np.isnan(known), fitted_propensities(self._logged, self._seed), known)
+        )
+
+    def score(self, decisions: Decisions) -> Score:
+        logged = self._logged
+        fitted = self._fitter(decisions, with_rows=bool(logged.choices))
+        estimators, effective = {"fqe": Interval(fitted.value, fitted.draws)}, None
+        if fitted.rows is not None:
+            weights = Weights(logged, decisions, self._propensity, self._seed)
+            estimators |= {
+                "is": importance_sampling(logged, weights, fitted.rows),
+                "dr": doubly_robust(logged, weights, fitted.rows),
+            }
+            effective = weights.effective_episodes()
+        is_tabular = self._fitter.is_tabular(decisions.frame_stack)
+        return Score(estimators, effective, self._support.lacking(decisions), fitted.is_settled, is_tabular)
+
+    def headline(self, scores: list[Score]) -> str:
+        """One estimator for all, so that their figures compare."""
+        is_ample = all((score.effective_episodes or 0) >= ENOUGH and not score.is_tabular for score in scores)
+        return "dr" if self.knows_propensities and is_ample else "fqe"
+
+    def faults(self, score: Score, headline: str) -> list[str]:
+        """Reasons why the figure means nothing."""
+        value, (low, high), faults = score.estimators[headline].value, self._logged.possible, []
+        if self._logged.is_impossible(value):
+            faults.append(
+                f"The estimate is impossible: the logged rewards allow only values from {low:.4g} to {high:.4g}."
+            )
+        if headline == "fqe" and not score.is_settled:
+            faults.append("The estimate did not converge: the fitted value was still moving when training stopped.")
+        return faults
+
+    def doubts(self, score: Score, headline: str) -> list[str]:
+        doubts, effective = [], score.effective_episodes
+        if score.unsupported > MOST_UNSUPPORTED:
+            doubts.append(
+                f"The data does not support the policy's action in {score.unsupported:.0%} of its states: nothing "
+                "like it was tried in similar ones. The estimate extrapolates there, beyond what its interval shows."
+            )
+        if effective is not None and effective < ENOUGH:
+            doubts.append(
+                f"The effective sample size is low: the log is worth {effective:.0f} of this policy's own episodes, "
+                "too few for importance sampling to check the fitted value."
+            )
+        elif odd := [
+            name for name, other in score.estimators.items() if not other.overlaps(score.estimators[headline])
+        ]:
+            figures = [f"{NAMES[name]} gives {score.estimators[name].value:.4g}" for name in (headline, *odd)]
+            doubts.append(
+                f"The estimators disagree: {', and '.join(figures)}. The features or propensities may be incomplete."
+            )
+        return doubts + self.data_doubts
+
+    @cached_property
+    def data_doubts(self) -> list[str]:
+        logged, doubts = self._logged, []
+        episodes, returns = len(logged.lengths), logged.per_episode(logged.reward)
+        telling = episodes - np.unique(returns, return_counts=True)[1].max()
+        if episodes < ENOUGH:
+            doubts.append(f"The evidence is thin: there are only {episodes} episodes.")
+        elif telling < ENOUGH:
+            doubts.append(f"The evidence is thin: all but {telling} of the {episodes:,} episodes have the same return.")
+        if logged.choices and not self.knows_propensities:
+            doubts.append("The log lacks propensities, so importance sampling uses those of a fitted logging policy.")
+        return doubts
+
+    def behaviour(self) -> dict[str, Any]:
+        """What the logging policy was seen to earn. `continued` adds the fitted value of what followed the cuts."""
+        logged, rng = self._logged, np.random.default_rng(derive_seed(self._seed, "resamples"))
+        draws = [np.average(logged.returns, weights=logged.resample(rng)) for _ in range(RESAMPLES)]
+        result: dict[str, Any] = Interval(float(logged.returns.mean()), np.array(draws)).to_json()
+        result |= {"continued": None, "warnings": [doubt for doubt in self.data_doubts if "thin" in doubt]}
+        if logged.beyond_cuts > 0.02:
+            fitted = self._fitter(Decisions.of_log(logged))
+            result["continued"] = Interval(fitted.value, fitted.draws).to_json()
+            result["warnings"].append(
+                f"Episodes were cut off with {logged.beyond_cuts:.0%} of the horizon to go. Estimates go on past a "
+                "time limit, so compare them with the logging policy's continued value."
+            )
+        return result

@@ -1,0 +1,58 @@
+"""Fitted Q evaluation (Le et al., 2019): the value of a given policy, learned from another's transitions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offrl.learners.building import Builder
+from offrl.learners.learner import Learner, LearnerSettings, Task, Tensors
+from offrl.nets.batch import Batch
+from offrl.nets.networks import Target, pick
+from offrl.settings import setting
+
+
+@dataclass(frozen=True)
+class FQESettings(LearnerSettings):
+    lr: float = 2e-3
+    lr_end_factor: float = 0.0
+    batch_size: int = 128
+    hidden: tuple[int, ...] = (64, 64)
+    layer_norm: bool = True  # it keeps Q bounded at actions that the data lacks
+    normalize_obs: bool = True
+    tau: float = setting(0.1, "How far the target network moves at each update.", least=1e-9, most=1)
+
+
+class FQE(Learner):
+    """Its batches carry the evaluated policy's choice as `next_action`."""
+
+    Settings = FQESettings
+    settings: FQESettings
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, task: Task, settings: FQESettings) -> None:
+        super().__init__(task, settings)
+        self.q = Builder(task, settings).critic()
+        self.target_q = Target(self.q)
+        self.q_optimizer = self.make_optimizer(self.q.parameters(), settings.lr)
+        # Of the data's returns, so that the network works near 0 and 1 whatever the units of reward.
+        self.register_buffer("centre", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+
+    def value(self, network: Any, obs: Any, action: Tensor) -> Tensor:
+        output = pick(network(obs), action) if self.task.discrete else network(obs, action).flatten()
+        return self.centre + self.scale * output
+
+    def q_values(self, obs: Any) -> Tensor:
+        return self.centre + self.scale * self.q(obs)
+
+    def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
+        with torch.no_grad():
+            target = batch.reward + batch.discount * self.value(self.target_q, batch.next_obs, batch.next_action)
+        error = (self.value(self.q, batch.obs, batch.action) - target) / self.scale
+        loss = error.square().mean()
+        self.q_optimizer.minimize(loss, inputs["lr_scale"])
+        self.target_q.follow(self.q, self.settings.tau)
+        return {"loss": loss}
