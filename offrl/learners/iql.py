@@ -22,7 +22,7 @@ class IQLSettings(LearnerSettings):
     normalize_obs: bool = True
     actor_lr: float | None = setting(None, "Learning rate of the actor. auto: lr.")
     loss: str = setting("mse", "On the TD error. From Python, also a function.", choices=tuple(LOSSES))
-    tau: float = setting(0.01, "How far the target critics move at each update.", least=1e-9, most=1)
+    tau: float = setting(0.005, "How far the target critics move at each update.", least=1e-9, most=1)
     expectile: float = setting(0.7, "Of Q that V follows. 0.5: the logging policy's value; near 1: the best.", most=1)
     beta: float = setting(3.0, "How strongly the actor prefers actions with an advantage. 0: imitation.")
     max_weight: float = setting(100.0, "Largest weight of one row in the actor's loss.", least=1)
