@@ -37,7 +37,6 @@ def _pointer_to(element: Any) -> Any:
 
 
 as_uint8 = _pointer_to(types.uint8)
-as_int32 = _pointer_to(types.int32)
 as_float32 = _pointer_to(types.float32)
 as_float64 = _pointer_to(types.float64)
 
@@ -66,17 +65,29 @@ def prefetch(typing_context: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def change(typing_context: Any, address: Any, value: Any) -> Any:
+        """Of an int64 that threads share. Returns its earlier value."""
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer = builder.inttoptr(args[0], ir.IntType(64).as_pointer())
+            return builder.atomic_rmw(operation, pointer, args[1], "acq_rel")
+
+        return types.int64(types.int64, types.int64), generate
+
+    return change
+
+
+atomic_add, atomic_store = _atomic("add"), _atomic("xchg")
+
+
 @intrinsic
-def call_with_pointers(typing_context: Any, function: Any, addresses: Any) -> Any:
-    """Call the C function at an address, whose arguments are all pointers, as in Fortran's BLAS."""
-
+def atomic_load(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = [builder.inttoptr(part, cgutils.voidptr_t) for part in cgutils.unpack_tuple(builder, args[1])]
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(pointers))
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), pointers)
-        return context.get_dummy_value()
+        return builder.load_atomic(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), "acquire", 8)
 
-    return types.void(types.int64, types.UniTuple(types.int64, len(addresses))), generate
+    return types.int64(types.int64), generate
 
 
 @intrinsic

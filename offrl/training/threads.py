@@ -1,6 +1,5 @@
-"""Limiting the threads of PyTorch, and of the BLAS that the tape calls."""
+"""Limiting the threads of PyTorch, which the tape follows, and of NumPy's BLAS."""
 
-import scipy.linalg.cython_blas  # noqa: F401 (its thread pool has to exist before it can be limited)
 import torch
 from threadpoolctl import ThreadpoolController
 

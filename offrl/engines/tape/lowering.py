@@ -281,31 +281,17 @@ RULES["mm"] = lambda p, out, a, b: p.matmul(out, a, b)
 
 @rule("native_layer_norm")
 def _layer_norm(p: Program, outs: Any, a: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> None:
-    (out, mean, inverse_std), dims, count = outs, range(-len(shape), 0), math.prod(shape)
-    p.map(Op.DIV, p.reduce(Op.SUM, dims, a), count, out=mean)
-    centred = p.map(Op.SUB, a, mean)
-    variance = p.map(Op.MUL_ADD, p.reduce(Op.DOT, dims, centred, centred), 1 / count, eps)
-    p.map(Op.DIV, 1, p.map(Op.SQRT, variance), out=inverse_std)
-    scaled = p.map(Op.MUL, centred, inverse_std)
-    p.map(Op.MUL_ADD, scaled, 1 if weight is None else weight, 0 if bias is None else bias, out=out)
+    scale, shift = torch.ones(shape) if weight is None else weight, torch.zeros(shape) if bias is None else bias
+    p.dense(Op.LAYER_NORM, math.prod(shape), outs, a, scale, shift, torch.tensor(eps, dtype=torch.float32))
 
 
 @rule("native_layer_norm_backward")
 def _layer_norm_backward(
     p: Program, outs: Any, gradient: Tensor, a: Tensor, shape: Any, mean: Tensor, inverse_std: Tensor, *rest: Any
 ) -> None:
-    (for_input, for_weight, for_bias), weight = outs, rest[0]
-    dims, batch, count = range(-len(shape), 0), range(a.dim() - len(shape)), math.prod(shape)
-    normal = p.map(Op.MUL, p.map(Op.SUB, a, mean), inverse_std)
-    if for_input is not None:
-        inner = gradient if weight is None else p.map(Op.MUL, gradient, weight)
-        along = p.map(Op.MUL, p.reduce(Op.DOT, dims, inner, normal), -1 / count)
-        centred = p.map(Op.SUB, inner, p.map(Op.DIV, p.reduce(Op.SUM, dims, inner), count))
-        p.map(Op.MUL, p.map(Op.MUL_ADD, normal, along, centred), inverse_std, out=for_input)
-    if for_weight is not None:
-        p.reduce(Op.SUM, batch, p.map(Op.MUL, gradient, normal), out=for_weight)
-    if for_bias is not None:
-        p.reduce(Op.SUM, batch, gradient, out=for_bias)
+    outs = [p.new(size) if out is None else out for out, size in zip(outs, (a.shape, shape, shape), strict=True)]
+    weight = torch.ones(shape) if rest[0] is None else rest[0]
+    p.dense(Op.LAYER_NORM_BACKWARD, math.prod(shape), outs, gradient, a, mean, inverse_std, weight)
 
 
 def _reduced(p: Program, out: Tensor, a: Tensor, b: Tensor, reduction: int) -> None:

@@ -1,6 +1,6 @@
 """The interpreter. It is compiled once and serves every model.
 
-An instruction is a row of int64: `op, rows, cols, depth`, then five operands, the output first. An operand
+An instruction is a row of int64: `op, rows, cols, depth`, then up to eight operands, the output first. An operand
 is `address, bytes to advance for each step, row stride, column stride`. All values are float32: ids and
 booleans are whole numbers.
 """
@@ -10,10 +10,12 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from offrl.pointers import as_float32, as_int32, call_with_pointers, compiled, copy_bytes, float_from_bits
+from offrl.engines.tape.crew import multiply
+from offrl.engines.tape.layer_norm import normalize, normalize_backward
+from offrl.pointers import as_float32, compiled, copy_bytes, float_from_bits
 
 f32 = np.float32
-HEAD, OPERAND, OPERANDS = 4, 4, 5
+HEAD, OPERAND, OPERANDS = 4, 4, 8
 SEGMENT = 512  # values that an elementwise instruction handles at a time
 SCRATCH_BYTES = 4 * 4 * SEGMENT
 
@@ -54,8 +56,9 @@ class Op(IntEnum):
     ARGMAX = auto()
     # Whole arrays.
     MATMUL = auto()
-    MATMUL_ADD = auto()
     ADAM = auto()
+    LAYER_NORM = auto()
+    LAYER_NORM_BACKWARD = auto()
 
 
 @compiled(fastmath={"contract"}, inline="always")
@@ -242,20 +245,6 @@ def _reduce(
         out[row] = total
 
 
-@compiled(inline="always")
-def _matmul(code: np.ndarray, k: int, out_at: int, a_at: int, b_at: int, sgemm: int, scratch: int) -> None:
-    """BLAS is column-major, so it is asked for the transposed product, with `b` first."""
-    ints, floats = as_int32(scratch), as_float32(scratch)
-    a_is_plain, b_is_plain = code[k, 11] == 1, code[k, 15] == 1
-    ints[0], ints[1] = ord("N") if b_is_plain else ord("T"), ord("N") if a_is_plain else ord("T")
-    ints[2], ints[3], ints[4] = code[k, 2], code[k, 1], code[k, 3]
-    ints[5], ints[6] = code[k, 14 if b_is_plain else 15], code[k, 10 if a_is_plain else 11]
-    floats[7], floats[8] = 1, code[k, 0] == Op.MATMUL_ADD
-    s = scratch
-    sizes = s, s + 4, s + 8, s + 12, s + 16
-    call_with_pointers(sgemm, (*sizes, s + 28, b_at, s + 20, a_at, s + 24, s + 32, out_at, s + 8))
-
-
 @compiled(fastmath={"contract"})
 def _adam(n: int, weight_at: int, gradient_at: int, mean_at: int, square_at: int, numbers_at: int) -> None:
     weight, gradient = as_float32(weight_at), as_float32(gradient_at)
@@ -273,7 +262,7 @@ def _adam(n: int, weight_at: int, gradient_at: int, mean_at: int, square_at: int
 
 
 @compiled()
-def execute(code: np.ndarray, starts: np.ndarray, variants: np.ndarray, sgemm: int, scratch: int) -> None:
+def execute(code: np.ndarray, starts: np.ndarray, variants: np.ndarray, board: np.ndarray, scratch: int) -> None:
     """Run one step for each entry of `variants`. Variant `v` is instructions `starts[v]` to `starts[v + 1]`."""
     for step in range(len(variants)):
         for k in range(starts[variants[step]], starts[variants[step] + 1]):
@@ -284,7 +273,14 @@ def execute(code: np.ndarray, starts: np.ndarray, variants: np.ndarray, sgemm: i
                 _elementwise(code, k, out, a, b, c, scratch)
             elif op < Op.MATMUL:
                 _reduce(op, code[k, 1], code[k, 2], out, a, code[k, 10], code[k, 11], b, code[k, 14])
-            elif op < Op.ADAM:
-                _matmul(code, k, out, a, b, sgemm, scratch)
-            else:
+            elif op == Op.MATMUL:
+                multiply(code, k, step, board, scratch)
+            elif op == Op.ADAM:
                 _adam(code[k, 2], out, a, b, c, code[k, 20])
+            else:
+                d, e = code[k, 20] + step * code[k, 21], code[k, 24] + step * code[k, 25]
+                at = out, a, b, c, d, e, code[k, 28] + step * code[k, 29], code[k, 32] + step * code[k, 33]
+                if op == Op.LAYER_NORM:
+                    normalize(code[k, 1], code[k, 2], at)
+                else:
+                    normalize_backward(code[k, 1], code[k, 2], at)

@@ -38,7 +38,9 @@ class Instruction:
     operands: tuple[Operand, ...]
 
     def written(self) -> tuple[Operand, ...]:
-        return (self.operands[0], *self.operands[2:4]) if self.op == Op.ADAM else self.operands[:1]
+        if self.op == Op.ADAM:
+            return self.operands[0], *self.operands[2:4]
+        return self.operands[: 3 if self.op in (Op.LAYER_NORM, Op.LAYER_NORM_BACKWARD) else 1]
 
 
 class Program:
@@ -99,28 +101,31 @@ class Program:
             raise UnsupportedError("it has a matrix product whose result is not contiguous")
         if not rows * cols * depth:
             raise UnsupportedError("it has a product of empty matrices")
-        if depth == 1:
-            self.map(Op.MUL_ADD, a, b, 0.0 if bias is None else bias, out=out)
-        elif (rows == 1 or cols == 1) and a.stride(1) == 1 == b.stride(0):
-            # BLAS would spend longer rearranging the matrix than multiplying it by one vector.
+        if 1 in (rows, cols) and a.stride(1) == 1 == b.stride(0):  # a matrix and one vector need no rearranging
             pair = a.expand(rows * cols, depth), b.T.expand(rows * cols, depth)
-            product = self.reduce(Op.DOT, [1], *pair, out=out if bias is None else None)  # `out` may be the bias
-            if bias is not None:
+            product = self.reduce(Op.DOT, [1], *pair, out=out if bias is None else None)
+            if bias is not None:  # `out` may be the bias
                 self.map(Op.ADD, product.view(out.shape), bias, out=out)
+        elif bias is not None and (bias.expand(out.shape).stride(0) or storage_of(bias) == storage_of(out)):
+            self.matmul(product := self.new(out.shape), a, b)
+            self.map(Op.ADD, product, bias, out=out)
         else:
-            if bias is not None:
-                self.map(Op.COPY, bias, out=out)
-            op = Op.MATMUL if bias is None else Op.MATMUL_ADD
-            self.emit(op, (rows, cols, depth), Operand(out), self._for_blas(a), self._for_blas(b))
+            matrices = [a, b, *([] if bias is None else [bias.expand(out.shape)])]
+            self.emit(
+                Op.MATMUL,
+                (rows, cols, depth),
+                Operand(out),
+                *(Operand(m, (m.stride(0), m.stride(1))) for m in matrices),
+            )
 
-    def _for_blas(self, matrix: Tensor) -> Operand:
-        """BLAS needs one unit stride, and the other at least as long as a row."""
-        (rows, cols), (down, across) = matrix.shape, matrix.stride()
-        if (across == 1 or cols == 1) and (down >= cols or rows == 1):
-            return Operand(matrix, (max(down, cols), 1))
-        if (down == 1 or rows == 1) and across >= max(rows, 2):
-            return Operand(matrix, (1, across))
-        return Operand(self.map(Op.COPY, matrix), (cols, 1))
+    def dense(self, op: Op, cols: int, outs: Sequence[Tensor], *inputs: Tensor) -> None:
+        """An operation on rows of `cols` values that takes only contiguous arrays."""
+        results = [out if out.is_contiguous() else self.new(out.shape) for out in outs]
+        given = [tensor if tensor.is_contiguous() else self.map(Op.COPY, tensor) for tensor in inputs]
+        self.emit(op, (outs[0].numel() // cols, cols, 0), *map(Operand, [*results, *given]))
+        for out, result in zip(outs, results, strict=True):
+            if result is not out:
+                self.map(Op.COPY, result, out=out)
 
 
 def _loops(tensors: Sequence[Tensor]) -> list[tuple[int, tuple[int, ...]]]:

@@ -2,20 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from numba.extending import get_cython_function_address
 from torch import Tensor
 
 from offrl.data.spaces import Columns
 from offrl.engines.engine import Job, UnsupportedError
-from offrl.engines.tape import machine
+from offrl.engines.tape import crew, machine
 from offrl.engines.tape.machine import Op
+from offrl.engines.tape.products import room_for
 from offrl.engines.tape.program import Instruction, Program, storage_of
 from offrl.engines.tape.trace import Tracer
 
-SGEMM = get_cython_function_address("scipy.linalg.cython_blas", "sgemm")
+_ALONE = np.zeros(0, np.int64)
 
 
 class Tape:
@@ -30,10 +31,9 @@ class Tape:
         self._job, self._state = job, {storage_of(tensor): tensor.untyped_storage() for tensor in job.state}
         self._inputs: Columns = {}  # only those that the step reads
         self._result: np.ndarray | None = None
-        self._held: list[Tensor] = [torch.empty(machine.SCRATCH_BYTES // 4, dtype=torch.float32)]
+        self._held: list[Tensor] = []
         self._mirrors: list[tuple[Tensor, Tensor]] = []  # float32 copies of state of other types, and that state
         self._result_shapes: set[torch.Size | None] = set()
-        self._scratch = self._held[0].data_ptr()
         self._spare: dict[int, list[Tensor]] = defaultdict(list)
         programs = [self._compile(variant) for variant in job.variants]
         if {storage_of(tensor) for tensor in job.state} != self._state.keys():
@@ -41,6 +41,13 @@ class Tape:
         self._code = np.concatenate(programs)
         self._starts = np.cumsum([0, *map(len, programs)])
         self._numbers = {variant: number for number, variant in enumerate(job.variants)}
+        products = self._code[self._code[:, 0] == Op.MATMUL, 1:4]
+        is_large = products.prod(axis=1).max(initial=0) >= 4 * crew.FEWEST_SHARED
+        floats = max(machine.SCRATCH_BYTES // 4, room_for(products[:, 2].max(initial=0)))
+        rooms = [torch.zeros(floats, dtype=torch.float32) for _ in range(torch.get_num_threads() if is_large else 1)]
+        self._held += rooms
+        self._scratch, *self._other_rooms = (room.data_ptr() for room in rooms)
+        self._helpers = ThreadPoolExecutor(len(rooms) - 1) if self._other_rooms else None
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
         steps = len(variants)
@@ -51,7 +58,16 @@ class Tape:
         for name, buffer in self._inputs.items():
             buffer[:steps] = inputs[name]
         numbers = np.array([self._numbers[variant] for variant in variants], np.int64)
-        machine.execute(self._code, self._starts, numbers, SGEMM, self._scratch)
+        if self._helpers:
+            board = np.zeros(crew.BOARD, np.int64)
+            try:
+                for room in self._other_rooms:
+                    self._helpers.submit(crew.assist, self._code, board, room)
+                machine.execute(self._code, self._starts, numbers, board, self._scratch)
+            finally:
+                board[crew.IS_OVER] = 1
+        else:
+            machine.execute(self._code, self._starts, numbers, _ALONE, self._scratch)
         return None if self._result is None else self._result[:steps]
 
     def _compile(self, variant: Hashable) -> np.ndarray:
