@@ -25,6 +25,7 @@ from offrl.training.actor import Actor
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.experience import Experience, ReplayExperience, RolloutExperience
 from offrl.training.explorer import Explorer
+from offrl.training.features import save_features
 from offrl.training.folder import new_folder
 from offrl.training.loop import Loop
 from offrl.training.model import Model
@@ -95,6 +96,7 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
         if not resumes:
             stack.enter_context(files.sole_writer(out))
             stack.enter_context(new_folder(plan, out, overwrite))
+            save_features(out, plan, table)
         if plan.save_data:
             schema = replace(stepper.schema, has_propensity=model.learner.task.discrete)
             online.recorder = Recorder(stack.enter_context(_writer(plan, schema)), stepper.lanes)
