@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from offrl.errors import OffrlWarning as OffrlWarning
     from offrl.evaluation.estimates.estimate import estimate as estimate
     from offrl.evaluation.evaluate import evaluate as evaluate
+    from offrl.evaluation.report.report import report as report
     from offrl.learners.learner import Learner as Learner
     from offrl.learners.learner import LearnerSettings as LearnerSettings
     from offrl.nets.batch import Batch as Batch
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from offrl.replay.loader import Loader as Loader
     from offrl.replay.ring import RingBuffer as RingBuffer
     from offrl.settings import setting as setting
+    from offrl.shipping.export import export as export
+    from offrl.shipping.predict import predict as predict
     from offrl.training.agent import Agent as Agent
     from offrl.training.finetune import finetune as finetune
     from offrl.training.policy import Policy as Policy
@@ -64,6 +67,7 @@ _HOMES = {
     "demo": "workflows.demo",
     "estimate": "evaluation.estimates.estimate",
     "evaluate": "evaluation.evaluate",
+    "export": "shipping.export",
     "filter": "data.editing",
     "finetune": "training.finetune",
     "from_arrays": "data.arrays",
@@ -75,6 +79,8 @@ _HOMES = {
     "load_policy": "training.policy",
     "open_dataset": "data.opening",
     "open_run": "training.run",
+    "predict": "shipping.predict",
+    "report": "evaluation.report.report",
     "resume": "training.resume",
     "setting": "settings",
     "train": "training.train",

@@ -17,6 +17,7 @@ PAGES = [
     "docs/loader.md",
     "docs/training.md",
     "docs/learners.md",
+    "docs/shipping.md",
     "docs/agent.md",
     "docs/extending.md",
 ]

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from offrl.cli import convert, data, estimate, runs
+from offrl.cli import convert, data, estimate, report, runs, shipping
 from offrl.errors import OffrlError, OffrlWarning
 
 _EXAMPLES = """\b
@@ -28,7 +28,7 @@ def cli() -> None:
     """Offline reinforcement learning: collect datasets, train from them, fine-tune online."""
 
 
-for _command in (*data.COMMANDS, convert.convert, estimate.estimate, *runs.COMMANDS):
+for _command in (*data.COMMANDS, convert.convert, estimate.estimate, report.report, *runs.COMMANDS, *shipping.COMMANDS):
     cli.add_command(_command)
 
 

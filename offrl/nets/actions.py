@@ -31,6 +31,10 @@ class ContinuousActions:
         self._centre, self._radius = (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
         self.size, self.bounded = len(low), bool(bounded.all())
 
+    def scaling(self) -> dict[str, np.ndarray]:
+        """The constants of `to_env`."""
+        return {"centre": self._centre, "radius": self._radius, "low": self._low, "high": self._high}
+
     def to_learner(self, actions: np.ndarray) -> np.ndarray:
         return ((actions.reshape(len(actions), -1) - self._centre) / self._radius).astype(np.float32)
 

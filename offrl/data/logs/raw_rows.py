@@ -1,52 +1,98 @@
 """Rows with a log's columns, as the observations that its store would hold for them."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from offrl.data.encoding import Field, name_key
+from offrl.data import spaces
+from offrl.data.dataset import MOST_TABLE_COLUMNS
+from offrl.data.encoding import Encoding, Field, name_key
 from offrl.data.header import Schema
 from offrl.data.incoming import Reading, ReadOptions
 from offrl.data.logs.batches import Rows, by_key, rows_of
-from offrl.data.logs.cells import Numbers, Vocabulary
-from offrl.data.logs.parsing import Reader, column_at, read_matrix
+from offrl.data.logs.cells import Vocabulary
+from offrl.data.logs.parsing import Reader, column_at, read_matrix, size
 from offrl.data.logs.sample import Sample
 from offrl.data.logs.tables import read_table
 from offrl.data.spaces import Columns
 from offrl.errors import OffrlError
 
 
+def _table_fields(leaves: Mapping[str, spaces.Leaf], names: Container[str] = ()) -> tuple[Field, ...]:
+    """The columns that `Dataset.to_pandas` gives these leaves. One that is in `names` whole is a column of lists."""
+    fields = []
+    for path, leaf in leaves.items():
+        name, size = path.replace("/", "."), math.prod(spaces.shape_of(leaf))
+        if not spaces.shape_of(leaf):
+            fields.append(Field(name))
+        elif name in names or size > MOST_TABLE_COLUMNS:
+            fields.append(Field(name, size))
+        else:
+            fields += [Field(f"{name}_{index}") for index in range(size)]
+    return tuple(fields)
+
+
+def _encoding_of(schema: Schema, names: Container[str] = ()) -> Encoding:
+    return schema.encoding or Encoding(_table_fields(spaces.leaves(schema.observation_space, "obs"), names), ())
+
+
+def _mask_spellings(schema: Schema, names: Container[str]) -> Iterator[tuple[Field, ...]]:
+    """As in the log, and as in tables that offrl writes."""
+    if schema.has_mask:
+        if schema.encoding:
+            yield schema.encoding.masks
+            yield tuple(Field(f"action_mask_{choice[0]}") for choice in schema.encoding.choices or ())
+        yield _table_fields({"action_mask": schema.observed()["action_mask"]}, names)
+
+
+def expected_names(schema: Schema) -> list[str]:
+    return [field.name for field in _encoding_of(schema).features]
+
+
 class RowEncoder:
+    """For data that came from no log, the columns are those of `Dataset.to_pandas`."""
+
     def __init__(self, schema: Schema, sample: Sample, reading: Reading) -> None:
-        assert schema.encoding is not None
-        self._schema, self._encoding, self._reading = schema, schema.encoding, reading
+        self._schema, self._encoding, self._reading = schema, _encoding_of(schema, sample.names), reading
         spelled = {name_key(name): name for name in sample.names} | {name: name for name in sample.names}
 
         def find(field: Field) -> str | None:
-            return spelled.get(field.name) or spelled.get(name_key(field.name))
+            # Exported tables put "obs." before features that are named like another role.
+            return spelled.get(f"obs.{field.name}") or spelled.get(field.name) or spelled.get(name_key(field.name))
 
-        masks = self._encoding.masks if any(map(find, self._encoding.masks)) else ()
+        begun = [fields for fields in _mask_spellings(schema, sample.names) if any(map(find, fields))]
+        masks = max(begun, key=lambda fields: all(map(find, fields)), default=())
         if missing := [field.name for field in (*self._encoding.features, *masks) if not find(field)]:
             listed = ", ".join(f'"{name}"' for name in missing[:10]) + ", ..." * (len(missing) > 10)
             raise OffrlError(f"{reading.name} lacks {listed}, which the policy was trained on. Add what is missing.")
-        fields = {str(find(field)): field for field in (*self._encoding.features, *masks)}
-        numbers = sample.number_readers([name for name, field in fields.items() if field.size])
+        amounts = [field for field in self._encoding.features if field.size]
+        numbers = sample.number_readers([str(find(field)) for field in (*amounts, *masks)])
 
-        def readers(chosen: Any) -> list[tuple[str, Reader]]:
-            return [
-                (
-                    name,
-                    Numbers(field.width, numbers[name].decimal)
-                    if field.size
-                    else Vocabulary(field.labels or (), fixed=True),
-                )
-                for name, field in fields.items()
-                if field in chosen
-            ]
+        def reader(field: Field) -> tuple[str, Reader]:
+            name = str(find(field))
+            if field.labels is not None:
+                return name, Vocabulary(field.labels, fixed=True)
+            return name, replace(numbers[name], width=field.width, remedy="Correct it")
 
-        self._numbers = readers([field for field in self._encoding.features if field.size])
-        self._texts, self._masks = readers(self._encoding.texts), readers(masks)
+        self._numbers, self._texts, self._masks = (
+            list(map(reader, fields)) for fields in (amounts, self._encoding.texts, masks)
+        )
+        self.has_masks, self.label_columns = bool(masks), [name for name, _ in self._texts]
+        self.decimal = "," if any(part.decimal == "," for part in numbers.values()) else reading.options.decimal
+
+    def names_by_leaf(self) -> dict[str, list[str]]:
+        """The column that each value of an observation comes from."""
+        numbers = [
+            f"{name}[{index}]" if size(reader) > 1 else name
+            for name, reader in self._numbers
+            for index in range(size(reader))
+        ]
+        amounts, labels = (np.array([names], object) for names in (numbers, self.label_columns))
+        leaves = self._encoding.observations(self._schema.observation_space, amounts, labels)
+        return {leaf: names.ravel().tolist() for leaf, names in leaves.items()}
 
     def __call__(self, rows: Rows) -> Columns:
         """With `action_mask` too, if the rows have the log's mask columns."""

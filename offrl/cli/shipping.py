@@ -1,0 +1,64 @@
+"""Commands that put a policy to use."""
+
+from typing import Any
+
+import click
+
+import offrl
+from offrl.cli import options
+from offrl.cli.options import table
+
+
+def _describe_export(result: dict[str, Any]) -> str:
+    rows = [
+        (side[:-1], f"{entry['name']}: {entry['dtype']} ({', '.join(map(str, entry['shape']))})")
+        for side in ("inputs", "outputs")
+        for entry in result[side]
+    ]
+    for file in result["files"]:
+        ties = f", apart from {file['near_ties']} near-ties" if file["near_ties"] else ""
+        rows.append(("wrote", f"{file['path']}, which agrees with the policy on {file['rows']} made-up rows{ties}"))
+    return table([("checkpoint", result["checkpoint"]), *rows])
+
+
+@click.command(epilog="Example: offrl export runs/a policy.onnx")
+@click.argument("run")
+@click.argument("out")
+@options.checkpoint
+@options.overwrite
+@options.prints(_describe_export)
+def export(**arguments: Any) -> dict[str, Any]:
+    """Write the policy of RUN as a file that runs without offrl.
+
+    OUT ends in .onnx, or in .pt2 for a torch.export program. Any other name is a folder that gets both.
+    """
+    return offrl.export(**arguments)
+
+
+def _describe_predictions(result: dict[str, Any]) -> str:
+    far = f"{result['unfamiliar']:,} far outside the training data" if result["unfamiliar"] is not None else None
+    rows = f"{result['rows']:,}"
+    return table([("wrote", result["path"]), ("checkpoint", result["checkpoint"]), ("rows", rows), ("unfamiliar", far)])
+
+
+@click.command(epilog="Example: offrl predict runs/a today.csv decisions.csv")
+@click.argument("run")
+@click.argument("source", metavar="INPUT")
+@click.argument("out")
+@options.checkpoint
+@click.option("--decimal", metavar=".|,", help="The decimal mark, where 1.234 could be either.")
+@click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8, UTF-16 or Windows-1252.")
+@click.option("--sheet", metavar="NAME", help="Of a workbook.")
+@options.overwrite
+@options.prints(_describe_predictions)
+def predict(**arguments: Any) -> dict[str, Any]:
+    """Add the action that RUN would take to each row of a table.
+
+    INPUT has the columns of the log that RUN learned from, or else obs_0, obs_1 and so on. OUT ends in .csv, .parquet
+    or .jsonl.
+    """
+    written = offrl.predict(**arguments)
+    return vars(written) | {"path": str(written.path)}
+
+
+COMMANDS = [export, predict]

@@ -1,0 +1,1 @@
+"""Using a policy outside offrl: as an exported graph, or through a table of its decisions."""

@@ -1,0 +1,108 @@
+"""Writing a policy as a file that runs without offrl."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offrl import files
+from offrl.data import spaces
+from offrl.data.exporting import check_export
+from offrl.data.writer import check_outside_stores
+from offrl.errors import OffrlError
+from offrl.files import PathLike
+from offrl.shipping import agreement, formats
+from offrl.shipping.graph import Graph
+from offrl.training.checkpoints import Checkpoints
+from offrl.training.run import Run, as_run, load_model
+
+
+def export(
+    run: Run | PathLike, out: PathLike, *, checkpoint: str | int = "last", overwrite: bool = False, **parts: Any
+) -> dict[str, Any]:
+    """Write a run's greedy policy as ONNX (`.onnx`), a `torch.export` program (`.pt2`), or both into any other `out`.
+
+    The graph takes a batch of raw observations, and a mask if the policy has masks. It gives the action, then Q-values
+    or probabilities where the learner has them. Nothing is written unless each file agrees with `Policy.act`.
+    Returns the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
+    """
+    run, out = as_run(run), Path(out)
+    is_folder = out.suffix.lower() not in formats.WRITERS
+    paths = [out / f"policy{suffix}" for suffix in formats.WRITERS] if is_folder else [out]
+    _check_out(out, paths, overwrite)
+    if any(path.suffix.lower() == ".onnx" for path in paths):
+        formats.require_onnx()
+    number = Checkpoints(run.path).find(checkpoint)
+    reference, graph = load_model(run, number, parts), Graph(load_model(run, number, parts))
+    state = agreement.made_up(reference, 3)
+    example = tuple(torch.tensor(state[name]) for name in graph.inputs)
+    description = _description(graph, state, number)
+
+    contents, checks = {}, []
+    with _explained(run), formats.quietly():
+        graph.drop_unused(example)
+        program = formats.trace(graph, example)
+        for path in paths:
+            contents[path], exported = formats.WRITERS[path.suffix.lower()](program, description)
+            checks.append(
+                {"path": str(path), "bytes": len(contents[path])} | agreement.check(exported, reference, path)
+            )
+    with files.sole_writer(out):
+        _check_out(out, paths, overwrite)
+        with files.drafting(out) as draft:
+            if is_folder:
+                draft.mkdir()
+            for path, content in contents.items():
+                (draft / path.name if is_folder else draft).write_bytes(content)
+    return {"files": checks} | {name: description[name] for name in ("checkpoint", "inputs", "outputs")}
+
+
+def _check_out(out: Path, paths: list[Path], overwrite: bool) -> None:
+    if paths == [out]:
+        check_export(out, "policy", overwrite)
+        return
+    check_outside_stores(out)
+    if Path.cwd().is_relative_to(out.resolve()):  # a folder is put in place by renaming
+        raise OffrlError(f"The output cannot be {out}, because you are working in it. Name a new folder or a file.")
+    if out.exists() and not (out.is_dir() and set(out.iterdir()) <= set(paths)):
+        raise OffrlError(f"{out} is not an exported policy, so offrl will not replace it. Choose another name.")
+    if any(path.exists() for path in paths) and not overwrite:
+        raise OffrlError(f"{out} exists. Choose another name, or pass --overwrite to replace it.")
+
+
+@contextmanager
+def _explained(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except OffrlError:
+        raise
+    except Exception as error:  # the exporters and onnxruntime share no narrower class
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200].rstrip(".")
+        raise OffrlError(
+            f"Cannot export {run.path}: {cause}. Modules of your own must suit torch.export: "
+            "no branching on a tensor's values or on the batch size."
+        ) from error
+
+
+def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[str, Any]:
+    """All that a server needs to know. docs/shipping.md is the reference."""
+
+    def signature(columns: spaces.Columns) -> list[dict[str, Any]]:
+        return [
+            {"name": name.replace("/", "."), "dtype": str(part.dtype), "shape": ["batch", *part.shape[1:]]}
+            for name, part in columns.items()
+        ]
+
+    model = graph.model
+    return {
+        "format_version": 1,
+        "offrl": version("offrl"),
+        "algo": model.algorithm.name,
+        "checkpoint": checkpoint,
+        "inputs": signature(state),
+        "outputs": signature(graph.answer(state)),
+        "frame_stack": model.settings.frame_stack,
+    } | {name: part for name, part in model.schema.to_json().items() if name != "has_propensity"}

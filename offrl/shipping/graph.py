@@ -1,0 +1,102 @@
+"""A policy as one module, from raw observations to the environment's actions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from offrl.data import spaces
+from offrl.learners.bc import BC
+from offrl.learners.iql import IQL
+from offrl.learners.ppo import PPO
+from offrl.nets.actions import ContinuousActions
+from offrl.training.model import Model
+
+
+class Greedy(nn.Module):
+    def __init__(self, space: Discrete) -> None:
+        super().__init__()
+        self._start = int(space.start)
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return scores.argmax(dim=1) + self._start
+
+
+class Bounds(nn.Module):
+    centre: Tensor
+    radius: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, space: Box) -> None:
+        super().__init__()
+        self._shape = spaces.shape_of(space)
+        dtype = torch.float64 if space.dtype == np.float64 else torch.float32  # some runtimes have no float64
+        for name, values in ContinuousActions(space).scaling().items():
+            self.register_buffer(name, torch.tensor(values, dtype=dtype))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        scaled = outputs.to(self.radius.dtype) * self.radius + self.centre
+        return scaled.maximum(self.low).minimum(self.high).reshape(-1, *self._shape)
+
+
+class Graph(nn.Module):
+    """Takes a tensor for each of `inputs`, which are the schema's observed columns, and gives one for each output."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        space, learner = model.schema.action_space, model.learner
+        assert isinstance(space, Discrete | Box)
+        self.model, self.head = model, Greedy(space) if isinstance(space, Discrete) else Bounds(space)
+        self.inputs, self.outputs = list(model.schema.observed()), ["action"]
+        if isinstance(space, Discrete):
+            with torch.no_grad():
+                if not model.untrained and learner.q_values(learner.task.example_obs) is not None:
+                    self.outputs.append("q_values")
+            if isinstance(learner, BC | IQL | PPO):
+                self.outputs.append("probabilities")
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        state = dict(zip(self.inputs, inputs, strict=True))
+        obs = self.model.observe(state)
+        scores = self.model.learner(obs, state.get("action_mask"))
+        results = [self.head(scores)]
+        if "q_values" in self.outputs:
+            results.append(self.model.learner.q_values(obs))
+        if "probabilities" in self.outputs:
+            results.append(scores.softmax(dim=1))
+        return tuple(results)
+
+    @torch.no_grad()
+    def answer(self, state: spaces.Columns) -> spaces.Columns:
+        results = self(*(torch.tensor(state[name]) for name in self.inputs))
+        return {name: result.numpy() for name, result in zip(self.outputs, results, strict=True)}
+
+    def drop_unused(self, example: Sequence[Tensor]) -> None:
+        """Remove targets, critics and optimisers, or whatever else a call does not touch. This alters the model."""
+        with torch.no_grad(), _Touched() as touched:
+            self(*example)
+        for module in self.modules():
+            for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                if id(tensor) in touched.tensors:
+                    tensor.requires_grad_(False).data = tensor.detach().clone()  # a view would save all of its base
+                else:
+                    setattr(module, name, None)
+
+
+class _Touched(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in [*args, *(kwargs or {}).values()]:
+            for part in argument if isinstance(argument, list | tuple) else [argument]:
+                if isinstance(part, Tensor):
+                    self.tensors[id(part)] = part
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,139 @@
+"""A policy's decision for each row of a table."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+import pandas as pd
+import pyarrow as pa
+
+from offrl import files
+from offrl.data.exporting import check_export
+from offrl.data.incoming import Reading, ReadOptions
+from offrl.data.logs.batches import Rows
+from offrl.data.logs.raw_rows import RowEncoder, expected_names
+from offrl.data.logs.sample import Sample
+from offrl.data.logs.tables import read_table
+from offrl.data.opening import as_path, is_store
+from offrl.errors import OffrlError, notify
+from offrl.files import PathLike
+from offrl.shipping.answers import Answers, stepped_aside
+from offrl.shipping.carried import Carried
+from offrl.shipping.graph import Graph
+from offrl.shipping.sinks import sink_for
+from offrl.training.checkpoints import Checkpoints
+from offrl.training.features import load_features
+from offrl.training.run import Run, as_run, load_model
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A table that `predict` wrote. It can be used wherever its path can."""
+
+    path: Path
+    checkpoint: int
+    rows: int
+    unfamiliar: int | None  # how many rows are far outside the training data, if the run can tell
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+@overload
+def predict(run: Run | PathLike, source: PathLike | pd.DataFrame, out: None = None, **options: Any) -> pd.DataFrame: ...
+@overload
+def predict(run: Run | PathLike, source: PathLike | pd.DataFrame, out: PathLike, **options: Any) -> Predictions: ...
+def predict(
+    run: Run | PathLike,
+    source: PathLike | pd.DataFrame,
+    out: PathLike | None = None,
+    *,
+    checkpoint: str | int = "last",
+    overwrite: bool = False,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    **parts: Any,
+) -> pd.DataFrame | Predictions:
+    """Add the policy's greedy `action`, in the log's labels and units, to each row of a table with the log's columns.
+
+    Q-values (`q_LABEL`) or probabilities (`probability_LABEL`) follow, then `unfamiliar` and `unfamiliar_feature` for
+    rows far outside the training data. An input column with one of those names gets the prefix `logged_`.
+
+    Returns a DataFrame, or streams the rows to `out` (.csv, .parquet or .jsonl) and returns its `path` with the counts
+    of `rows` and `unfamiliar` ones. `parts` are as for `load_policy`.
+    """
+    run, table, path = as_run(run), _as_table(source), None if out is None else Path(out)
+    if path is not None:
+        write = sink_for(path)
+        files.check_apart(path, table)
+        check_export(path, "table", overwrite)
+    number = Checkpoints(run.path).find(checkpoint)
+    model = load_model(run, number, parts)
+    if (frames := model.settings.frame_stack) > 1:
+        raise OffrlError(
+            f"{run.path} decides from the last {frames} observations (frame_stack), and predict takes each row alone. "
+            "Pass the stacked observations to load_policy(run).act, or export the policy."
+        )
+    features, is_frame = load_features(run.path, model), not isinstance(table, Path)
+
+    def read(reading: Reading) -> Iterator[Rows]:
+        return read_table(table, reading, expected_names(model.schema), keep_blank=is_frame)
+
+    options = ReadOptions(decimal=decimal, encoding=encoding, sheet=sheet)
+    with Reading("The DataFrame" if is_frame else table, options, None) as reading:
+        sample = Sample(read(reading), reading)
+        encoder = RowEncoder(model.schema, sample, reading)
+        answers = Answers(Graph(model), features, encoder, reading)
+        result: pd.DataFrame | Predictions
+        if path is None and isinstance(table, pd.DataFrame):
+            result = _beside_frame(table, map(answers, sample.batches()))
+        else:
+            with reading.again() as survey:
+                carried = Carried(read(survey), survey, encoder.label_columns, encoder.decimal)
+            blocks = (_beside_rows(carried, rows, answers(rows)) for rows in sample.batches())
+            if path is None:
+                result = pa.concat_tables(blocks).to_pandas()
+            else:
+                with files.sole_writer(path), files.drafting(path) as draft:
+                    check_export(path, "table", overwrite)
+                    write(blocks, draft, path)
+                result = Predictions(path, number, answers.rows, answers.unfamiliar if features else None)
+
+    for remark in reading.remarks.values():
+        notify(f"{reading.name}: left out rows that are {remark['what']} ({remark['count']:,}).")
+    if model.schema.has_mask and not encoder.has_masks:
+        notify(
+            f"{reading.name} has none of the mask columns that the policy was trained with: all actions are allowed."
+        )
+    if answers.without_legal_action:
+        notify(
+            f"{reading.name}: all actions are allowed where the mask allows none ({answers.without_legal_action:,})."
+        )
+    if features is None:
+        notify(f"{run.path} has no statistics of its training observations, so unfamiliar rows cannot be flagged.")
+    return result
+
+
+def _as_table(source: object) -> Path | pd.DataFrame:
+    if isinstance(source, pd.DataFrame):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise OffrlError(f"source must be a table's path or a pandas DataFrame, not {type(source).__name__}.")
+    if not (path := as_path(source)).exists():
+        raise OffrlError(f"{path} does not exist. Check the name.")
+    if is_store(path):
+        raise OffrlError(f"{path} is a store, and predict takes a table. Make one: offrl convert {path} rows.parquet")
+    return path
+
+
+def _beside_rows(carried: Carried, rows: Rows, added: dict[str, pa.Array]) -> pa.Table:
+    return pa.table([*carried(rows), *added.values()], [*stepped_aside(list(carried.types), list(added)), *added])
+
+
+def _beside_frame(frame: pd.DataFrame, blocks: Iterable[dict[str, pa.Array]]) -> pd.DataFrame:
+    """The frame keeps its index and dtypes."""
+    added = pa.concat_tables(map(pa.table, blocks)).to_pandas().set_axis(frame.index)
+    return pd.concat([frame.set_axis(stepped_aside(list(frame.columns), list(added.columns)), axis=1), added], axis=1)
