@@ -1,0 +1,21 @@
+"""The report command."""
+
+from typing import Any
+
+import click
+
+import offrl
+from offrl.cli import options
+
+
+@click.command(epilog="Example: offrl report data.zarr runs --out report.html")
+@click.argument("sources", nargs=-1, required=True, metavar="RUN|DATA...")
+@click.option("--out", required=True, metavar="FILE.html", help="The file to write.")
+@options.overwrite
+@options.prints(lambda result: result["report"])
+def report(**arguments: Any) -> dict[str, str]:
+    """Describe datasets and compare runs in one HTML file, which works offline.
+
+    A folder stands for all runs under it. Runs that differ only in their seed are shown together.
+    """
+    return {"report": str(offrl.report(**arguments))}
