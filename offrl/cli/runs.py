@@ -94,7 +94,8 @@ def resume(**arguments: Any) -> dict[str, Any]:
 
 def _describe_score(score: dict[str, Any]) -> str:
     spread = f"std {number(score['return_std'])}, {score['episodes']} episodes, checkpoint {score['checkpoint']}"
-    return f"return {number(score['return_mean'])} ({spread})"
+    video = f"\nvideo {score['video']}" if "video" in score else ""
+    return f"return {number(score['return_mean'])} ({spread}){video}"
 
 
 @click.command(epilog="Example: offrl evaluate runs/a --checkpoint best --episodes 100")
@@ -104,6 +105,8 @@ def _describe_score(score: dict[str, Any]) -> str:
 @click.option("--episodes", type=int, default=20, show_default=True, help="Episodes to play.")
 @options.checkpoint
 @options.seed
+@click.option("--video", metavar="FILE", help="Save the first episode as a .gif or .mp4.")
+@options.overwrite
 @options.prints(_describe_score)
 def evaluate(**arguments: Any) -> dict[str, Any]:
     """Play the greedy policy of RUN and show its return."""
