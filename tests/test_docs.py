@@ -18,6 +18,7 @@ PAGES = [
     "docs/training.md",
     "docs/learners.md",
     "docs/shipping.md",
+    "docs/reports.md",
     "docs/agent.md",
     "docs/extending.md",
 ]
