@@ -27,9 +27,10 @@ class Estimate:
 
 def estimate_sections(runs: Sequence[Path]) -> list[Section]:
     """One section, or none if no run has an estimate."""
-    comparable: dict[tuple[str, float], list[Estimate]] = {}
+    comparable: dict[tuple[str, float, float | None], list[Estimate]] = {}
     for estimate in (estimate for run in runs for estimate in _read(run)):
-        comparable.setdefault((estimate.fingerprint, estimate.gamma), []).append(estimate)
+        # Different episodes of one dataset, such as those that two runs held out, have different baselines.
+        comparable.setdefault((estimate.fingerprint, estimate.gamma, estimate.behaviour.value), []).append(estimate)
     reading = note(
         "Discounted value, estimated from logged data, with a 95% interval. The dashed line is the log's own."
     )

@@ -23,7 +23,7 @@ class Interval:
 
 
 def interval_rows(rows: Sequence[Interval], reference: float | None = None) -> Html:
-    """A dashed line runs down the rows at `reference`. Rows that are not trusted do not stretch the scale."""
+    """A dashed line runs down the rows at `reference`. Rows that are not trusted may run off the scale."""
     numbers = [each for row in rows if row.is_trusted for each in row.numbers]
     numbers = numbers or [each for row in rows for each in row.numbers]
     numbers += [] if reference is None else [reference]
@@ -41,6 +41,8 @@ def interval_rows(rows: Sequence[Interval], reference: float | None = None) -> H
         if row.low is not None and row.high is not None:
             marks.append(tag("span.range", style=f"left:{place(row.low):.1%};right:{1 - place(row.high):.1%}"))
             extent = f"{number(row.low)} to {number(row.high)}"
+        marks += [tag("span.below")] * any(each < least for each in row.numbers)
+        marks += [tag("span.above")] * any(each > most for each in row.numbers)
         return tag(
             "div.interval" if row.is_trusted else "div.interval.doubtful",
             tag("div", row.label, tag("small", row.detail)),
