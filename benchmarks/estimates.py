@@ -21,13 +21,15 @@ import offrl
 
 warnings.simplefilter("ignore", offrl.OffrlWarning)
 REPETITIONS, AT_ONCE = 100, 10
-CASES = {  # episodes in a log
-    "small MDPs, states as ids": 2000,
-    "small MDPs, states as vectors": 2000,
-    "ICU-Sepsis, uniform logging": 20_000,
-    "ICU-Sepsis, clinicians' logging": 20_000,
+CASES = {  # what makes the MDP and its logging policy, and the episodes in a log
+    "small, time limit, ids": (mdps.limited, 2000),
+    "small, time limit, vectors": (mdps.limited, 2000),
+    "small, random endings, ids": (mdps.ending, 2000),
+    "small, random endings, vectors": (mdps.ending, 2000),
+    "ICU-Sepsis, uniform logging": (lambda rng: (mdps.icu_sepsis()[0], np.full((716, 25), 1 / 25)), 10_000),
+    "ICU-Sepsis, clinicians' logging": (lambda rng: mdps.icu_sepsis(), 10_000),
 }
-GOOD_COVERAGE = list(CASES)[:3]
+GOOD_COVERAGE = list(CASES)[:-1]
 CANDIDATES = {
     "cartpole": ("dqn", "cql"),
     "acrobot": ("dqn", "cql"),
@@ -40,15 +42,15 @@ HORIZON = 700  # 0.99 to this power is under 0.001
 def repetitions(case, group):
     """One MDP and one policy, trained on a log of its own; then estimates from fresh logs."""
     rng, as_vectors = np.random.default_rng(group), "vectors" in case
-    mdp, logging = mdps.small(rng) if "small" in case else mdps.icu_sepsis()
-    logging = np.full_like(logging, 1 / 25) if "uniform" in case else logging
+    mdp, logging = CASES[case][0](rng)
     with tempfile.TemporaryDirectory() as folder:
-        log = functools.partial(mdp.log, f"{folder}/log.h5", logging, CASES[case], rng, as_vectors)
+        log = functools.partial(mdp.log, f"{folder}/log.h5", logging, CASES[case][1], rng, as_vectors)
         options = {"updates": 500, "hidden": [32], "gamma": mdp.gamma, "eval_every": 0, "checkpoint_every": 0}
         run = offrl.train("cql", data=log(), out=f"{folder}/run", seed=group, n_step=1, **options, **QUIET)
         truth = mdp.value(offrl.load_policy(run).act(mdp.observe(np.arange(len(mdp.starts)), as_vectors)))
         found = [offrl.estimate(run, log(), checkpoint="last", seed=seed, progress=False) for seed in range(AT_ONCE)]
-    return [result["estimates"][0] | {"truth": truth, "gap": mdp.gap()} for result in found]
+    exact = {"truth": truth, "gap": mdp.gap()}
+    return [result["estimates"][0] | exact for result in found]
 
 
 def coverage(submit):
@@ -64,7 +66,7 @@ def coverage(submit):
         rows.append(
             [
                 case,
-                f"{CASES[case]:,}",
+                f"{CASES[case][1]:,}",
                 f"{held:.0%}",
                 f"{widths.mean():.3f}",
                 f"{shares.mean():.1%} (at most {shares.max():.1%})",

@@ -1,8 +1,10 @@
 """Tabular MDPs: their exact values, and logs drawn from them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+import tabular
 from gymnasium.spaces import Discrete
 from harness import SAMPLES
 
@@ -17,12 +19,13 @@ class MDP:
     ends: np.ndarray  # true for the states that end an episode
     starts: np.ndarray
     gamma: float
+    limit: float = math.inf
 
     def _start_value(self, choose):
         """`choose` gives each state's value from its actions'."""
         value, means = np.zeros(len(self.starts)), (self.moves * self.rewards).sum(axis=2)
         while True:
-            value, before = choose(means + self.gamma * self.moves @ value) * ~self.ends, value
+            value, before = choose(means + self.gamma * (self.moves @ value)) * ~self.ends, value
             if np.abs(value - before).max() < 1e-9:
                 return float(self.starts @ value)
 
@@ -42,7 +45,7 @@ class MDP:
             )
 
         episode, state, steps = np.arange(episodes), rng.choice(len(self.starts), episodes, p=self.starts), []
-        while len(episode):
+        while len(episode) and len(steps) < self.limit:
             action = draw(policy[state])
             following = draw(self.moves[state, action])
             steps.append((episode, state, action, following))
@@ -56,6 +59,7 @@ class MDP:
             reward=self.rewards[state, action, following] + self.noise * rng.standard_normal(len(state)),
             next_obs=self.observe(following, as_vectors),
             terminated=self.ends[following],
+            truncated=np.diff(np.sort(episode), append=-1) != 0,
             propensity=policy[state, action],
             observation_space=None if as_vectors else Discrete(len(self.starts)),
             action_space=Discrete(policy.shape[1]),
@@ -63,7 +67,7 @@ class MDP:
         )
 
 
-def small(rng, states=8, actions=3):
+def ending(rng, states=8, actions=3):
     """Each step ends the episode with a chance of 5% to 15%. Returns it with a logging policy that tries everything."""
     going = rng.dirichlet(np.full(states, 0.5), (states + 1, actions))
     ending = rng.uniform(0.05, 0.15, (states + 1, actions, 1))
@@ -71,6 +75,14 @@ def small(rng, states=8, actions=3):
     rewards = np.broadcast_to(rng.random((states + 1, actions, 1)), moves.shape)
     mdp = MDP(moves, rewards, 0.1, np.arange(states + 1) == states, np.append(np.full(states, 1 / states), 0), 0.95)
     return mdp, 0.5 / actions + 0.5 * rng.dirichlet(np.ones(actions), states + 1)
+
+
+def limited(rng):
+    """One of tabular.py's, where most episodes hit the time limit."""
+    moves, rewards, policy = (np.concatenate([part, part[:1]]) for part in tabular.random_mdp(rng))
+    ends = np.arange(len(moves)) == tabular.STATES
+    rewards = np.broadcast_to(rewards[..., None], moves.shape)
+    return MDP(moves, rewards, 0.1, ends, ~ends / tabular.STATES, tabular.GAMMA, tabular.TIME_LIMIT), policy
 
 
 def icu_sepsis():

@@ -54,7 +54,7 @@ def _describe(result: dict[str, Any]) -> str:
 @click.option("--gamma", type=float, help="The discount. Default: the runs'.")
 @click.option("--checkpoint", metavar="last|best|all|N", help="Default: all of one run, or the last of several.")
 @click.option("--held-out", is_flag=True, help="Use only the episodes that the runs held out.")
-@click.option("--refits", type=int, help="Fits behind an FQE interval. Default: 6, or 200 for a table.")
+@click.option("--refits", type=int, help="Fits behind an FQE interval. Default: 10, or 200 for a table.")
 @click.option("--set", "fqe", multiple=True, metavar="K=V", callback=options.pairs, help="A setting of FQE's network.")
 @options.seed
 @options.quiet

@@ -22,6 +22,7 @@ class FQESettings(LearnerSettings):
     layer_norm: bool = True  # it keeps Q bounded at actions that the data lacks
     normalize_obs: bool = True
     tau: float = setting(0.1, "How far the target network moves at each update.", least=1e-9, most=1)
+    weight_decay: float = setting(3e-4, "Share of the weights lost at each update, for a smoother Q.", most=0.1)
 
 
 class FQE(Learner):
@@ -31,6 +32,7 @@ class FQE(Learner):
     settings: FQESettings
     centre: Tensor
     scale: Tensor
+    bounds: Tensor
 
     def __init__(self, task: Task, settings: FQESettings) -> None:
         super().__init__(task, settings)
@@ -40,6 +42,7 @@ class FQE(Learner):
         # Of the data's returns, so that the network works near 0 and 1 whatever the units of reward.
         self.register_buffer("centre", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("bounds", torch.tensor([-1e30, 1e30]))  # of what the rewards can add up to
 
     def value(self, network: Any, obs: Any, action: Tensor) -> Tensor:
         output = pick(network(obs), action) if self.task.discrete else network(obs, action).flatten()
@@ -50,9 +53,13 @@ class FQE(Learner):
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
         with torch.no_grad():
-            target = batch.reward + batch.discount * self.value(self.target_q, batch.next_obs, batch.next_action)
+            next_value = self.value(self.target_q, batch.next_obs, batch.next_action)
+            target = batch.reward + batch.discount * next_value.clamp(*self.bounds)
         error = (self.value(self.q, batch.obs, batch.action) - target) / self.scale
         loss = error.square().mean()
         self.q_optimizer.minimize(loss, inputs["lr_scale"])
+        with torch.no_grad():
+            kept = 1 - self.settings.weight_decay * inputs["lr_scale"]
+            torch._foreach_mul_([weight for weight in self.q.parameters() if weight.dim() > 1], kept)
         self.target_q.follow(self.q, self.settings.tau)
         return {"loss": loss}

@@ -13,7 +13,7 @@ from offrl.training.checkpoints import Checkpoints
 from offrl.training.metrics import has_progress
 from offrl.training.plan import Plan
 
-OWN_ENTRIES = ("run.json", "metrics.csv", "checkpoints", "tensorboard", ".DS_Store")
+OWN_ENTRIES = ("estimates.json", "run.json", "metrics.csv", "checkpoints", "tensorboard", ".DS_Store")
 LEFTOVERS = (".draft", ".draft-journal", ".lock", ".replaced")  # of the hidden files that a killed writer leaves
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from offrl.data import spaces
-from offrl.data.dataset import Dataset, sources_of, store_of
+from offrl.data.dataset import Dataset, episode_columns, sources_of, store_of
 from offrl.data.header import Schema
 from offrl.data.incoming import EnvFacts
 from offrl.data.opening import as_dataset, as_path, is_store
@@ -152,6 +152,7 @@ def _data_record(dataset: Dataset, out: Path) -> dict[str, Any]:
         "relative": os.path.relpath(path, out.resolve()),
         "fingerprint": dataset.fingerprint,
     }
+    record["return_mean"] = float(episode_columns(dataset)["return"].mean())  # for reports, once the data is gone
     record |= {"sources": sources} if (sources := sources_of(dataset)) else {}
     return record | ({"read_with": facts} if facts and not is_store(path) else {})
 

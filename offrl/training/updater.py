@@ -23,7 +23,7 @@ MOST_BYTES_AT_ONCE = 2 << 20  # of batches: enough to spread the cost of a call,
 
 
 class Updater:
-    def __init__(self, model: Model, settings: Settings, engine: str, seed: int, quiet: bool = False) -> None:
+    def __init__(self, model: Model, settings: Settings, engine: str, seed: int) -> None:
         self._model, self._rng = model, np.random.default_rng(derive_seed(seed, "noise"))
         self._wants_errors = isinstance(settings.feed, ReplaySettings) and settings.feed.sampler == "prioritized"
         self.updates = 0
@@ -48,7 +48,7 @@ class Updater:
                 setattr(module, name, buffer)
             job = replace(job, needs_eager="it replaces a buffer instead of changing it in place")
             self.engine, reason = choose_engine(engine, job, model.device)
-        if reason and not quiet:
+        if reason:
             notify(f"Using the eager engine: the tape cannot run this update, because {reason}.")
 
     def run(self, fields: Columns, progress: float | np.ndarray) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 _IS_WIDE = "+avx512f" in (
     binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-)  # type: ignore[attr-defined]
+)
 LANES = 16 if _IS_WIDE else 8
 TILE_ROWS = 8 if _IS_WIDE else 6  # with two vectors a row, the sums leave a few registers free
 

@@ -33,7 +33,7 @@ from offrl.training.run import Run, plan_of
 from offrl.training.threads import Threads
 from offrl.training.values.logged import Logged
 
-FQE_SETTINGS = ("hidden", "lr", "batch_size", "tau", "activation", "layer_norm")
+FQE_SETTINGS = ("hidden", "lr", "batch_size", "tau", "weight_decay", "activation", "layer_norm")
 
 
 def estimate(

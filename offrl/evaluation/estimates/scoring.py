@@ -15,7 +15,7 @@ from offrl.training.values.fitted import ValueFitter
 from offrl.training.values.logged import Logged
 
 ENOUGH = 100  # effective episodes for importance weights to be trusted, and telling episodes for evidence to be ample
-MOST_UNSUPPORTED = 0.1
+MOST_UNSUPPORTED = 0.05
 NAMES = {"fqe": "fitted Q evaluation", "is": "importance sampling", "dr": "the doubly robust estimate"}
 
 
@@ -71,6 +71,8 @@ class Scorer:
             faults.append(
                 f"The estimate is impossible: the logged rewards allow only values from {low:.4g} to {high:.4g}."
             )
+        elif 0 < high - low < np.inf and value >= high - 0.02 * (high - low) and score.unsupported > MOST_UNSUPPORTED:
+            faults.append("The estimate ran up to the highest possible value, on actions that the data lacks.")
         if headline == "fqe" and not score.is_settled:
             faults.append("The estimate did not converge: the fitted value was still moving when training stopped.")
         return faults

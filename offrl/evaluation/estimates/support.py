@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
 from offrl.data import spaces
 from offrl.nets.networks import tensors_of
@@ -19,29 +20,43 @@ class Support:
     """Looks at the logged actions in the nearest states to each of some rows."""
 
     def __init__(self, logged: Logged, rng: np.random.Generator) -> None:
-        space, self._logged = logged.schema.observation_space, logged
+        self._logged, rows = logged, rng.permutation(len(logged))
+        if logged.choices and isinstance(logged.schema.observation_space, Discrete):
+            self._probes, ids = rows[: 10 * PROBES], self._states(np.arange(len(logged)))["obs"]
+            state = np.unique(ids, return_inverse=True)[1]
+            tried = np.zeros((state.max() + 1, logged.choices), bool)
+            tried[state, logged.action] = True
+            self._nearby = tried[state[self._probes]]
+        else:
+            self._probes, self._nearby = rows[:PROBES], logged.action[self._nearest(rows)]
+            if logged.choices:
+                self._nearby = (self._nearby[:, :, None] == np.arange(logged.choices)).any(axis=1)
+        self._masks = self._states(self._probes).get("action_mask")
+
+    def _states(self, rows: np.ndarray) -> spaces.Columns:
+        states = [state for _, state in self._logged.states(rows)]
+        return {name: np.concatenate([state[name] for state in states]) for name in states[0]}
+
+    def _nearest(self, rows: np.ndarray) -> np.ndarray:
+        """For each of the first rows, its neighbours among some more, by standardised features."""
+        logged, space = self._logged, self._logged.schema.observation_space
         preprocess = Preprocess(space, 1, normalize=True)
         width = sum(part[0].numel() for part in tensors_of(preprocess.example()))
-        rows = rng.permutation(len(logged))[: min(max(MOST_VALUES // width, PROBES), MOST_ROWS)]
-        states = [state for _, state in logged.states(rows)]
-        columns = {name: np.concatenate([state[name] for state in states]) for name in states[0]}
+        columns = self._states(rows := rows[: min(max(MOST_VALUES // width, PROBES), MOST_ROWS)])
         for name, normalizer in preprocess.normalizers():
             normalizer.observe(columns[name])
         obs = preprocess(
             spaces.unflatten(space, {name: torch.from_numpy(part) for name, part in columns.items()}, "obs")
         )
         points = torch.cat([part.flatten(1) for part in tensors_of(obs)], dim=1)
-        # So many that uniform logging would miss an action among them less than once in a hundred times.
-        count = min(5 * logged.choices if logged.choices else 40 * logged.action[0].size, len(rows))
-        nearest = torch.cdist(points[:PROBES], points).topk(count, largest=False).indices.numpy()
-        self._probes, self._nearby = rows[:PROBES], logged.action[rows[nearest]]
-        self._masks = columns["action_mask"][:PROBES] if "action_mask" in columns else None
+        # So many that uniform logging would hardly ever miss an action among them.
+        count = min(8 * logged.choices if logged.choices else 40 * logged.action[0].size, len(rows))
+        return rows[torch.cdist(points[:PROBES], points).topk(count, largest=False).indices.numpy()]
 
     def lacking(self, decisions: Decisions) -> float:
         """The share of states in which nothing like the policy's action was logged nearby."""
         if choices := self._logged.choices:
-            was_tried = (self._nearby[:, :, None] == np.arange(choices)).any(axis=1)
-            return float((decisions.chances(self._probes, self._masks, choices) * ~was_tried).sum(axis=1).mean())
+            return float((decisions.chances(self._probes, self._masks, choices) * ~self._nearby).sum(axis=1).mean())
         assert decisions.now is not None
         span = np.maximum(np.ptp(self._logged.action, axis=0), 1e-12)
         gaps = ((self._nearby - decisions.now[self._probes, None]) / span).reshape(*self._nearby.shape[:2], -1)

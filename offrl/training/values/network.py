@@ -32,7 +32,7 @@ class Fitter:
         for _, state in logged.states(np.arange(len(logged))):
             for name, normalizer in self.model.preprocess.normalizers():
                 normalizer.observe(state[name])
-        self._updater = Updater(self.model, resolved, "auto", 0, quiet=True)
+        self._updater = Updater(self.model, resolved, "auto", 0)
 
     def reset(self, seed: int) -> None:
         """New weights, in the tensors that the engine knows."""
@@ -64,7 +64,7 @@ class Fitter:
 class NetworkFit:
     """Fitted Q evaluation with the `FQE` learner."""
 
-    REFITS = 6
+    REFITS = 10
 
     def __init__(self, logged: Logged, frame_stack: int, settings: Mapping[str, Any]) -> None:
         self._logged, self._fitter = logged, Fitter(FQE, logged, {"frame_stack": frame_stack, **settings})
@@ -90,6 +90,7 @@ class NetworkFit:
         fitter.reset(seed)
         self._learner.centre.fill_(logged.typical_value[0])
         self._learner.scale.fill_(logged.typical_value[1])
+        self._learner.bounds.copy_(torch.tensor(logged.possible))
         times = counts[logged.episode]
         if decisions.stops_at_cuts:
             times[logged.cut] = 0
