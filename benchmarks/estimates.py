@@ -40,15 +40,18 @@ HORIZON = 700  # 0.99 to this power is under 0.001
 
 
 def repetitions(case, group):
-    """One MDP and one policy, trained on a log of its own; then estimates from fresh logs."""
+    """One MDP and one policy, then estimates from fresh logs. The policy is learned, or a clone of the best."""
     rng, as_vectors = np.random.default_rng(group), "vectors" in case
     mdp, logging = CASES[case][0](rng)
     with tempfile.TemporaryDirectory() as folder:
-        log = functools.partial(mdp.log, f"{folder}/log.h5", logging, CASES[case][1], rng, as_vectors)
-        options = {"updates": 500, "hidden": [32], "gamma": mdp.gamma, "eval_every": 0, "checkpoint_every": 0}
-        run = offrl.train("cql", data=log(), out=f"{folder}/run", seed=group, n_step=1, **options, **QUIET)
+        log = functools.partial(mdp.log, f"{folder}/log.h5", episodes=CASES[case][1], rng=rng, as_vectors=as_vectors)
+        algo, teacher = ("bc", np.eye(logging.shape[1])[mdp.best_actions()]) if group % 2 else ("cql", logging)
+        options = {"updates": 500, "hidden": [32], "lr": 0.02, "gamma": mdp.gamma, "eval_every": 0, "n_step": 1}
+        run = offrl.train(algo, data=log(teacher), out=f"{folder}/run", seed=group, **options, **QUIET)
         truth = mdp.value(offrl.load_policy(run).act(mdp.observe(np.arange(len(mdp.starts)), as_vectors)))
-        found = [offrl.estimate(run, log(), checkpoint="last", seed=seed, progress=False) for seed in range(AT_ONCE)]
+        found = [
+            offrl.estimate(run, log(logging), checkpoint="last", seed=seed, progress=False) for seed in range(AT_ONCE)
+        ]
     exact = {"truth": truth, "gap": mdp.gap()}
     return [result["estimates"][0] | exact for result in found]
 

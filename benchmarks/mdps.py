@@ -7,6 +7,7 @@ import numpy as np
 import tabular
 from gymnasium.spaces import Discrete
 from harness import SAMPLES
+from scipy import sparse
 
 import offrl
 
@@ -21,19 +22,24 @@ class MDP:
     gamma: float
     limit: float = math.inf
 
-    def _start_value(self, choose):
-        """`choose` gives each state's value from its actions'."""
+    def _solve(self, choose):
+        """The starts' value, and Q. `choose` gives each state's value from its actions'."""
         value, means = np.zeros(len(self.starts)), (self.moves * self.rewards).sum(axis=2)
+        moves = sparse.csr_array(self.moves.reshape(means.size, -1))
         while True:
-            value, before = choose(means + self.gamma * (self.moves @ value)) * ~self.ends, value
+            q = means + self.gamma * (moves @ value).reshape(means.shape)
+            value, before = choose(q) * ~self.ends, value
             if np.abs(value - before).max() < 1e-9:
-                return float(self.starts @ value)
+                return float(self.starts @ value), q
 
     def value(self, actions):
-        return self._start_value(lambda q: q[np.arange(len(q)), actions])
+        return self._solve(lambda q: q[np.arange(len(q)), actions])[0]
+
+    def best_actions(self):
+        return self._solve(lambda q: q.max(axis=1))[1].argmax(axis=1)
 
     def gap(self):
-        return self._start_value(lambda q: q.max(axis=1)) - self._start_value(lambda q: q.min(axis=1))
+        return self._solve(lambda q: q.max(axis=1))[0] - self._solve(lambda q: q.min(axis=1))[0]
 
     def observe(self, states, as_vectors):
         return np.eye(len(self.starts), dtype=np.float32)[states] if as_vectors else states

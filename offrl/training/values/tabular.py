@@ -1,12 +1,32 @@
 """Fitted Q evaluation where states and actions are ids. A table then fits exactly, and needs no gradient steps."""
 
+from contextlib import suppress
+
 import numpy as np
 from scipy import sparse
+from scipy.sparse import linalg
 
 from offrl.training.values.decisions import Decisions
 from offrl.training.values.logged import Logged
 
-MOST_SWEEPS = 20_000
+# Each action also counts this many rows of its state's average action. That fills in for one that was never tried,
+# and keeps one whose few rows all stayed in their state from looking like a trap.
+PRIOR_ROWS = 0.1
+MOST_DENSE_STATES = 1500
+
+
+def _solve(
+    moves: sparse.csr_array, reward: np.ndarray, unseen: np.ndarray, usual: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """The values that equal `reward + moves @ values`, where an `unseen` state has the mean of the `usual` ones."""
+    if len(reward) <= MOST_DENSE_STATES:
+        matrix = np.eye(len(reward)) - moves.toarray()
+        matrix[unseen] -= usual
+        with suppress(np.linalg.LinAlgError):  # with gamma 1, an episode that may never end
+            return np.linalg.solve(matrix, reward), True
+    bellman = linalg.LinearOperator(moves.shape, lambda v: v - moves @ v - unseen * (usual @ v), dtype=float)
+    value, has_failed = linalg.gmres(bellman, reward, rtol=1e-6, restart=100, maxiter=5)
+    return value, not has_failed
 
 
 class TableFit:
@@ -41,22 +61,18 @@ class TableFit:
         weight, pair = counts[logged.episode], state * self._choices + logged.action
         tried = np.bincount(pair, weight, shape[0] * shape[1]).reshape(shape)
         visits = tried.sum(axis=1)
-        # An action that a state never saw counts as its average action, and a state never seen as the average state.
-        untried = (self._policy * (tried == 0)).sum(axis=1) / np.maximum(visits, 1)
-        share = weight * ((self._policy / np.maximum(tried, 1)).ravel()[pair] + untried[state])
+        per_row = self._policy / (tried + PRIOR_ROWS)
+        share = weight * (per_row.ravel()[pair] + (PRIOR_ROWS * per_row.sum(axis=1) / np.maximum(visits, 1))[state])
         used = np.flatnonzero(share)
         reward = np.bincount(state[used], (share * logged.reward)[used], self._states)
         moves = sparse.csr_array(((share * self._discount)[used], (state[used], self._next[used])), (self._states,) * 2)
-        value, usual, unseen = np.zeros(self._states), visits / visits.sum(), visits == 0
-        for _ in range(MOST_SWEEPS):
-            value, before = np.where(unseen, usual @ value, reward + moves @ value), value
-            if is_settled := np.abs(value - before).max() <= 1e-7 * np.abs(value).max():
-                break
+        usual, unseen = visits / visits.sum(), visits == 0
+        value, is_solved = _solve(moves, reward, unseen, usual)
         targets = weight * (logged.reward + self._discount * value[self._next])
         sums = np.bincount(pair, targets, tried.size).reshape(shape)
         average = np.where(unseen, usual @ value, sums.sum(axis=1) / np.maximum(visits, 1))
-        self._q, self._value = np.where(tried > 0, sums / np.maximum(tried, 1), average[:, None]), value
-        return bool(is_settled)
+        self._q, self._value = (sums + PRIOR_ROWS * average[:, None]) / (tried + PRIOR_ROWS), value
+        return is_solved
 
     def values(self, rows: np.ndarray, following: bool = False) -> np.ndarray:
         """Of the policy, from these rows' states or from their successors."""
