@@ -14,6 +14,7 @@ PAGES = [
     "docs/datasets.md",
     "docs/converting.md",
     "docs/other-tools.md",
+    "docs/estimates.md",
     "docs/loader.md",
     "docs/training.md",
     "docs/learners.md",
