@@ -1,5 +1,9 @@
 """Random choices among discrete actions, one for each row, with the probability of what was chosen."""
 
+import math
+from bisect import bisect_right
+from itertools import accumulate
+
 import numpy as np
 
 
@@ -19,8 +23,9 @@ def epsilon_greedy(
     greedy: np.ndarray, actions: int, mask: np.ndarray | None, epsilon: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     if mask is None and len(greedy) == 1:  # every step of an online run comes here, and arrays are slower
-        action = np.array([rng.integers(actions)]) if rng.random() < epsilon else greedy
-        return action, np.array([min(epsilon / actions + (1 - epsilon) * (action[0] == greedy[0]), 1.0)])
+        best = greedy.item()
+        action = int(rng.integers(actions)) if rng.random() < epsilon else best
+        return np.array([action]), np.array([min(epsilon / actions + (1 - epsilon) * (action == best), 1.0)])
     probabilities = epsilon * uniform(np.ones((len(greedy), actions)) if mask is None else mask)
     probabilities[np.arange(len(greedy)), greedy] += 1 - epsilon
     return draw(np.minimum(probabilities, 1.0), rng)
@@ -28,5 +33,12 @@ def epsilon_greedy(
 
 def boltzmann(scores: np.ndarray, temperature: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """In proportion to `exp(score / temperature)`. The highest score is taken off first, so nothing overflows."""
+    if len(scores) == 1 and scores.size <= 32:  # arrays are slower
+        values = scores[0].tolist()
+        best = max(values)
+        chances = [math.exp((value - best) / temperature) for value in values]
+        cumulative = list(accumulate(chances))
+        action = bisect_right(cumulative, rng.random() * cumulative[-1]) % len(values)  # NaN would run past the end
+        return np.array([action]), np.array([chances[action] / cumulative[-1]])
     weights = np.exp((scores.astype(np.float64) - scores.max(axis=1, keepdims=True)) / temperature)
     return draw(weights / weights.sum(axis=1, keepdims=True), rng)

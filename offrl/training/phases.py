@@ -1,5 +1,6 @@
 """What a round is, offline and online. The loop treats all phases alike."""
 
+import math
 from typing import Any, Protocol
 
 import numpy as np
@@ -103,7 +104,7 @@ class Online:
         decision = self._explorer.decide(stepper.state, stepper.fresh, progress, at_random, experience.recent)
         step = stepper.step({"action": decision.logged["action"]}) | decision.logged
         for name in self._floats:
-            if not np.isfinite(step[name]).all():
+            if not math.isfinite(np.vdot(step[name], step[name])) and not np.isfinite(step[name]).all():  # quick first
                 raise OffrlError(f'The environment gave NaN or infinity in "{name}" at step {self.done + 1:,}.')
         self.done += limit_to_budget(step, self.total - self.done)
         self.largest_reward = max(self.largest_reward, *map(abs, step["reward"].tolist()))

@@ -58,8 +58,12 @@ class Updater:
         """
         model, size = self._model, self._model.settings.batch_size
         count = len(fields["reward"]) // size
-        inputs = {name: part.reshape(count, size, *part.shape[1:]) for name, part in fields.items()}
-        inputs["progress"] = np.full(count, progress, np.float32)
+        inputs = {
+            name: part[None] if count == 1 else part.reshape(count, size, *part.shape[1:])
+            for name, part in fields.items()
+        }
+        inputs["progress"] = np.empty(count, np.float32)
+        inputs["progress"][...] = progress
         if model.learner.USES_NOISE:
             inputs["noise"] = self._rng.standard_normal((count, size, model.actions.size), np.float32)
         first, self.updates = self.updates + 1, self.updates + count

@@ -41,6 +41,7 @@ class Tape:
         self._code = np.concatenate(programs)
         self._starts = np.cumsum([0, *map(len, programs)])
         self._numbers = {variant: number for number, variant in enumerate(job.variants)}
+        self._alone = {variant: np.array([number]) for variant, number in self._numbers.items()}
         products = self._code[self._code[:, 0] == Op.MATMUL, 1:4]
         is_large = products.prod(axis=1).max(initial=0) >= 4 * crew.FEWEST_SHARED
         floats = max(machine.SCRATCH_BYTES // 4, room_for(products[:, 2].max(initial=0)))
@@ -56,8 +57,8 @@ class Tape:
         for mirror, original in self._mirrors:
             mirror.copy_(original)
         for name, buffer in self._inputs.items():
-            buffer[:steps] = inputs[name]
-        numbers = np.array([self._numbers[variant] for variant in variants], np.int64)
+            (buffer if steps == len(buffer) else buffer[:steps])[...] = inputs[name]
+        numbers = self._alone[variants[0]] if steps == 1 else np.array([self._numbers[v] for v in variants], np.int64)
         if self._helpers:
             board = np.zeros(crew.BOARD, np.int64)
             try:
