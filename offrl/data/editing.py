@@ -52,8 +52,12 @@ def in_terms_of(data: Dataset, schema: Schema, copy: Path) -> Dataset:
     """`data` with the ids that `schema` has for labels and discrete actions: itself, or else a `copy`."""
     header = store_of(data).header
     own, wanted = header.schema, schema.action_space
-    has_fewer = "action" in header.inferred and isinstance(wanted, Discrete) and own.action_space != wanted
+    has_fewer = (
+        isinstance(wanted, Discrete) and isinstance(own.action_space, Discrete) and own.action_space.n < wanted.n
+    )
     if own.labels() == schema.labels() and not has_fewer:
+        return data
+    if has_fewer and own.has_mask and own.labels() == schema.labels():
         return data
     target = replace(schema, has_mask=own.has_mask, has_propensity=own.has_propensity)
     try:

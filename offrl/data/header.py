@@ -59,6 +59,14 @@ class Schema:
             scalars["propensity"] = "float64"
         return types | {name: (np.dtype(dtype), ()) for name, dtype in scalars.items()}
 
+    def choices(self) -> list[tuple[Any, ...]]:
+        """What each discrete action stands for: a log's labels, or else its id."""
+        if self.encoding and self.encoding.choices:
+            return list(self.encoding.choices)
+        space = self.action_space
+        assert isinstance(space, Discrete)
+        return [(int(space.start) + index,) for index in range(space.n)]
+
     def labels(self) -> list[Any]:
         """What gives its ids their meaning, if they stand for a log's labels."""
         return self.encoding.labels() if self.encoding else []

@@ -29,7 +29,7 @@ class Checkpoints:
         index, numbers = self.index(), self.numbers()
         if which == "best" and "best" not in index:
             raise OffrlError(
-                f"{self._run} was never evaluated, so it has no best checkpoint. Use last, or see `offrl estimate`."
+                f"{self._run} was never evaluated, so it has no best checkpoint. Use last, or set best_by."
             )
         number = index.get(which) if which in ("last", "best") else int(which) if str(which).isdecimal() else None
         if number not in numbers:

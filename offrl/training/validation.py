@@ -13,6 +13,7 @@ from offrl.training.updater import Updater
 from offrl.training.values.decisions import Decisions
 from offrl.training.values.fitted import ValueFitter
 from offrl.training.values.logged import Logged
+from offrl.training.values.support import Support, faults
 
 ROWS = 2048  # that the losses are measured on
 REFITS = 3
@@ -34,13 +35,16 @@ class Validation:
         source = Source(table, model, replay, size, derive_seed(seed, "validation rows"), 1, chosen)
         self._batches = [source.draw(1) for _ in range(max(min(ROWS // size, 16), 1))]
         self._logged = Logged(table, model.settings.gamma, chosen) if settings.loop.best_by == "estimate" else None
-        self._fitter = self._logged and ValueFitter(self._logged, seed, REFITS)
+        if self._logged:
+            self._fitter = ValueFitter(self._logged, seed, REFITS)
+            self._support = Support(self._logged, np.random.default_rng(derive_seed(seed, "support")))
 
     def __call__(self) -> dict[str, float]:
         metrics = self._updater.rehearse(self._batches) | self._agreement()
-        if self._logged and self._fitter:
-            fitted = self._fitter(Decisions.of_model(self._model, self._logged))
-            if fitted.is_settled and not self._logged.is_impossible(fitted.value):
+        if self._logged:
+            decisions = Decisions.of_model(self._model, self._logged)
+            fitted = self._fitter(decisions)
+            if not faults(self._logged, fitted.value, fitted.is_settled, self._support.lacking(decisions)):
                 metrics["estimate"] = fitted.value
         return {f"val_{name}": value for name, value in metrics.items()}
 

@@ -14,6 +14,7 @@ from offrl.data.dataset import store_of
 from offrl.evaluation.estimates.importance import Weights, doubly_robust, importance_sampling
 from offrl.replay.table import map_store
 from offrl.training.values.decisions import Decisions
+from offrl.training.values.fitted import RowValues
 from offrl.training.values.logged import Logged
 
 pytestmark = pytest.mark.filterwarnings("ignore::offrl.OffrlWarning")
@@ -60,9 +61,11 @@ def test_importance_sampling_by_hand(tmp_path):
     rows = {"action": [1, 1, 1, 0, 1], "reward": [1, 3, 4, 9, 9], "terminated": [0, 1, 1, 0, 1]}
     logged = Logged(map_store(store_of(offrl.from_arrays(tmp_path / "d.h5", obs=[0] * 5, **rows))), 0.5)
     weights = Weights(logged, Decisions(np.ones(5, int), np.ones(5, int)), np.array([0.5, 0.25, 0.25, 0.5, 0.5]), 0)
-    assert importance_sampling(logged, weights, np.zeros((3, 5))).value == pytest.approx(18 / 6 + 0.5 * 24 / 12)
+    assert importance_sampling(logged, weights, RowValues(*np.zeros((3, 5)))).value == pytest.approx(
+        18 / 6 + 0.5 * 24 / 12
+    )
     errors = (2 * (1 + 0.5 * 2 - 2) + 4 * (4 - 2)) / 6 + 0.5 * 8 * (3 - 2) / 12
-    assert doubly_robust(logged, weights, np.full((3, 5), 2.0)).value == pytest.approx(2 + errors)
+    assert doubly_robust(logged, weights, RowValues(*np.full((3, 5), 2.0))).value == pytest.approx(2 + errors)
 
 
 @pytest.mark.parametrize(("vectors", "headline"), [(False, "fqe"), (True, "dr")])
@@ -169,8 +172,9 @@ def test_another_log_s_labels_are_put_into_the_policy_s_terms(always, tmp_path):
 
     run = always(log("all.h5", ["a", "b", "c"]), 0, 0, 1)
     assert estimate(run, log("some.h5", ["b", "c"]))["estimates"][0]["value"] == pytest.approx(1, abs=0.05)
-    with pytest.raises(offrl.OffrlError, match="the action d, which the policy has never seen"):
-        estimate(run, log("more.h5", ["c", "d"]))
+    older = always(log("old.h5", ["a", "b"]), 0, 1)
+    found = estimate([older, run], log("more.h5", ["b", "c", "d"]))["estimates"]
+    assert {entry["run"]: round(entry["value"], 1) for entry in found} == {str(run.path): 1, str(older.path): 0}
 
 
 def test_the_command_ranks_all_checkpoints_of_one_run(tmp_path, capsys):
@@ -192,3 +196,26 @@ def test_the_open_bandit_log_gives_thin_evidence_that_agrees_with_the_random_log
     (entry,) = estimate("random", data)["estimates"]
     assert entry["low"] < 0.0046 < entry["high"]
     assert (entry["estimator"], "evidence is thin" in str(entry["warnings"])) == ("dr", True)
+
+
+def test_a_policy_that_outlasts_every_logged_episode_has_a_low_effective_sample_size(tmp_path):
+    lengths = np.random.default_rng(0).geometric(0.7, 2000)
+    step = np.concatenate([np.arange(length) for length in lengths])
+    goes_on = step < np.repeat(lengths, lengths) - 1
+    data = offrl.from_arrays(tmp_path / "d.h5", obs=step, action=goes_on * 1, reward=step, terminated=~goes_on)
+    logged, propensity = Logged(map_store(store_of(data)), 0.9), np.where(goes_on, 0.3, 0.7)
+    sizes = [
+        Weights(logged, Decisions(np.full(len(step), action)), propensity, 0).effective_episodes() for action in (0, 1)
+    ]
+    assert (round(sizes[0]), sizes[1] < 3) == ((lengths == 1).sum(), True)
+
+
+def test_a_log_of_episodes_that_were_cut_short_rests_on_the_fit(tmp_path):
+    rng, obs = np.random.default_rng(0), np.zeros((800, 1))
+    rows = {"action": rng.integers(2, size=800), "reward": rng.normal(size=800), "propensity": np.full(800, 0.5)}
+    data = offrl.from_arrays(
+        tmp_path / "d.h5", obs=obs, next_obs=obs, terminated=[0] * 800, truncated=[0, 1] * 400, **rows
+    )
+    (entry,) = estimate("random", data, gamma=0.9)["estimates"]
+    assert entry["estimator"] == "fqe"
+    assert entry["estimators"]["dr"]["high"] - entry["estimators"]["dr"]["low"] > 0.4

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box, Discrete
 
 from offrl.data.dataset import Dataset, sources_of, store_of
 from offrl.data.editing import in_terms_of
+from offrl.data.header import Schema
 from offrl.errors import OffrlError
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.matching import check_match
@@ -33,8 +35,6 @@ class Candidate:
 
     def decisions(self, logged: Logged, parts: Mapping[str, Any]) -> Decisions:
         if self.run is None:
-            if not logged.choices:
-                raise OffrlError("The random policy can be estimated only for discrete actions.")
             return Decisions()
         assert self.checkpoint is not None
         decisions = Decisions.of_model(load_model(self.run, self.checkpoint, parts), logged)
@@ -77,21 +77,35 @@ def shared_gamma(runs: Sequence[Run]) -> float:
 
 
 def matched(data: Dataset, runs: Sequence[Run], scratch: Path) -> Dataset:
-    """The data with the runs' ids for labels and actions, which may be more than it has itself."""
-    if runs:
-        data = in_terms_of(data, plan_of(runs[0]).schema, scratch / "data.h5")
-    header = store_of(data).header
-    for run in runs:
-        plan = plan_of(run)
-        have = header.schema
-        if (
-            "action" in plan.inferred
-            and not hasattr(have.action_space, "n")
-            and have.action_space.shape == plan.schema.action_space.shape
-        ):
-            have = replace(have, action_space=plan.schema.action_space)  # bounds that were only some log's extremes
-        check_match(have, data.path, plan.schema, run.path, header.inferred)
+    """The data with the runs' ids for labels, and with an id for every action of the log or of a run."""
+    if not runs:
+        return data
+    header, plans = store_of(data).header, [plan_of(run) for run in runs]
+    schemas = [header.schema, *(plan.schema for plan in plans)]
+    are_open = ["action" in inferred for inferred in (header.inferred, *(plan.inferred for plan in plans))]
+    unites = any(are_open) and not header.schema.has_mask and all(isinstance(s.action_space, Discrete) for s in schemas)
+    choices = {choice for schema in schemas for choice in schema.choices()} if unites else set()
+    if len({tuple(isinstance(part, str) for part in choice) for choice in choices}) > 1:
+        raise OffrlError(f"{data.path} and the runs have actions of different kinds, such as labels and numbers.")
+    wanted = [_offering(schema, sorted(choices)) if unites else schema for schema in schemas[1:]]
+    data = in_terms_of(data, wanted[0], scratch / "data.h5")
+    for run, plan, schema in zip(runs, plans, wanted, strict=True):
+        have, space = store_of(data).header.schema, schema.action_space
+        if "action" in plan.inferred and isinstance(space, Box) and have.action_space.shape == space.shape:
+            have = replace(have, action_space=space)  # bounds that were only some log's extremes
+        check_match(have, data.path, schema, run.path, header.inferred)
     return data
+
+
+def _offering(schema: Schema, choices: list[tuple[Any, ...]]) -> Schema:
+    if schema.encoding is None or choices == [(index,) for index in range(len(choices))]:
+        encoding = schema.encoding and replace(schema.encoding, choices=None)
+        return replace(
+            schema, action_space=Discrete(choices[-1][0] - choices[0][0] + 1, start=choices[0][0]), encoding=encoding
+        )
+    return replace(
+        schema, action_space=Discrete(len(choices)), encoding=replace(schema.encoding, choices=tuple(choices))
+    )
 
 
 def held_out_by(runs: Sequence[Run], data: Dataset) -> np.ndarray:

@@ -4,16 +4,18 @@ import json
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
 from offrl import files
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.opening import as_dataset
-from offrl.errors import OffrlError, unknown, whole_number
+from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.evaluation.estimates.candidates import (
     Candidate,
     find_candidates,
@@ -64,6 +66,8 @@ def estimate(
     data = as_dataset(data)
     if store_of(data).header.episodes < 2:
         raise OffrlError(f"{data.path} has fewer than 2 episodes, and intervals come from resampling episodes.")
+    if Candidate(None) in candidates and not isinstance(data.action_space, Discrete):
+        raise OffrlError("The random policy can be estimated only for discrete actions. Leave it out.")
     chosen = held_out_by(runs_of(candidates), data) if held_out else None
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -142,10 +146,11 @@ def _ranked(
 
 
 def _keep(run: Run, entries: list[dict[str, Any]]) -> None:
-    """In place of earlier estimates of the same checkpoints on the same data. A read-only run keeps none."""
-    path, earlier = run.path / "estimates.json", []
+    """In place of earlier estimates of the same checkpoints on the same data."""
+    path, key, latest = run.path / "estimates.json", itemgetter("checkpoint", "fingerprint", "gamma"), {}
     with suppress(KeyError, OSError, TypeError, ValueError):
-        earlier = json.loads(path.read_bytes())["estimates"]
-    latest = {(entry["checkpoint"], entry["fingerprint"], entry["gamma"]): entry for entry in [*earlier, *entries]}
-    with suppress(OSError):
-        files.write_json(path, {"estimates": list(latest.values())})
+        latest = {key(entry): entry for entry in json.loads(path.read_bytes())["estimates"]}
+    try:
+        files.write_json(path, {"estimates": list((latest | {key(entry): entry for entry in entries}).values())})
+    except OSError as error:
+        notify(f"Cannot write {path}: {error.strerror}. Reports will lack these estimates.")

@@ -7,6 +7,7 @@ from offrl.evaluation.estimates.intervals import RESAMPLES, Interval
 from offrl.learners.bc import BC
 from offrl.seeds import derive_seed
 from offrl.training.values.decisions import Decisions
+from offrl.training.values.fitted import RowValues
 from offrl.training.values.logged import Logged
 from offrl.training.values.network import Fitter
 
@@ -55,14 +56,27 @@ class Weights:
         return np.bincount(self._step, values, self._horizon)
 
     def effective_episodes(self) -> float:
-        """How many episodes of the policy itself would be as informative: a harmonic mean over the discounted steps."""
-        logged = self._logged
-        going = np.bincount(logged.step)
-        squares = self._by_step(self._weight**2)
-        effective = (
-            np.maximum(self._by_step(self._weight) ** 2 / np.where(squares > 0, squares, 1), 1) * going[0] / going
+        """How many of the policy's own episodes would be as informative.
+
+        At step t, a share `alive` of them would still be going, and the log shows those with an effective size of
+        `(sum w)^2 / sum w^2`. The result is the harmonic mean of `size / alive` over the discounted steps. Once the log
+        has no episode left that acted as the policy does, those still going count as shown by one.
+        """
+        gamma, total = self._logged.gamma, np.append(self._by_step(self._weight), 0)
+        ending, squares = (
+            np.append(self._by_step(self._weight * self._is_last), 0),
+            np.append(self._by_step(self._weight**2), 0),
         )
-        return float(1 / np.average(1 / effective, weights=logged.gamma ** np.arange(self._horizon) * going))
+        alive = np.append(1, (1 - ending / np.where(total > 0, total, 1)).cumprod()[:-1])
+        size = np.maximum(total**2 / np.where(squares > 0, squares, 1), 1)
+        mass = alive * gamma ** np.arange(len(alive))
+        mass[-1] *= 1 / (1 - gamma) if gamma < 1 else self._horizon  # all steps past the log's longest episode
+        return float(1 / np.average(alive / size, weights=mass))
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no episode even began as the policy would."""
+        return not len(self._rows)
 
     def _total(self, per_row: np.ndarray, counts: np.ndarray) -> float:
         """The discounted sum over steps of the weighted mean. An episode that is over keeps its weight, and adds 0."""
@@ -83,14 +97,14 @@ class Weights:
         return Interval(figure(np.ones(len(per_episode))), np.array(draws))
 
 
-def importance_sampling(logged: Logged, weights: Weights, fitted: np.ndarray) -> Interval:
+def importance_sampling(logged: Logged, weights: Weights, fitted: RowValues) -> Interval:
     """It trusts the fit only for what follows an episode that was cut off."""
     rewards = logged.reward.copy()
-    rewards[logged.cut] += logged.gamma * fitted[2, logged.cut]
+    rewards[logged.cut] += logged.gamma * fitted.following[logged.cut]
     return weights.estimate(rewards, np.zeros(len(logged.lengths)))
 
 
-def doubly_robust(logged: Logged, weights: Weights, fitted: np.ndarray) -> Interval:
+def doubly_robust(logged: Logged, weights: Weights, fitted: RowValues) -> Interval:
     """The fitted value, corrected by the weighted errors of the fit."""
     state, action, following = fitted
     return weights.estimate(

@@ -8,14 +8,14 @@ import numpy as np
 
 from offrl.evaluation.estimates.importance import Weights, doubly_robust, fitted_propensities, importance_sampling
 from offrl.evaluation.estimates.intervals import RESAMPLES, Interval
-from offrl.evaluation.estimates.support import Support
 from offrl.seeds import derive_seed
 from offrl.training.values.decisions import Decisions
 from offrl.training.values.fitted import ValueFitter
 from offrl.training.values.logged import Logged
+from offrl.training.values.support import MOST_UNSUPPORTED, Support, faults
 
 ENOUGH = 100  # effective episodes for importance weights to be trusted, and telling episodes for evidence to be ample
-MOST_UNSUPPORTED = 0.05
+MOST_BEYOND_CUTS = 0.02  # of the horizon, for a log to count as showing whole episodes
 NAMES = {"fqe": "fitted Q evaluation", "is": "importance sampling", "dr": "the doubly robust estimate"}
 
 
@@ -51,10 +51,11 @@ class Scorer:
         estimators, effective = {"fqe": Interval(fitted.value, fitted.draws)}, None
         if fitted.rows is not None:
             weights = Weights(logged, decisions, self._propensity, self._seed)
-            estimators |= {
-                "is": importance_sampling(logged, weights, fitted.rows),
-                "dr": doubly_robust(logged, weights, fitted.rows),
-            }
+            # What follows a cut is the fit's, and is as uncertain.
+            tail = logged.beyond_cuts * np.resize(fitted.draws - fitted.draws.mean(), RESAMPLES)
+            for name, estimator in () if weights.is_empty else {"is": importance_sampling, "dr": doubly_robust}.items():
+                figure = estimator(logged, weights, fitted.rows)
+                estimators[name] = Interval(figure.value, figure.draws + tail)
             effective = weights.effective_episodes()
         is_tabular = self._fitter.is_tabular(decisions.frame_stack)
         return Score(estimators, effective, self._support.lacking(decisions), fitted.is_settled, is_tabular)
@@ -62,20 +63,11 @@ class Scorer:
     def headline(self, scores: list[Score]) -> str:
         """One estimator for all, so that their figures compare."""
         is_ample = all((score.effective_episodes or 0) >= ENOUGH and not score.is_tabular for score in scores)
-        return "dr" if self.knows_propensities and is_ample else "fqe"
+        return "dr" if self.knows_propensities and is_ample and self._logged.beyond_cuts <= MOST_BEYOND_CUTS else "fqe"
 
     def faults(self, score: Score, headline: str) -> list[str]:
-        """Reasons why the figure means nothing."""
-        value, (low, high), faults = score.estimators[headline].value, self._logged.possible, []
-        if self._logged.is_impossible(value):
-            faults.append(
-                f"The estimate is impossible: the logged rewards allow only values from {low:.4g} to {high:.4g}."
-            )
-        elif 0 < high - low < np.inf and value >= high - 0.02 * (high - low) and score.unsupported > MOST_UNSUPPORTED:
-            faults.append("The estimate ran up to the highest possible value, on actions that the data lacks.")
-        if headline == "fqe" and not score.is_settled:
-            faults.append("The estimate did not converge: the fitted value was still moving when training stopped.")
-        return faults
+        is_settled = score.is_settled or headline != "fqe"
+        return faults(self._logged, score.estimators[headline].value, is_settled, score.unsupported)
 
     def doubts(self, score: Score, headline: str) -> list[str]:
         doubts, effective = [], score.effective_episodes
@@ -96,28 +88,41 @@ class Scorer:
             doubts.append(
                 f"The estimators disagree: {', and '.join(figures)}. The features or propensities may be incomplete."
             )
-        return doubts + self.data_doubts
+        return doubts + self._thinness + self._propensity_doubts
 
     @cached_property
-    def data_doubts(self) -> list[str]:
-        logged, doubts = self._logged, []
-        episodes, returns = len(logged.lengths), logged.per_episode(logged.reward)
-        telling = episodes - np.unique(returns, return_counts=True)[1].max()
-        if episodes < ENOUGH:
-            doubts.append(f"The evidence is thin: there are only {episodes} episodes.")
-        elif telling < ENOUGH:
-            doubts.append(f"The evidence is thin: all but {telling} of the {episodes:,} episodes have the same return.")
-        if logged.choices and not self.knows_propensities:
-            doubts.append("The log lacks propensities, so importance sampling uses those of a fitted logging policy.")
-        return doubts
+    def _thinness(self) -> list[str]:
+        returns = self._logged.per_episode(self._logged.reward)
+        squares = (returns - np.median(returns)) ** 2
+        squares /= squares.max() or 1
+        telling = squares.sum() ** 2 / ((squares**2).sum() or 1)  # with k rare rewards it is k
+        if len(returns) < ENOUGH:
+            return [f"The evidence is thin: there are only {len(returns)} episodes."]
+        if telling < min(ENOUGH, len(returns) / 10):
+            return [
+                f"The evidence is thin: about {telling:.0f} of the {len(returns):,} episodes differ much in return."
+            ]
+        return []
+
+    @cached_property
+    def _propensity_doubts(self) -> list[str]:
+        logged, known = self._logged, self._logged_propensity
+        if not logged.choices:
+            return []
+        if lacking := int(np.isnan(known).sum()):
+            return [f"{lacking:,} of {len(known):,} rows lack a propensity, and get that of a fitted logging policy."]
+        # The mean of 1 / propensity is the number of actions that could have been taken.
+        if (1 / known).mean() - 4 * (1 / known).std() / np.sqrt(len(known)) > 1.1 * logged.choices:
+            return [f"The propensities are too small to be the chances of {logged.choices} actions. Check that column."]
+        return []
 
     def behaviour(self) -> dict[str, Any]:
         """What the logging policy was seen to earn. `continued` adds the fitted value of what followed the cuts."""
         logged, rng = self._logged, np.random.default_rng(derive_seed(self._seed, "resamples"))
         draws = [np.average(logged.returns, weights=logged.resample(rng)) for _ in range(RESAMPLES)]
         result: dict[str, Any] = Interval(float(logged.returns.mean()), np.array(draws)).to_json()
-        result |= {"continued": None, "warnings": [doubt for doubt in self.data_doubts if "thin" in doubt]}
-        if logged.beyond_cuts > 0.02:
+        result |= {"continued": None, "warnings": list(self._thinness)}
+        if logged.beyond_cuts > MOST_BEYOND_CUTS:
             fitted = self._fitter(Decisions.of_log(logged))
             result["continued"] = Interval(fitted.value, fitted.draws).to_json()
             result["warnings"].append(

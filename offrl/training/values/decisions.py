@@ -20,16 +20,14 @@ class Decisions:
     @staticmethod
     def of_model(model: Model, logged: Logged) -> "Decisions":
         """As the policy is deployed: greedy, with its own normalisers and bounds, and within the log's masks."""
-        codec, stack = model.actions, model.settings.frame_stack
-        start = getattr(logged.schema.action_space, "start", 0)
+        stack = model.settings.frame_stack
+        places = {choice: index for index, choice in enumerate(logged.schema.choices())} if logged.choices else None
+        convert = (
+            np.array([places[choice] for choice in model.schema.choices()]).take if places else model.actions.to_env
+        )
 
         def act(rows: np.ndarray, following: bool) -> np.ndarray:
-            return (
-                np.concatenate(
-                    [codec.to_env(model.greedy(state)) for _, state in logged.states(rows, stack, following)]
-                )
-                - start
-            )
+            return np.concatenate([convert(model.greedy(state)) for _, state in logged.states(rows, stack, following)])
 
         model.eval()
         now = act(np.arange(len(logged)), False)

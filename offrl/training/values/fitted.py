@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -16,14 +16,21 @@ from offrl.training.values.tabular import TableFit
 MOST_ROW_FITS = 20  # that the values of single rows are averaged over
 
 
+class RowValues(NamedTuple):
+    """Of each row's state, logged action and successor, from fits that did not see the row."""
+
+    state: np.ndarray
+    action: np.ndarray
+    following: np.ndarray
+
+
 @dataclass(frozen=True)
 class Fitted:
     value: float
     draws: np.ndarray
     """A value for each refit. Those of different policies come from the same resamples."""
     is_settled: bool
-    rows: np.ndarray | None
-    """The values of each row's state, logged action and successor, from fits that did not see the row."""
+    rows: RowValues | None
 
 
 class ValueFitter:
@@ -61,5 +68,8 @@ class ValueFitter:
             fit.fit(decisions, np.ones(len(logged.lengths), np.int64), 0)
             value = fit.values(logged.firsts).mean()
         return Fitted(
-            float(value), np.array(draws), bool(np.mean(settled) >= 0.5), sums / weights if with_rows else None
+            float(value),
+            np.array(draws),
+            bool(np.mean(settled) >= 0.5),
+            RowValues(*sums / weights) if with_rows else None,
         )

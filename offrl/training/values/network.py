@@ -72,13 +72,7 @@ class NetworkFit:
         assert isinstance(learner, FQE)
         self._learner = learner
         # Each move of the target network by 1 looks one step further ahead. A policy may last longer than the log's.
-        steps = (
-            math.log(LEFT_OF_HORIZON) / math.log(logged.gamma)
-            if 0 < logged.gamma < 1
-            else math.inf
-            if logged.gamma
-            else 1
-        )
+        steps = math.inf if logged.gamma == 1 else math.log(LEFT_OF_HORIZON) / math.log(max(logged.gamma, 1e-9))
         if logged.gamma == 1 or not len(logged.cut):
             steps = min(steps, 3 * logged.lengths.max())
         self._reading_every = math.ceil(max(steps / learner.settings.tau, FEWEST_UPDATES) / READINGS)

@@ -13,7 +13,20 @@ from offrl.training.values.logged import Logged
 PROBES = 400
 MOST_VALUES = 1 << 24  # of the rows that neighbours are sought among
 MOST_ROWS = 50_000
+MOST_UNSUPPORTED = 0.05
 NEAR = 0.1  # of an action's range
+
+
+def faults(logged: Logged, value: float, is_settled: bool, unsupported: float) -> list[str]:
+    """Reasons why an estimate means nothing."""
+    (low, high), found = logged.possible, []
+    if logged.is_impossible(value):
+        found.append(f"The estimate is impossible: the logged rewards allow only values from {low:.4g} to {high:.4g}.")
+    elif 0 < high - low < np.inf and value >= high - 0.02 * (high - low) and unsupported > MOST_UNSUPPORTED:
+        found.append("The estimate ran up to the highest possible value, on actions that the data lacks.")
+    if not is_settled:
+        found.append("The estimate did not converge: the fitted value was still moving when training stopped.")
+    return found
 
 
 class Support:
