@@ -17,8 +17,10 @@ _TRAINING_OPTIONS = [
     click.option("--save-data", metavar="DATA", help="A new store for all that is experienced online."),
     click.option("--set", "settings", multiple=True, metavar="K=V", callback=options.pairs, help="See offrl settings."),
     click.option("--config", metavar="FILE", help="A TOML file of settings, which --set overrides."),
-    click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N."),
-    click.option("--engine", default="auto", show_default=True, metavar="auto|eager|tape", help="What runs updates."),
+    click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N, or auto to choose by size."),
+    click.option(
+        "--engine", default="auto", show_default=True, metavar="auto|eager|tape|cuda-graph", help="What runs updates."
+    ),
     click.option("--threads", type=int, help="Default: 1, or every core for images."),
     options.overwrite,
     options.quiet,

@@ -9,39 +9,63 @@ from torch import Tensor, nn
 from offrl.engines.eager import Eager
 from offrl.engines.engine import Engine, Job, UnsupportedError
 from offrl.errors import OffrlError, unknown
+from offrl.nets import devices
 
-ENGINES = ("auto", "eager", "tape")
+ENGINES = ("auto", "eager", "tape", "cuda-graph")
+LEAST_GPU_WORK = 5_000_000  # trained weights x rows in a batch; below it, launching kernels outlasts the tape's update
+
+
+def choose_device(name: str | torch.device, engine: str, model: nn.Module, batch_size: int) -> torch.device:
+    """For "auto", a GPU if there is one and the update is large or has convolutions, which the tape cannot run."""
+    if name == "auto" and engine != "cuda-graph":
+        work = batch_size * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        convolves = any(isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in model.modules())
+        if engine == "tape" or (work < LEAST_GPU_WORK and not convolves):
+            name = "cpu"
+    return devices.resolve_device(name)
 
 
 def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, str | None]:
-    """The engine, and the reason if "auto" had to settle for eager on a CPU. The job's state is unchanged."""
+    """The engine, and the reason if "auto" had to settle for eager. The job's state is unchanged."""
     if name not in ENGINES:
         raise unknown("engine", name, ENGINES)
-    eager = Eager(job, device)
-    if name == "eager" or (name == "auto" and device.type != "cpu"):
+    eager, is_cuda = Eager(job, device), devices.is_cuda(device)
+    if name == "cuda-graph" and not is_cuda:
+        raise OffrlError(f"The cuda-graph engine needs a CUDA GPU, not {device}. Use --device cuda or --engine auto.")
+    if name == "tape" and device.type != "cpu":
+        raise OffrlError(f"The tape engine runs on the CPU, not on {device}. Use --device cpu or --engine auto.")
+    if name == "eager" or not (is_cuda or device.type == "cpu"):
         return eager, None
     try:
-        if job.needs_eager or device.type != "cpu":
-            raise UnsupportedError(job.needs_eager or "it runs on the CPU only")
-        from offrl.engines.tape.tape import Tape
-
+        if job.needs_eager:
+            raise UnsupportedError(job.needs_eager)
         with undone(job.state):
-            tape = Tape(job)
+            fast = _build(job, device)
         for variant in job.variants:
-            if not _agree(job.state, _trial(eager, job, variant), _trial(tape, job, variant)):
+            if not _agree(job.state, _trial(eager, job, variant), _trial(fast, job, variant)):
                 raise UnsupportedError("its result differed from eager's on a trial step")
     except UnsupportedError as reason:
-        if name == "tape":
-            raise OffrlError(f"The tape engine cannot run this, because {reason}. Use --engine eager.") from None
+        if name != "auto":
+            raise OffrlError(f"The {name} engine cannot run this, because {reason}. Use --engine eager.") from None
         return eager, str(reason)
-    return tape, None
+    return fast, None
+
+
+def _build(job: Job, device: torch.device) -> Engine:
+    if devices.is_cuda(device):
+        from offrl.engines.cuda_graph import CudaGraph
+
+        return CudaGraph(job, device)
+    from offrl.engines.tape.tape import Tape
+
+    return Tape(job)
 
 
 @contextmanager
 def undone(state: Sequence[Tensor]) -> Iterator[None]:
     saved = [tensor.detach().clone() for tensor in state]
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices={tensor.device.index for tensor in state if tensor.is_cuda}):
             yield
     finally:
         for tensor, value in zip(state, saved, strict=True):
@@ -49,7 +73,7 @@ def undone(state: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _trial(engine: Engine, job: Job, variant: Hashable) -> list[Tensor]:
-    """The state, and then any result, after one step on inputs that the tape was not traced with."""
+    """The state, and then any result, after one step on inputs that the engine was not built with."""
     with undone(job.state):
         result = engine.run({name: values[1:].copy() for name, values in job.examples.items()}, [variant])
         after = [tensor.detach().clone() for tensor in job.state]

@@ -7,16 +7,17 @@ import torch
 
 from offrl.data.spaces import Columns
 from offrl.engines.engine import Job
+from offrl.nets.uploads import Uploader
 
 
 class Eager:
     name = "eager"
 
     def __init__(self, job: Job, device: torch.device) -> None:
-        self._step, self._device = job.step, device
+        self._step, self._uploader = job.step, Uploader(device)
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
-        stacked = {name: torch.as_tensor(values, device=self._device) for name, values in inputs.items()}
+        stacked = self._uploader.send(inputs)
         results = []
         for i, variant in enumerate(variants):
             result = self._step({name: values[i] for name, values in stacked.items()}, variant)

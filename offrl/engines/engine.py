@@ -29,7 +29,10 @@ class Engine(Protocol):
     name: str
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
-        """One step for each variant given. Inputs and results are stacked; results last until the next call."""
+        """One step for each variant given. Inputs and results are stacked; results last until the next call.
+
+        On a GPU, an input may also be a tensor that is there already.
+        """
 
 
 class UnsupportedError(Exception):

@@ -6,12 +6,19 @@ from offrl.errors import OffrlError
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
+    """The name "auto" means a GPU if there is one. A GPU gets its number, so that it stays the same one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
-        raise OffrlError(f'Unknown device "{name}". Use cpu, cuda or cuda:N.') from None
+        raise OffrlError(f'Unknown device "{name}". Use cpu, cuda, cuda:N or auto.') from None
     try:
-        torch.empty(1, device=device)
+        return torch.empty(1, device=device).device
     except (AssertionError, ImportError, RuntimeError):
         raise OffrlError(f'This PyTorch cannot use the device "{name}" here. Use --device cpu.') from None
-    return device
+
+
+def is_cuda(device: torch.device) -> bool:
+    """Call it through the module: tests replace it to run the GPU path on a scripted device."""
+    return device.type == "cuda"

@@ -13,6 +13,8 @@ from offrl.errors import OffrlError, unknown, whole_number
 from offrl.files import PathLike
 from offrl.nets.batch import Batch, assemble
 from offrl.nets.devices import resolve_device
+from offrl.nets.uploads import Uploader
+from offrl.replay.resident import resident_if_it_fits
 from offrl.replay.ring import RingBuffer, table_of
 from offrl.replay.samplers import Prioritized, Shuffle, make_sampler
 from offrl.replay.table import MOST_FRAMES, map_store
@@ -61,6 +63,8 @@ class Loader:
         self._seed, self._epochs = whole_number("seed", seed, 0), 0
         self._table = table = table_of(data) if isinstance(data, RingBuffer) else map_store(store_of(as_dataset(data)))
         self._windows = Windows(table, whole_number("n_step", n_step), float(gamma), int(frame_stack))
+        window, self._uploader = (int(n_step), float(gamma), int(frame_stack)), Uploader(self._device)
+        self._resident = None if isinstance(data, RingBuffer) else resident_if_it_fits(table, *window, self._device)
         key, beta_batches = derive_seed(self._seed, "sampler"), whole_number("beta_batches", beta_batches)
         self._sampler = make_sampler(sampler, table, key, float(alpha), float(beta), beta_batches)
         # Reading ahead spreads the cost of a call, but would miss new rows and new priorities.
@@ -107,10 +111,12 @@ class Loader:
         self._sampler.update(index.astype(np.int64), error)
 
     def _batches(self, index: np.ndarray, weight: np.ndarray) -> Iterator[Batch]:
-        fields: Columns = self._windows.read(index) | {"weight": weight}
-        tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
-        if self._device.type != "cpu":
-            tensors = {name: tensor.to(self._device) for name, tensor in tensors.items()}
+        if self._resident:
+            tensors = self._resident.read(index, weight)
+        else:
+            fields: Columns = self._windows.read(index) | {"weight": weight}
+            is_cpu = self._device.type == "cpu"
+            tensors = {k: torch.from_numpy(v) for k, v in fields.items()} if is_cpu else self._uploader.send(fields)
         if len(index) <= self._batch_size:
             return iter([assemble(self._table.schema, tensors)])
         parts = zip(*(tensor.split(self._batch_size) for tensor in tensors.values()), strict=True)

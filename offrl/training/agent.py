@@ -15,11 +15,11 @@ from offrl.data import spaces
 from offrl.data.header import Schema
 from offrl.data.spaces import Columns
 from offrl.data.values import BadValueError, as_numbers, checked
+from offrl.engines.choose import choose_device
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.learners.learner import Progress
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
-from offrl.nets.devices import resolve_device
 from offrl.training.actor import Actor
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.experience import Experience, ReplayExperience, RolloutExperience
@@ -115,7 +115,8 @@ class Agent:
             raise OffrlError("masks=True needs a Discrete action space.")
         if source:
             model.load(Checkpoints(Path(source["run"])).weights(source["checkpoint"]), source["run"])
-        self._updater = updater = Updater(model.to(resolve_device(device)), settings, engine, seed)
+        device = choose_device(device, engine, model, settings.learner.batch_size)
+        self._updater = updater = Updater(model.to(device), settings, engine, seed)
         self._explorer = Explorer(model, 1, updater.engine.name, seed)
         self._greedy = Actor(model, 1, updater.engine.name)
         self._experience: Experience

@@ -13,6 +13,7 @@ from offrl import files
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.header import Schema
 from offrl.data.writer import Writer
+from offrl.engines.choose import choose_device
 from offrl.envs.make import Envs
 from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper
@@ -25,7 +26,7 @@ from offrl.training.actor import Actor
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.experience import Experience, ReplayExperience, RolloutExperience
 from offrl.training.explorer import Explorer
-from offrl.training.features import save_features
+from offrl.training.features import fit_normalizer, save_features
 from offrl.training.folder import new_folder
 from offrl.training.loop import Loop
 from offrl.training.model import Model
@@ -66,8 +67,9 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
         table = None if using.data is None else map_store(store_of(using.data))
         model = Model(using.algorithm, plan.schema, settings.learner, using.parts, plan.seed)
         _initialize(model, plan, table, None if last is None else (out, last))
-        updater = Updater(model.to(plan.device), settings, plan.engine, plan.seed)
-        plan = replace(plan, engine=updater.engine.name)
+        device = choose_device(plan.device, plan.engine, model, settings.learner.batch_size)
+        updater = Updater(model.to(device), settings, plan.engine, plan.seed)
+        plan = replace(plan, device=str(device), engine=updater.engine.name)
         evaluate = _evaluation(plan, settings, model, using.envs)
         plan = replace(plan, evaluates=evaluate is not None)
 
@@ -116,8 +118,7 @@ def _initialize(model: Model, plan: Plan, table: Table | None, resumed: tuple[Pa
             notify(f"{folder} has no weights for the {' and '.join(model.untrained)}: training starts them afresh.")
     elif table is not None:
         for name, normalizer in model.preprocess.normalizers():
-            for rows in table.columns[name].blocks():
-                normalizer.observe(rows)
+            fit_normalizer(normalizer, table, name)
 
 
 def _evaluation(

@@ -15,8 +15,9 @@ from offrl.seeds import derive_seed
 from offrl.training.experience import Experience
 from offrl.training.explorer import Explorer
 from offrl.training.model import Model
+from offrl.training.resident import offline_source
 from offrl.training.settings import ReplaySettings
-from offrl.training.sources import Source, batches_at_once, learn
+from offrl.training.sources import batches_at_once, learn
 from offrl.training.updater import Updater
 
 
@@ -42,7 +43,10 @@ class Phase(Protocol):
 
 
 def largest_reward(table: Table | None) -> float:
-    return 0.0 if table is None else float(max(abs(rows).max() for rows in table.columns["reward"].blocks()))
+    if table is None:
+        return 0.0
+    rewards = table.columns["reward"]
+    return table.remembered("largest reward", lambda: float(max(abs(rows).max() for rows in rewards.blocks())))
 
 
 class Offline:
@@ -61,7 +65,7 @@ class Offline:
         episodes: np.ndarray | None,
     ):
         self._updater, self._at_once = updater, batches_at_once(updater, replay)
-        self._source = Source(
+        self._source = offline_source(
             table, model, replay, model.settings.batch_size, derive_seed(seed, "offline"), total, episodes
         )
         self.total, self.done, self.largest_reward = total, 0, largest_reward(table)

@@ -61,8 +61,6 @@ def check_goes_online(algorithm: Algorithm) -> None:
 
 
 def check_engine(name: str) -> None:
-    if name == "cuda-graph" and name not in ENGINES:
-        raise OffrlError("This version of offrl has no cuda-graph engine. On a GPU, use --engine auto or eager.")
     if name not in ENGINES:
         raise unknown("engine", name, ENGINES)
 
@@ -114,7 +112,7 @@ def make_plan(request: Request, using: Materials, settings: Settings, schema: Sc
         data=None if dataset is None else _data_record(dataset, out),
         offline_fraction=float((0.5 if dataset is not None and steps else 0) if fraction is None else fraction),
         save_data=_save_record(request, dataset, steps),
-        device=str(resolve_device(request.device)),
+        device="auto" if request.device == "auto" else str(resolve_device(request.device)),
         engine=request.engine,
         threads=default_threads(schema) if request.threads is None else whole_number("threads", request.threads),
         **rest,

@@ -49,7 +49,8 @@ class Updater:
             job = replace(job, needs_eager="it replaces a buffer instead of changing it in place")
             self.engine, reason = choose_engine(engine, job, model.device)
         if reason:
-            notify(f"Using the eager engine: the tape cannot run this update, because {reason}.")
+            fast = "the tape" if model.device.type == "cpu" else "a CUDA graph"
+            notify(f"Using the eager engine: {fast} cannot run this update, because {reason}.")
 
     def run(self, fields: Columns, progress: float | np.ndarray) -> np.ndarray | None:
         """An update for each batch in `fields`, which lie one after another. Returns the rows' TD errors.

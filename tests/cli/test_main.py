@@ -78,7 +78,7 @@ def test_results_go_to_stdout_and_progress_to_stderr_unless_quiet(offrl_says):
         ("dqn --env envs/maze.py:Maze-v0 --steps 5", 'Drop the .py: write "maze"'),
         ("dqn --data d.h5 --lr 0.1", "--set lr="),
         ("dqn --data d.h5 --set learning_rate=0.1", 'Did you mean "lr"?'),
-        ("dqn --data d.h5 --engine cuda-graph", "has no cuda-graph engine"),
+        ("dqn --data d.h5 --engine cuda-graph", "needs a CUDA GPU"),
         ("dqn --env CartPole-v1 --steps 2000 --out .", "you are working in it"),
         ("ppo --data d.h5", "Train bc on the data"),
         ("dqn", "nothing to train on"),

@@ -1,0 +1,131 @@
+"""Capturing a whole step as a CUDA graph, so that the host launches it with one call."""
+
+import gc
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offrl.data.spaces import Columns
+from offrl.engines.capturable import Capturable
+from offrl.engines.engine import Job, UnsupportedError
+from offrl.nets.uploads import Uploader, torch_dtype
+
+ALIGNMENT = 256  # bytes, as cuBLAS and cuDNN prefer
+
+
+class CudaGraph:
+    """A graph for each variant, which works on the job's state where it lies.
+
+    The inputs of a call are the rows of one static block. A graph takes the row at a cursor and moves the cursor on,
+    so nothing is copied or launched between replays. Building one runs the step, which changes the state.
+    """
+
+    name = "cuda-graph"
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._job, self._device, self._uploader = job, device, Uploader(device)
+        self._offsets, width = {}, 0
+        for name, values in job.examples.items():
+            self._offsets[name] = width
+            width += -(-values[:1].nbytes // ALIGNMENT) * ALIGNMENT
+        self._block = torch.zeros(job.most_steps, width, dtype=torch.uint8, device=device)
+        self._inputs = self._unpack(self._block)
+        self._cursor = torch.zeros(1, dtype=torch.int64, device=device)
+        self._results: Tensor | None = None
+        self._result_shapes: set[torch.Size | None] = set()
+        self._load({name: values[:1] for name, values in job.examples.items()}, 1)
+        addresses = [tensor.data_ptr() for tensor in job.state]
+        try:
+            self._graphs = self._capture_all()
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UnsupportedError(f"capturing it failed ({cause})") from error
+        if addresses != [tensor.data_ptr() for tensor in job.state]:
+            raise UnsupportedError("it gives a parameter or buffer new memory, as assigning to .data does")
+
+    def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
+        """The host waits for the steps only if they have a result."""
+        steps = len(variants)
+        if steps > self._job.most_steps:  # the cursor would leave the block
+            raise ValueError(f"This engine runs at most {self._job.most_steps} steps a call, not {steps}.")
+        with torch.cuda.device(self._device):
+            self._load(inputs, steps)
+            for variant in variants:
+                self._graphs[variant].replay()
+        return None if self._results is None else self._results[:steps].cpu().numpy()
+
+    def _unpack(self, rows: Tensor) -> dict[str, Tensor]:
+        views = {}
+        for name, values in self._job.examples.items():
+            part = rows.narrow(-1, self._offsets[name], values[:1].nbytes).view(torch_dtype(values.dtype))
+            views[name] = part.view((*rows.shape[:-1], *values.shape[1:]))
+        return views
+
+    def _load(self, inputs: Columns, steps: int) -> None:
+        for name, values in self._uploader.send({name: inputs[name] for name in self._inputs}).items():
+            self._inputs[name][:steps].copy_(values)
+        self._cursor.zero_()
+
+    def _step(self, variant: Hashable) -> None:
+        result = self._job.step(self._unpack(self._block.index_select(0, self._cursor)[0]), variant)
+        self._result_shapes.add(None if result is None else result.shape)
+        if len(self._result_shapes) > 1:
+            raise UnsupportedError("its variants give results of different shapes")
+        if result is not None:
+            if self._results is None:  # in the warm-up, so it is in no graph's own memory
+                self._results = result.new_zeros((self._job.most_steps, *result.shape))
+            self._results.index_copy_(0, self._cursor, result.detach().unsqueeze(0))
+        self._cursor.add_(1)
+
+    def _capture_all(self) -> dict[Hashable, torch.cuda.CUDAGraph]:
+        # Autograd remembers the stream of an earlier step whose tensors are alive, and freeing a graph during
+        # another's capture would spoil it.
+        gc.collect()
+        graphs = {variant: torch.cuda.CUDAGraph() for variant in self._job.variants}
+        with torch.cuda.device(self._device), _side_stream(self._device) as stream:
+            for variant in graphs:
+                self._warm_up(variant)
+            for variant, graph in graphs.items():
+                self._cursor.zero_()
+                # Other threads, such as a DataLoader's, may go on using CUDA.
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    self._step(variant)
+        return graphs
+
+    def _warm_up(self, variant: Hashable) -> None:
+        """The first step makes the libraries' handles and workspaces. The others look for what cannot be captured."""
+        self._cursor.zero_()
+        self._step(variant)
+        for check in (Capturable(self._device), no_synchronizing()):
+            self._cursor.zero_()
+            with check:
+                self._step(variant)
+
+
+@contextmanager
+def _side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """It also brings the caller's stream back after a failed capture, which `torch.cuda.graph` does not."""
+    current, stream = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.stream(stream):
+            yield stream
+    finally:
+        current.wait_stream(stream)
+
+
+@contextmanager
+def no_synchronizing() -> Iterator[None]:
+    """An operation that makes the host wait for the GPU raises RuntimeError."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
