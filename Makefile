@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint wheel-check install
+.PHONY: demo test gpu lint wheel-check install
 
 demo: install
 	$(BIN)/offrl demo --out runs/demo --overwrite
 
 test: install
 	$(BIN)/pytest -q -n 2
+
+gpu: install
+	$(BIN)/pytest -q tests/cuda
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .
