@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from offrl.engines.engine import UnsupportedError
 
 aten = torch.ops.aten
-_COPIES = (aten._to_copy, aten.copy_, aten.cat, aten.stack)
+_COPIES = (aten._to_copy, aten.copy_, aten.cat, aten.stack, aten.where)
 
 
 class Capturable(TorchDispatchMode):

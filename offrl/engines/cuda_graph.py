@@ -28,6 +28,7 @@ class CudaGraph:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job, self._device, self._uploader = job, device, Uploader(device)
+        self._dtypes = {name: torch_dtype(values.dtype) for name, values in job.examples.items()}
         self._offsets, width = {}, 0
         for name, values in job.examples.items():
             self._offsets[name] = width
@@ -61,7 +62,7 @@ class CudaGraph:
     def _unpack(self, rows: Tensor) -> dict[str, Tensor]:
         views = {}
         for name, values in self._job.examples.items():
-            part = rows.narrow(-1, self._offsets[name], values[:1].nbytes).view(torch_dtype(values.dtype))
+            part = rows.narrow(-1, self._offsets[name], values[:1].nbytes).view(self._dtypes[name])
             views[name] = part.view((*rows.shape[:-1], *values.shape[1:]))
         return views
 
