@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from offrl.data.arrays import from_arrays as from_arrays
+    from offrl.data.cache import cache as cache
     from offrl.data.checking import check as check
     from offrl.data.dataset import Dataset as Dataset
     from offrl.data.editing import filter as filter
@@ -61,6 +62,7 @@ _HOMES = {
     "RingBuffer": "replay.ring",
     "Run": "training.run",
     "Target": "nets.networks",
+    "cache": "data.cache",
     "check": "data.checking",
     "collect": "workflows.collect",
     "convert": "workflows.convert",

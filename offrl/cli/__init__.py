@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from offrl.cli import convert, data, estimate, report, runs, shipping
+from offrl.cli import cache, convert, data, estimate, report, runs, shipping
 from offrl.errors import OffrlError, OffrlWarning
 
 _EXAMPLES = """\b
@@ -30,6 +30,7 @@ def cli() -> None:
 
 for _command in (*data.COMMANDS, convert.convert, estimate.estimate, report.report, *runs.COMMANDS, *shipping.COMMANDS):
     cli.add_command(_command)
+cli.add_command(cache.cache)
 
 
 def _fail(message: str, status: int) -> NoReturn:

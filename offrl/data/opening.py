@@ -3,18 +3,17 @@
 import hashlib
 import json
 import os
-import tempfile
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from offrl.data import cache
 from offrl.data.dataset import Dataset, summary
 from offrl.data.episodes import UnclearEndingError
 from offrl.data.formats.detect import find_reader, locate
 from offrl.data.importing import tell, write_store
 from offrl.data.incoming import FOR_EVERY_FORMAT, EnvFacts, Reading, ReadOptions, SurpriseError
-from offrl.data.mapping import cache_folder
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike, size_on_disk
 
@@ -90,18 +89,16 @@ def _converted(path: Path, options: ReadOptions, env: EnvFacts | None) -> Datase
         if file.is_file() and (status := file.stat())
     ]
     key = json.dumps([stamps, options.given(), env and env.to_json(), version("offrl")])
-    copy = cache_folder() / "converted" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.h5"
+    copy = cache.cache_folder() / "converted" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.h5"
+
+    def convert(draft: Path) -> None:
+        with Reading(path, options, env, draft.parent) as reading:
+            import_into(draft, path, reading)
+
     try:
         dataset = Dataset(copy, path)
+        cache.mark_used(copy, path)
     except OffrlError:  # not there, or damaged
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        # Under a name of its own, so that runs that start together do not refuse each other.
-        with (
-            tempfile.TemporaryDirectory(dir=copy.parent) as folder,
-            Reading(path, options, env, Path(folder)) as reading,
-        ):
-            import_into(Path(folder) / copy.name, path, reading)
-            (Path(folder) / copy.name).replace(copy)
-        dataset = Dataset(copy, path)
+        dataset = cache.add(copy, path, convert, lambda published: Dataset(published, path))
     tell(dataset)
     return dataset

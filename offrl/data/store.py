@@ -73,6 +73,18 @@ class Store:
         rows = raw.view(column.dtype).reshape(column.chunk_rows, *column.shape)
         return rows[: self.header.length(name) - index * column.chunk_rows]
 
+    def unchecked_chunks(self, name: str) -> list[np.ndarray]:
+        """The chunks of an uncompressed column, mapped but not read. The caller must see to their checksums."""
+        column, length, chunks = self.header.columns[name], self.header.length(name), []
+        for index in range(self.chunk_count(name)):
+            try:
+                raw = self._reader.chunk(name, index)[:-_CHECKSUM_BYTES]
+                rows = raw.view(column.dtype).reshape(column.chunk_rows, *column.shape)
+            except (KeyError, OSError, ValueError):
+                rows = self.chunk(name, index)  # says what is wrong
+            chunks.append(rows[: length - index * column.chunk_rows])
+        return chunks
+
     def _verify_zeros(self, name: str) -> None:
         """The fletcher32 of zeros is zero, so only the column's checksum tells them from a chunk that was wiped."""
         if name not in self._zeros_verified:

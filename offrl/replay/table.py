@@ -1,15 +1,23 @@
 """Rows of transitions in memory, laid out alike for a store and for a ring buffer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
+from offrl.data import cache, mapping
 from offrl.data.header import Schema
 from offrl.data.mapping import MappedColumn, map_column
+from offrl.data.memory_limit import available_memory
+from offrl.data.memory_map import expect_random_reads
 from offrl.data.store import Store
 from offrl.errors import OffrlError
 
 MOST_FRAMES = 32  # that can be stacked
+MOST_OF_MEMORY = 0.8  # the share that a store can count on; the process needs the rest
+
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -22,6 +30,8 @@ class Table:
     capacity: int
     slots: int
     stop: int  # the row after the newest
+    store: Store | None = None  # None for a ring buffer
+    exceeds_memory: bool = False
 
     def __len__(self) -> int:
         return min(self.stop, self.capacity)
@@ -30,6 +40,15 @@ class Table:
         """The rows that now stand at these positions, which run from 0 to `len(self)`."""
         first = self.stop - self.capacity
         return index if first <= 0 else first + (index - first) % self.capacity
+
+    def row_bytes(self) -> int:
+        return sum(column.row_bytes for name, column in self.columns.items() if not name.startswith("final_"))
+
+    def remembered(self, what: Any, compute: Callable[[], Value]) -> Value:
+        """A statistic of the rows, as plain values. That of a large store is computed once, and kept in the cache."""
+        if self.store is None or len(self) * self.row_bytes() < mapping.FEWEST_BYTES_TO_REMEMBER:
+            return compute()
+        return cache.remembered([what, self.store.header.fingerprint(), np.__version__], self.store.path, compute)
 
 
 class Part:
@@ -51,4 +70,7 @@ def map_store(store: Store) -> Table:
         raise OffrlError(f"{store.path} has no transitions. Add some with `offrl collect --append`.")
     columns = {name: map_column(store, name) for name in header.columns if name != "propensity"}
     ends = np.concatenate(columns.pop("episode_end").chunks)
-    return Table(header.schema, columns, ends, header.rows, header.rows, header.rows)
+    chunks = [chunk for column in columns.values() for chunk in column.chunks]
+    if exceeds_memory := sum(chunk.nbytes for chunk in chunks) > MOST_OF_MEMORY * available_memory():
+        expect_random_reads(chunks)
+    return Table(header.schema, columns, ends, header.rows, header.rows, header.rows, store, exceeds_memory)

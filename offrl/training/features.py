@@ -13,6 +13,7 @@ from offrl import files
 from offrl.data import spaces
 from offrl.data.header import Schema
 from offrl.errors import OffrlError
+from offrl.nets.preprocess import Normalizer
 from offrl.replay.table import Table
 from offrl.training.model import Model
 from offrl.training.plan import Plan
@@ -103,16 +104,34 @@ def _joint(sample: np.ndarray, places: list[int], widths: np.ndarray) -> dict[st
     return {"joint": places, "precision": precision, "most_distance": JOINT_MARGIN * farthest}
 
 
+def _as_json(schema: Schema, table: Table) -> str | None:
+    with np.errstate(all="ignore"):  # training has its own message for values that overflow
+        features = _measure(schema, table)
+    return None if features is None else json.dumps(vars(features), default=np.ndarray.tolist)
+
+
+def fit_normalizer(normalizer: Normalizer, table: Table, name: str) -> None:
+    """Show a new normaliser every row of a column."""
+
+    def fitted() -> dict[str, Any]:
+        for rows in table.columns[name].blocks():
+            normalizer.observe(rows)
+        return {key: buffer.tolist() for key, buffer in normalizer.named_buffers()}
+
+    values = table.remembered(["normalizer", name, normalizer.moments.shape], fitted)
+    for key, buffer in normalizer.named_buffers():
+        buffer.copy_(buffer.new_tensor(values[key]))
+
+
 def save_features(out: Path, plan: Plan, table: Table | None) -> None:
     """Those of the run that is being fine-tuned, or else of the dataset."""
     if plan.source and (inherited := Path(plan.source["run"]) / FILE).is_file():
         content = inherited.read_bytes()
     else:
-        with np.errstate(all="ignore"):  # training has its own message for values that overflow
-            features = None if table is None else _measure(plan.schema, table)
-        if features is None:
+        what = ["features", plan.schema.to_json()]
+        if table is None or (text := table.remembered(what, lambda: _as_json(plan.schema, table))) is None:
             return
-        content = json.dumps(vars(features), default=np.ndarray.tolist).encode()
+        content = text.encode()
     (out / FILE).parent.mkdir(exist_ok=True)
     files.write_file(out / FILE, content)
 

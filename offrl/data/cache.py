@@ -1,0 +1,169 @@
+"""The user's cache folder: decoded columns, converted copies, and facts that took a long read to learn.
+
+Each entry has a marker beside it. The marker says that the entry is offrl's to delete, and its time is the entry's
+last use. Entries are only ever renamed into place or unlinked, so a process that has one mapped keeps reading it.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from offrl import files
+from offrl.errors import OffrlError
+
+Value = TypeVar("Value")
+
+DEFAULT_LIMIT = "20GB"
+_MARK, _DRAFT = "offrl-used", ".offrl-draft-"
+_ENTRY = re.compile(r"[0-9a-f]+/\d+\.bin|converted/[0-9a-f]{32}\.h5|facts/[0-9a-f]{32}\.json")
+_KINDS = {".bin": "decoded", ".h5": "converted", ".json": "facts"}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    size: int
+    used: float
+    source: str
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("OFFRL_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "offrl"
+
+
+def cache_limit() -> int | None:
+    text = os.environ.get("OFFRL_CACHE_LIMIT") or DEFAULT_LIMIT
+    if text.strip().lower() == "none":
+        return None
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", text.strip().upper())):
+        raise OffrlError(f'OFFRL_CACHE_LIMIT is "{text}", which is not a size. Set it like 500MB or 20GB, or to none.')
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+def cache(clear: bool = False) -> dict[str, Any]:
+    """The cache's `path`, its `limit` and size in `bytes`, and its `entries`, most recently used first.
+
+    `clear=True` first deletes all that offrl put there, and `freed` is its size. Runs in progress are not disturbed.
+    """
+    limit, freed = cache_limit(), 0
+    if clear and cache_folder().is_dir():
+        try:
+            with _locked():
+                _remove_abandoned_drafts()
+                freed = sum(map(_remove, _entries()))
+        except OSError as error:
+            raise OffrlError(f"Cannot clear {error.filename}: {error.strerror}. Check its permissions.") from error
+    entries = [
+        {"path": str(e.path), "kind": _KINDS[e.path.suffix], "bytes": e.size, "used": e.used, "source": e.source}
+        for e in reversed(_entries())
+    ]
+    size = sum(entry["bytes"] for entry in entries)  # type: ignore[misc]
+    return {"path": str(cache_folder()), "limit": limit, "bytes": size, "freed": freed, "entries": entries}
+
+
+def mark_used(path: Path, source: Path) -> None:
+    with suppress(OSError):  # a read-only cache still serves
+        files.beside(path, _MARK).write_bytes(os.fsencode(source.absolute()))
+
+
+def add(path: Path, source: Path, write: Callable[[Path], object], read: Callable[[Path], Value]) -> Value:
+    """Have `write` make an entry under a name of its own, publish it, and `read` it before anyone can evict it."""
+    limit = cache_limit()
+    with _draft_folder() as folder:
+        write(folder / path.name)
+        with _locked():
+            path.parent.mkdir(exist_ok=True)
+            mark_used(path, source)
+            (folder / path.name).replace(path)
+            value = read(path)
+            with suppress(OSError):
+                _remove_abandoned_drafts()
+                if limit is not None and path.suffix != ".json":  # a few bytes must not evict the store in use
+                    _shrink(limit, path, source.absolute())
+    return value
+
+
+def remembered(key: Any, source: Path, compute: Callable[[], Value]) -> Value:
+    """What `compute` gave for this key before, or else gives now. Both must survive JSON unchanged."""
+    name = _digest([key, version("offrl")])
+    path = cache_folder() / "facts" / f"{name}.json"
+    with suppress(OSError, ValueError, TypeError):
+        value, checksum = json.loads(path.read_bytes())
+        if checksum == _digest([name, value]):
+            mark_used(path, source)
+            return value
+    value = compute()
+    with suppress(OSError):  # it can be computed again
+        add(path, source, lambda draft: draft.write_text(json.dumps([value, _digest([name, value])])), str)
+    return value
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _locked() -> Iterator[None]:
+    with files.folder_lock(cache_folder() / "entry", fcntl.LOCK_EX):
+        yield
+
+
+@contextmanager
+def _draft_folder() -> Iterator[Path]:
+    """Its file `alive` is locked for as long as its writer lives."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=cache_folder()) as name, open(f"{name}/alive", "wb") as alive:
+        with suppress(OSError):  # where there are no locks, no draft counts as abandoned
+            fcntl.flock(alive, fcntl.LOCK_EX)
+        yield Path(name)
+
+
+def _remove_abandoned_drafts() -> None:
+    for path in cache_folder().glob(f"{_DRAFT}*/alive"):
+        with suppress(OSError), path.open("r+b") as alive:
+            if time.time() - path.stat().st_mtime > 60:  # a new one may not be locked yet
+                fcntl.flock(alive, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(path.parent)
+
+
+def _entries() -> list[_Entry]:
+    """Least recently used first."""
+    entries = []
+    for marker in cache_folder().glob(f"*/.*.{_MARK}"):
+        path = marker.with_name(marker.name[1:].removesuffix(f".{_MARK}"))
+        if _ENTRY.fullmatch(f"{path.parent.name}/{path.name}"):
+            with suppress(OSError):
+                size = path.lstat().st_size if path.exists() else 0
+                entries.append(_Entry(path, size, marker.stat().st_mtime, os.fsdecode(marker.read_bytes())))
+    return sorted(entries, key=lambda entry: entry.used)
+
+
+def _remove(entry: _Entry) -> int:
+    entry.path.unlink(missing_ok=True)
+    files.beside(entry.path, _MARK).unlink(missing_ok=True)
+    with suppress(OSError):  # it holds more
+        entry.path.parent.rmdir()
+    return entry.size
+
+
+def _shrink(limit: int, newest: Path, source: Path) -> None:
+    """The newest entry, its sibling columns and its source stay past the limit, or each start would remake them."""
+    entries = _entries()
+    excess = sum(entry.size for entry in entries) - limit
+    for entry in entries:
+        is_sibling = newest.suffix == ".bin" and entry.path.parent == newest.parent
+        if excess > 0 and not (is_sibling or entry.path == newest or entry.path.absolute() == source):
+            excess -= _remove(entry)
