@@ -25,16 +25,20 @@ def choose_device(name: str | torch.device, engine: str, model: nn.Module, batch
     return devices.resolve_device(name)
 
 
-def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, str | None]:
-    """The engine, and the reason if "auto" had to settle for eager. The job's state is unchanged."""
+def check_runs_on(name: str, device: torch.device) -> None:
     if name not in ENGINES:
         raise unknown("engine", name, ENGINES)
-    eager, is_cuda = Eager(job, device), devices.is_cuda(device)
-    if name == "cuda-graph" and not is_cuda:
+    if name == "cuda-graph" and not devices.is_cuda(device):
         raise OffrlError(f"The cuda-graph engine needs a CUDA GPU, not {device}. Use --device cuda or --engine auto.")
     if name == "tape" and device.type != "cpu":
         raise OffrlError(f"The tape engine runs on the CPU, not on {device}. Use --device cpu or --engine auto.")
-    if name == "eager" or not (is_cuda or device.type == "cpu"):
+
+
+def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, str | None]:
+    """The engine, and the reason if "auto" had to settle for eager. The job's state is unchanged."""
+    check_runs_on(name, device)
+    eager = Eager(job, device)
+    if name == "eager" or not (devices.is_cuda(device) or device.type == "cpu"):
         return eager, None
     try:
         if job.needs_eager:

@@ -109,7 +109,7 @@ class Agent:
         if settings.loop.tensorboard or settings.loop.stop_return is not None or settings.loop.eval_every:
             notify("An Agent has no loop of its own, so it ignores tensorboard, stop_return and eval_every.")
         steps, seed = whole_number("steps", steps), whole_number("seed", seed, 0)
-        check_engine(engine)
+        check_engine(engine, device)
         self._model = model = Model(algorithm, schema, settings.learner, parts, seed)
         if schema.has_mask and not model.learner.task.discrete:
             raise OffrlError("masks=True needs a Discrete action space.")

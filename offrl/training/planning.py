@@ -15,9 +15,9 @@ from offrl.data.header import Schema
 from offrl.data.incoming import EnvFacts
 from offrl.data.opening import as_dataset, as_path, is_store
 from offrl.data.writer import check_destination
-from offrl.engines.choose import ENGINES
+from offrl.engines.choose import check_runs_on
 from offrl.envs.make import EnvLike, Envs, facts_about
-from offrl.errors import OffrlError, unknown, whole_number
+from offrl.errors import OffrlError, whole_number
 from offrl.files import PathLike
 from offrl.learners.registry import Algorithm
 from offrl.nets.devices import resolve_device
@@ -60,9 +60,8 @@ def check_goes_online(algorithm: Algorithm) -> None:
         )
 
 
-def check_engine(name: str) -> None:
-    if name not in ENGINES:
-        raise unknown("engine", name, ENGINES)
+def check_engine(name: str, device: str | torch.device) -> None:
+    check_runs_on(name, resolve_device("cpu" if device == "auto" and name != "cuda-graph" else device))
 
 
 def schema_for(dataset: Dataset | None, envs: Envs | None) -> Schema:
@@ -92,7 +91,7 @@ def make_plan(request: Request, using: Materials, settings: Settings, schema: Sc
     if dataset is not None and is_within(dataset.path, out):
         raise OffrlError(f"Writing to {out} would destroy {dataset.path}, which this run reads. Choose another --out.")
     check_out(out, request.overwrite, request.save_data)
-    check_engine(request.engine)
+    check_engine(request.engine, request.device)
     if fraction is not None and not 0 <= fraction <= 1:
         raise OffrlError(f"offline_fraction must be between 0 and 1, not {fraction}.")
     if fraction and (dataset is None or not steps):
