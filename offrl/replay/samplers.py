@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from offrl.pointers import compiled
+from offrl.pointers import as_float64, compiled, prefetch
 from offrl.replay.table import Table
 
 PRIORITY_FLOOR = 1e-6  # no row's chance falls to zero
+BLOCK_BYTES, WINDOW_BLOCKS = 128 << 10, 512  # of `Blocks`. Changing either changes the order that a seed gives
 
 
 class Sampler(Protocol):
@@ -38,26 +39,36 @@ def _draw_uniform(key: int, start: int, size: int, out: np.ndarray) -> None:
         out[i] = min(int(_hash(key, start + i) * 2.0**-53 * size), size - 1)
 
 
+@compiled(inline="always")
+def _feistel(key: int, bits: int, value: int) -> int:
+    low = bits >> 1
+    for turn in range(6):
+        right = value & ((1 << low) - 1)
+        left = (value >> low) ^ (_hash(key, right * 8 + turn) & ((1 << (bits - low)) - 1))
+        value, low = right << (bits - low) | left, bits - low
+    return value
+
+
 @compiled()
 def _permute(key: int, epoch: int, start: int, size: int, out: np.ndarray) -> None:
     """A slice of a random permutation of `range(size)`, without holding the permutation.
 
     A Feistel network permutes a power of two; values outside the range go through it again (cycle walking).
+    Each pass is free of branches, so that it runs on vectors.
     """
     key, bits = _hash(key, epoch), 6
     while 1 << bits < size:
         bits += 1
-    for i in range(len(out)):
-        value = start + i
-        while True:
-            low = bits >> 1
-            for turn in range(6):
-                right = value & ((1 << low) - 1)
-                left = (value >> low) ^ (_hash(key, right * 8 + turn) & ((1 << (bits - low)) - 1))
-                value, low = right << (bits - low) | left, bits - low
-            if value < size:
-                break
-        out[i] = value
+    places, values, count = np.arange(len(out)), np.arange(start, start + len(out)), len(out)
+    while count:
+        for i in range(count):
+            values[i] = _feistel(key, bits, values[i])
+        outside = 0
+        for i in range(count):
+            place, value = places[i], values[i]
+            out[place], places[outside], values[outside] = value, place, value
+            outside += value >= size
+        count = outside
 
 
 class Uniform:
@@ -103,18 +114,91 @@ class Shuffle:
         self._epoch, self._size, self._position = state["epoch"], state["size"], state["position"]
 
 
+class Blocks(Shuffle):
+    """Each row once an epoch: contiguous blocks in a random order, and their rows shuffled within a window of blocks.
+
+    Positions count the last block as full, and rows past the end are passed over.
+    """
+
+    def __init__(self, table: Table, key: int) -> None:
+        super().__init__(table, key)
+        # A small table has smaller blocks, so that it still fills a window.
+        rows = min(BLOCK_BYTES // table.row_bytes(), table.capacity // WINDOW_BLOCKS)
+        self._shift = max(rows, 1).bit_length() - 1
+        self.window_rows = WINDOW_BLOCKS << self._shift
+
+    def _window(self) -> tuple[int, np.ndarray]:
+        """The position where the current window begins, and its blocks' first rows. It begins an epoch if it must."""
+        if self._position >> self._shift == (blocks := -(-self._size >> self._shift)):
+            self._epoch, self._size, self._position = self._epoch + 1, len(self._table), 0
+            blocks = -(-self._size >> self._shift)
+        windows = -(-blocks // WINDOW_BLOCKS)  # of equal size, as a short last one would mix badly
+        window = (self._position >> self._shift) * windows // blocks
+        first, stop = (-(-edge * blocks // windows) for edge in (window, window + 1))
+        chosen = np.empty(stop - first, np.int64)
+        _permute(self._key, self._epoch, first, blocks, chosen)
+        return first << self._shift, chosen << self._shift
+
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        index, done = np.empty(count, np.int64), 0
+        while done < count:
+            start, firsts = self._window()
+            size = len(firsts) << self._shift
+            local = np.empty(min(count - done, start + size - self._position), np.int64)
+            _permute(_hash(self._key, -1 - self._epoch), start, self._position - start, size, local)
+            self._position += len(local)
+            done += _place(local, firsts, self._shift, self._size, index[done:])
+        return index, np.ones(count, np.float32)
+
+    def upcoming(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first and last rows of the blocks that draws `start` to `stop` from now need and earlier ones do not.
+
+        It moves the sampler past them, so call it on a copy.
+        """
+        found, passed = [np.zeros(0, np.int64)], 0
+        while passed < stop:
+            begins, firsts = self._window()
+            found += [firsts] if passed >= start else []
+            rest = begins + (len(firsts) << self._shift) - self._position
+            passed, self._position = passed + rest, self._position + rest
+        firsts = np.concatenate(found)
+        return firsts, np.minimum(firsts + (1 << self._shift), self._size) - 1
+
+
+@compiled()
+def _place(local: np.ndarray, firsts: np.ndarray, shift: int, size: int, out: np.ndarray) -> int:
+    """Turn positions in a window into rows, and count those that exist."""
+    count = 0
+    for position in local:
+        out[count] = firsts[position >> shift] + (position & ((1 << shift) - 1))
+        count += out[count] < size
+    return count
+
+
 @compiled()
 def _set_leaves(tree: np.ndarray, index: np.ndarray, priority: np.ndarray) -> None:
     """Parents are summed afresh and not adjusted, so rounding errors cannot build up."""
-    half = len(tree) >> 1
+    half, sums = len(tree) >> 1, as_float64(np.int64(tree.ctypes.data))
     for i in range(len(index)):
         tree[half + index[i]] = priority[i]
     level = 1
-    while half >> level:
+    while half >> level > len(index):
         for i in range(len(index)):
             node = (half + index[i]) >> level
-            tree[node] = tree[2 * node] + tree[2 * node + 1]
+            sums[node] = sums[2 * node] + sums[2 * node + 1]
         level += 1
+    for node in range(2 * (half >> level) - 1, 0, -1):  # near the root there are fewer nodes than paths
+        sums[node] = sums[2 * node] + sums[2 * node + 1]
+
+
+@compiled()
+def check_update(index: np.ndarray, error: np.ndarray, size: int) -> tuple[bool, bool]:
+    """Whether all indices are in range, and whether all errors are finite."""
+    in_range = finite = True
+    for i in range(len(index)):
+        in_range &= 0 <= index[i] < size
+        finite &= np.isfinite(error[i])
+    return in_range, finite
 
 
 @compiled()
@@ -123,11 +207,13 @@ def _descend(tree: np.ndarray, key: int, start: int, beta: float, nodes: np.ndar
     half, mass = len(tree) >> 1, np.empty(len(nodes))
     for i in range(len(nodes)):
         nodes[i], mass[i] = 1, (i + _hash(key, start + i) * 2.0**-53) / len(nodes) * tree[1]
+    root = np.int64(tree.ctypes.data)
     while nodes[0] < half:
         for i in range(len(nodes)):
-            left = tree[2 * nodes[i]]
-            right = (mass[i] >= left) & (tree[2 * nodes[i] + 1] > 0)
-            nodes[i], mass[i] = 2 * nodes[i] + right, mass[i] - left * right
+            children = as_float64(root + 16 * nodes[i])
+            right = (mass[i] >= children[0]) & (children[1] > 0)
+            nodes[i], mass[i] = 2 * nodes[i] + right, mass[i] - children[0] * right
+            prefetch(root + 16 * nodes[i])
     least = np.inf
     for i in range(len(nodes)):
         least = min(least, tree[nodes[i]])
@@ -151,6 +237,8 @@ class Prioritized:
 
     def _admit_new_rows(self) -> None:
         table = self._table
+        if self._known == table.stop:
+            return
         for start in range(max(self._known, table.stop - table.capacity), table.stop, 1 << 16):
             new = np.arange(start, min(start + (1 << 16), table.stop)) % table.capacity
             _set_leaves(self._tree, new, np.full(len(new), self._highest))
@@ -185,4 +273,6 @@ class Prioritized:
 def make_sampler(name: str, table: Table, key: int, alpha: float, beta: float, beta_batches: int) -> Sampler:
     if name == "prioritized":
         return Prioritized(table, key, alpha, beta, beta_batches)
+    if name == "blocks":
+        return Blocks(table, key)
     return Uniform(table, key) if name == "uniform" else Shuffle(table, key)

@@ -22,7 +22,10 @@ Value = TypeVar("Value")
 
 @dataclass
 class Table:
-    """Rows are numbered from the first that was ever added, and row `r` lies at place `r % slots`."""
+    """Rows are numbered from the first that was ever added, and row `r` lies at place `r % slots`.
+
+    Samplers know it by its position, `r % capacity`.
+    """
 
     schema: Schema
     columns: dict[str, MappedColumn]
@@ -35,11 +38,6 @@ class Table:
 
     def __len__(self) -> int:
         return min(self.stop, self.capacity)
-
-    def rows_at(self, index: np.ndarray) -> np.ndarray:
-        """The rows that now stand at these positions, which run from 0 to `len(self)`."""
-        first = self.stop - self.capacity
-        return index if first <= 0 else first + (index - first) % self.capacity
 
     def row_bytes(self) -> int:
         return sum(column.row_bytes for name, column in self.columns.items() if not name.startswith("final_"))

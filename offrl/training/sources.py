@@ -4,6 +4,7 @@ import numpy as np
 
 from offrl.data.spaces import Columns
 from offrl.errors import DivergedError
+from offrl.replay.prefetching import Prefetcher
 from offrl.replay.samplers import Prioritized, make_sampler
 from offrl.replay.table import Part, Table
 from offrl.replay.windows import Windows
@@ -35,9 +36,11 @@ class Source:
         self.sampler = make_sampler(
             replay.sampler, self._part.extent if self._part else table, key, alpha, beta, max(batches, 1)
         )
+        self._prefetcher = Prefetcher(table, self.sampler, replay.n_step, model.settings.frame_stack, self._part)
         self.drawn = np.zeros(0, np.int64)  # the latest positions, as the sampler counts them
 
     def draw(self, batches: int) -> Columns:
+        self._prefetcher.expect(batches * self.rows)
         self.drawn, weight = self.sampler.draw(batches * self.rows)
         return self.read(self._part.rows(self.drawn) if self._part else self.drawn, weight)
 
