@@ -194,7 +194,8 @@ class Loader(IterableDataset[Batch]):
         schema, size = self._table.schema, self._batch_size
         if len(index) <= size:
             return [assemble(schema, tensors)]
-        parts = {name: tensor.split(size) for name, tensor in tensors.items()}
+        # The parts do not overlap, so autograd need not track them as views, which is slower.
+        parts = {name: tensor.unsafe_split(size) for name, tensor in tensors.items()}
         if "obs" in parts and "action" in parts:  # nothing is nested
             return list(map(Batch, *(parts[name] for name in Batch.__match_args__ if name in parts)))
         return [assemble(schema, dict(zip(parts, part, strict=True))) for part in zip(*parts.values(), strict=True)]
