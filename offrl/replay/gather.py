@@ -5,7 +5,7 @@ import numpy as np
 from offrl.data.mapping import MappedColumn
 from offrl.pointers import as_float32, as_float64, as_int64, as_uint8, compiled, copy_bytes, prefetch
 
-LOOKAHEAD = 12  # rows between asking for memory and reading it
+LOOKAHEAD = 48  # rows between asking for memory and reading it
 ADDRESSES, SHIFT, ROW_BYTES, FINALS, FINAL_SHIFT, CAST, OUT_BYTES, ROLE, OFFSET = range(9)  # the entries of a row
 COPY, NARROW = 0, -1  # casts; NARROW is float64 to float32, and n > 0 is a signed integer of n bytes to int64
 

@@ -40,12 +40,15 @@ def _follow(
     sums, flags = as_float32(out), as_uint8(out + 8 * count)
     for i in range(count):
         places[0, i] = rows[i] if rows[i] < slots else rows[i] % slots
-    for i in range(count):
-        ahead = places[0, min(i + LOOKAHEAD, count - 1)]
-        prefetch(address(rewards, ahead))
-        prefetch(address(rewards, ahead) + 8 * (n_step - 1))
-        prefetch(address(terminated, ahead))
-        prefetch(address(truncated, ahead))
+    for i in range(-LOOKAHEAD, count):
+        if i + LOOKAHEAD < count:
+            ahead = places[0, i + LOOKAHEAD]
+            prefetch(address(rewards, ahead))
+            prefetch(address(rewards, ahead) + 8 * (n_step - 1))
+            prefetch(address(terminated, ahead))
+            prefetch(address(truncated, ahead))
+        if i < 0:
+            continue
         row, slot, total, discount, ended = rows[i], places[0, i], 0.0, 1.0, False
         for _ in range(n_step):
             total += discount * as_float64(address(rewards, slot))[0]
