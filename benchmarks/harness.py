@@ -16,7 +16,8 @@ SAMPLES = ROOT.parent / "shared" / "samples"
 PEERS = {  # the arguments of each `pip install`. rl_zoo3 is there only for its files of tuned settings.
     "sb3": [["stable-baselines3==2.9.2", "pyyaml"], ["--no-deps", "rl_zoo3==2.9.2"]],
     "d3rlpy": [["d3rlpy==2.8.1"]],
-    "minari": [["minari[arrow,hdf5]==0.5.4", "pillow"]],
+    "minari": [["minari[arrow,create,hdf5]==0.5.4", "pillow"]],
+    "buffers": [["cpprb==11.0.0", "torchrl==0.15.0"]],
 }
 
 
