@@ -21,7 +21,7 @@ _TRAINING_OPTIONS = [
     click.option(
         "--engine", default="auto", show_default=True, metavar="auto|eager|tape|cuda-graph", help="What runs updates."
     ),
-    click.option("--threads", type=int, help="Default: 1, or every core for images."),
+    click.option("--threads", type=int, help="Default: 1; 2 for large networks; every core for images."),
     options.overwrite,
     options.quiet,
 ]

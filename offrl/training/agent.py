@@ -138,7 +138,7 @@ class Agent:
             source=source,
             device=str(model.device),
             engine=updater.engine.name,
-            threads=default_threads(schema),
+            threads=default_threads(schema, settings.learner),
         )
         self._parts, self._threads = dict(parts), Threads(self._plan.threads)
         self._pending: tuple[Columns, Decision, bool] | None = None  # a state, what was done there, and if by exploring

@@ -106,7 +106,7 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
         followers = [using.callback] if using.callback else []
         if settings.loop.tensorboard:
             followers.append(stack.enter_context(trackers.tensorboard(out, 0 if last is None else last + 1)))
-        loop = Loop(out, model, updater, phases, settings.loop, judges, followers)
+        loop = Loop(out, model, updater, phases, settings.loop, judges, followers, plan.evaluates)
         loop.run(None if last is None else checkpoints.state(last), using.progress)
 
 

@@ -30,7 +30,10 @@ class Loop:
         settings: LoopSettings,
         judges: Sequence[Callable[[], dict[str, float]]],
         trackers: Sequence[Tracker],
+        plays: bool,
     ) -> None:
+        """Unless a judge `plays` in an environment, judging adds no rows to the metrics but joins those there are."""
+        self._plays = plays
         self._folder, self._model, self._updater, self._phases = folder, model, updater, phases
         self._settings, self._judges, self._trackers = settings, judges, trackers
         self._metrics, self._checkpoints, self._gauges = MetricsFile(folder), Checkpoints(folder), Gauges(model.device)
@@ -52,7 +55,7 @@ class Loop:
             with deferred_interrupts() as interrupted:
                 if state is None:
                     self._metrics.restore(None)
-                    self._pause(self._phases[0], log=False, evaluate=True, save=True)
+                    self._pause(self._phases[0], log=False, evaluate=self._plays, save=True)
                 else:
                     self._restore(state)
                 for phase in self._phases:
@@ -75,6 +78,8 @@ class Loop:
             _interval(settings.eval_every if self._judges else 0, phase.total, 10),
             _interval(settings.checkpoint_every, phase.total, 10),
         ]
+        if self._judges and not self._plays and settings.eval_every is None:
+            intervals[1] = math.ceil(intervals[1] / intervals[0]) * intervals[0]
         with show_progress(f"{self._model.algorithm.name} {phase.name}", phase.total, progress) as report:
             while phase.done < phase.total and not self._is_finished:
                 due = [min((phase.done // every + 1) * every, phase.total) for every in intervals]

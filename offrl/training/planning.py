@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from offrl.engines.choose import check_runs_on
 from offrl.envs.make import EnvLike, Envs, facts_about
 from offrl.errors import OffrlError, whole_number
 from offrl.files import PathLike
+from offrl.learners.learner import LearnerSettings
 from offrl.learners.registry import Algorithm
 from offrl.nets.devices import resolve_device
 from offrl.training.folder import check_out
@@ -77,9 +79,12 @@ def schema_for(dataset: Dataset | None, envs: Envs | None) -> Schema:
     return replace(schema, has_mask=schema.has_mask or header.schema.has_mask, encoding=header.schema.encoding)
 
 
-def default_threads(schema: Schema) -> int:
-    """More than one only pays for convolutions."""
-    return torch.get_num_threads() if any(map(spaces.is_image, schema.observed().values())) else 1
+def default_threads(schema: Schema, settings: LearnerSettings) -> int:
+    """Every core for convolutions, and a second one for large matrix products."""
+    if any(map(spaces.is_image, schema.observed().values())):
+        return torch.get_num_threads()
+    largest = max((inputs * outputs for inputs, outputs in pairwise(settings.hidden)), default=0) * settings.batch_size
+    return min(2, torch.get_num_threads()) if largest >= 1 << 23 else 1
 
 
 def make_plan(request: Request, using: Materials, settings: Settings, schema: Schema, steps: int, **rest: Any) -> Plan:
@@ -113,7 +118,9 @@ def make_plan(request: Request, using: Materials, settings: Settings, schema: Sc
         save_data=_save_record(request, dataset, steps),
         device="auto" if request.device == "auto" else str(resolve_device(request.device)),
         engine=request.engine,
-        threads=default_threads(schema) if request.threads is None else whole_number("threads", request.threads),
+        threads=default_threads(schema, settings.learner)
+        if request.threads is None
+        else whole_number("threads", request.threads),
         **rest,
     )
 

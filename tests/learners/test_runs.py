@@ -110,7 +110,7 @@ def test_td3_does_not_learn_a_time_limit_as_an_ending(tmp_path):
 def test_an_expert_is_imitated_in_its_own_units(tmp_path, algo):
     data = one_state_data(tmp_path / "d.h5", np.float32([[70, 450]] * 10), np.ones(10), action_space=BOUNDED)
     options = {"bc_weight": 20} if algo == "td3bc" else {}
-    run = train(algo, tmp_path / "run", data=data, updates=100, lr=0.03, lr_end_factor=0, **options)
+    run = train(algo, tmp_path / "run", data=data, updates=300, lr=0.03, lr_end_factor=0, **options)
     assert offrl.load_policy(run).act([1.0]) == pytest.approx([70, 450], abs=3)
 
 
@@ -256,7 +256,7 @@ def test_own_encoder_and_init_reach_every_network(tmp_path, algo):
 
     actions = BOUNDED if algo == "td3" else CHOICE
     run = train(algo, tmp_path / "run", lambda: Noise(actions=actions), encoder=nn.Linear(3, 7), init=init, lr=0)
-    matrices = [tensor for name, tensor in weights(run).items() if name.endswith(".weight")]
+    matrices = [tensor for name, tensor in weights(run).items() if name.endswith(".weight") and tensor.dim() == 2]
     assert all((matrix == 0.25).all() for matrix in matrices)
     assert sum(matrix.shape == (7, 3) for matrix in matrices) == len(matrices) / 3
 

@@ -1,5 +1,6 @@
 """Giving traced instructions their memory, and running them."""
 
+import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from offrl.engines.tape.products import room_for
 from offrl.engines.tape.program import Instruction, Program, storage_of
 from offrl.engines.tape.trace import Tracer
 
+CALLS_BETWEEN_TRIALS = 32
 _ALONE = np.zeros(0, np.int64)
 
 
@@ -49,6 +51,7 @@ class Tape:
         self._held += rooms
         self._scratch, *self._other_rooms = (room.data_ptr() for room in rooms)
         self._helpers = ThreadPoolExecutor(len(rooms) - 1) if self._other_rooms else None
+        self._calls, self._seconds = 0, {False: 0.0, True: 0.0}  # of a step, by whether it was shared
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
         steps = len(variants)
@@ -60,16 +63,25 @@ class Tape:
             (buffer if steps == len(buffer) else buffer[:steps])[...] = inputs[name]
         numbers = self._alone[variants[0]] if steps == 1 else np.array([self._numbers[v] for v in variants], np.int64)
         if self._helpers:
-            board = np.zeros(crew.BOARD, np.int64)
-            try:
-                for room in self._other_rooms:
-                    self._helpers.submit(crew.assist, self._code, board, room)
-                machine.execute(self._code, self._starts, numbers, board, self._scratch)
-            finally:
-                board[crew.IS_OVER] = 1
+            self._run_shared(numbers)
         else:
             machine.execute(self._code, self._starts, numbers, _ALONE, self._scratch)
         return None if self._result is None else self._result[:steps]
+
+    def _run_shared(self, numbers: np.ndarray) -> None:
+        """With the other threads or without, whichever has lately been faster: other work may hold their cores."""
+        assert self._helpers is not None
+        self._calls += 1
+        is_shared = (self._seconds[True] <= self._seconds[False]) != (self._calls % CALLS_BETWEEN_TRIALS == 0)
+        board, started = np.zeros(crew.BOARD * is_shared, np.int64), time.perf_counter()
+        try:
+            for room in self._other_rooms if is_shared else ():
+                self._helpers.submit(crew.assist, self._code, board, room)
+            machine.execute(self._code, self._starts, numbers, board, self._scratch)
+        finally:
+            board[crew.IS_OVER :] = 1
+        seconds = (time.perf_counter() - started) / len(numbers)
+        self._seconds[is_shared] += (seconds - self._seconds[is_shared]) * (0.5 if self._seconds[is_shared] else 1)
 
     def _compile(self, variant: Hashable) -> np.ndarray:
         program = Program()

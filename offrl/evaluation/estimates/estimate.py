@@ -72,7 +72,7 @@ def estimate(
 
     with tempfile.TemporaryDirectory() as scratch:
         store = store_of(matched(data, runs_of(candidates), Path(scratch)))
-    with Threads(default_threads(store.header.schema)), torch.random.fork_rng(devices=[]):
+    with Threads(default_threads(store.header.schema, FQESettings(**settings))), torch.random.fork_rng(devices=[]):
         logged = Logged(map_store(store), gamma, chosen)
         known = store.read("propensity")[logged.places] if store.header.schema.has_propensity else None
         scorer = Scorer(logged, np.full(len(logged), np.nan) if known is None else known, seed, refits, settings)
