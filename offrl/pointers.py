@@ -4,7 +4,10 @@ Compiled loops take plain addresses, so that one compilation serves every dtype,
 here checks bounds: the caller owns the memory and keeps it alive.
 """
 
+import zlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
@@ -13,10 +16,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 
+@cache
+def _digest(folder: Path) -> str:
+    sources = (path.read_bytes() for path in [Path(__file__), *sorted(folder.glob("*.py"))])
+    return f"{zlib.crc32(b''.join(sources)):08x}"
+
+
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compile on first use, and keep the result on disk if there is a writable place for it."""
 
     def decorate(function: Callable[..., Any]) -> Any:
+        # Numba notices changes only to a function's own file, and not to the neighbours whose code it takes in.
+        function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent)}"
         try:
             return njit(cache=True, nogil=True, error_model="numpy", **options)(function)
         except RuntimeError:

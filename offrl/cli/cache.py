@@ -10,7 +10,8 @@ from offrl.cli import options
 
 
 def _size(count: int) -> str:
-    return f"{options.number(count / 1e9)} GB" if count >= 1e9 else f"{options.number(count / 1e6)} MB"
+    unit, size = next((pair for pair in [("GB", 1e9), ("MB", 1e6)] if count >= pair[1]), ("kB", 1e3))
+    return f"{count / size:,.1f} {unit}"
 
 
 def _describe(found: dict[str, Any]) -> str:

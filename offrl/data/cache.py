@@ -40,7 +40,7 @@ class _Entry:
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("OFFRL_CACHE"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "offrl"
 
 

@@ -96,6 +96,7 @@ def _are_settled(stamps: list[Stamp], path: Path) -> bool:
 
 def _cached(store: Store, name: str) -> np.ndarray:
     header = store.header
+    cache.cache_limit()  # a bad setting must not pass for a damaged file below
     path = cache_folder() / header.fingerprint() / f"{list(header.columns).index(name)}.bin"
     try:
         content = map_file(path)

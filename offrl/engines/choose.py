@@ -29,7 +29,8 @@ def check_runs_on(name: str, device: torch.device) -> None:
     if name not in ENGINES:
         raise unknown("engine", name, ENGINES)
     if name == "cuda-graph" and not devices.is_cuda(device):
-        raise OffrlError(f"The cuda-graph engine needs a CUDA GPU, not {device}. Use --device cuda or --engine auto.")
+        remedy = "Use --device cuda or" if torch.cuda.is_available() else "PyTorch finds none here: use"
+        raise OffrlError(f"The cuda-graph engine needs a CUDA GPU, not {device}. {remedy} --engine auto.")
     if name == "tape" and device.type != "cpu":
         raise OffrlError(f"The tape engine runs on the CPU, not on {device}. Use --device cpu or --engine auto.")
 

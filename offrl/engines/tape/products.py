@@ -10,6 +10,9 @@ from offrl.engines.tape.vectors import LANES, TILE_ROWS, copy_vector, narrow_til
 from offrl.pointers import as_float32, compiled
 
 PANEL = 2 * LANES
+# Places in an instruction: its sizes, then its operands, each an address, an advance a step and two strides.
+ROWS, COLS, DEPTH, OUT, A, B, BIAS = 1, 2, 3, 4, 8, 12, 16
+ADVANCE, DOWN, ACROSS = 1, 2, 3
 
 
 def room_for(depth: int) -> int:
@@ -41,16 +44,19 @@ def _pack(depth: int, cols: int, b: int, down: int, across: int, panel: int) -> 
 @compiled()
 def multiply_panel(row: np.ndarray, step: int, number: int, room: int) -> None:
     """For an instruction whose operands are `out`, `a`, `b` and perhaps a bias, a row that is added to every other."""
-    rows, all_cols, depth, first = row[1], row[2], row[3], number * PANEL
-    cols, down, across, b_down = min(PANEL, all_cols - first), row[10], row[11], row[14]
-    out, a = row[4] + step * row[5] + 4 * first, row[8] + step * row[9]
-    b, bias = row[12] + step * row[13] + 4 * first * row[15], as_float32(row[16] + step * row[17])
+    rows, all_cols, depth, first = row[ROWS], row[COLS], row[DEPTH], number * PANEL
+    cols, down, across, b_down = min(PANEL, all_cols - first), row[A + DOWN], row[A + ACROSS], row[B + DOWN]
+    out, a = row[OUT] + step * row[OUT + ADVANCE] + 4 * first, row[A] + step * row[A + ADVANCE]
+    b, bias = (
+        row[B] + step * row[B + ADVANCE] + 4 * first * row[B + ACROSS],
+        as_float32(row[BIAS] + step * row[BIAS + ADVANCE]),
+    )
     start, tile, panel = as_float32(room), room + 4 * PANEL, room + 4 * PANEL * (1 + TILE_ROWS)
     for col in range(PANEL):
-        start[col] = bias[(first + col) * row[19]] if row[16] and col < cols else 0
+        start[col] = bias[(first + col) * row[BIAS + ACROSS]] if row[BIAS] and col < cols else 0
     # Rows that lie far apart compete for the same few places in the cache, which matters if they are read often.
-    if row[15] != 1 or cols % LANES or (b_down > 64 and rows > 4 * TILE_ROWS):
-        _pack(depth, cols, b, b_down, row[15], panel)
+    if row[B + ACROSS] != 1 or cols % LANES or (b_down > 64 and rows > 4 * TILE_ROWS):
+        _pack(depth, cols, b, b_down, row[B + ACROSS], panel)
         b, b_down = panel, PANEL
     for top in range(0, rows, TILE_ROWS):
         height, corner = min(TILE_ROWS, rows - top), out + 4 * top * all_cols

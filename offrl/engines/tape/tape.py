@@ -18,7 +18,7 @@ from offrl.engines.tape.program import Instruction, Program, storage_of
 from offrl.engines.tape.trace import Tracer
 
 CALLS_BETWEEN_TRIALS = 32
-_ALONE = np.zeros(0, np.int64)
+_NO_BOARD = np.zeros(0, np.int64)
 
 
 class Tape:
@@ -43,7 +43,7 @@ class Tape:
         self._code = np.concatenate(programs)
         self._starts = np.cumsum([0, *map(len, programs)])
         self._numbers = {variant: number for number, variant in enumerate(job.variants)}
-        self._alone = {variant: np.array([number]) for variant, number in self._numbers.items()}
+        self._single = {variant: np.array([number]) for variant, number in self._numbers.items()}
         products = self._code[self._code[:, 0] == Op.MATMUL, 1:4]
         is_large = products.prod(axis=1).max(initial=0) >= 4 * crew.FEWEST_SHARED
         floats = max(machine.SCRATCH_BYTES // 4, room_for(products[:, 2].max(initial=0)))
@@ -61,25 +61,27 @@ class Tape:
             mirror.copy_(original)
         for name, buffer in self._inputs.items():
             (buffer if steps == len(buffer) else buffer[:steps])[...] = inputs[name]
-        numbers = self._alone[variants[0]] if steps == 1 else np.array([self._numbers[v] for v in variants], np.int64)
+        numbers = self._single[variants[0]] if steps == 1 else np.array([self._numbers[v] for v in variants], np.int64)
         if self._helpers:
             self._run_shared(numbers)
         else:
-            machine.execute(self._code, self._starts, numbers, _ALONE, self._scratch)
+            machine.execute(self._code, self._starts, numbers, _NO_BOARD, self._scratch)
         return None if self._result is None else self._result[:steps]
 
     def _run_shared(self, numbers: np.ndarray) -> None:
         """With the other threads or without, whichever has lately been faster: other work may hold their cores."""
         assert self._helpers is not None
         self._calls += 1
-        is_shared = (self._seconds[True] <= self._seconds[False]) != (self._calls % CALLS_BETWEEN_TRIALS == 0)
-        board, started = np.zeros(crew.BOARD * is_shared, np.int64), time.perf_counter()
+        is_shared = self._seconds[True] <= self._seconds[False]
+        if self._calls % CALLS_BETWEEN_TRIALS == 0:
+            is_shared = not is_shared
+        board, started = np.zeros(crew.BOARD, np.int64), time.perf_counter()
         try:
             for room in self._other_rooms if is_shared else ():
                 self._helpers.submit(crew.assist, self._code, board, room)
-            machine.execute(self._code, self._starts, numbers, board, self._scratch)
+            machine.execute(self._code, self._starts, numbers, board if is_shared else _NO_BOARD, self._scratch)
         finally:
-            board[crew.IS_OVER :] = 1
+            board[crew.IS_OVER] = 1
         seconds = (time.perf_counter() - started) / len(numbers)
         self._seconds[is_shared] += (seconds - self._seconds[is_shared]) * (0.5 if self._seconds[is_shared] else 1)
 
