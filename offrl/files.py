@@ -28,6 +28,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def start_syncing(descriptor: int, offset: int, length: int) -> None:
+    """On Linux, begin to write these bytes to the disk now, so that `sync` has less to wait for. Length 0 is all."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

@@ -127,9 +127,8 @@ class Transaction(PatchedFile):
         if self._error is None:
             try:
                 _write_all(self.descriptor, content[held:], start + held)
-                if len(content) - held >= 1 << 18 and hasattr(os, "posix_fadvise"):
-                    # On Linux this starts writing to the disk now, so that a commit has less to wait for.
-                    os.posix_fadvise(self.descriptor, start + held, len(content) - held, os.POSIX_FADV_DONTNEED)
+                if len(content) - held >= 1 << 18:
+                    files.start_syncing(self.descriptor, start + held, len(content) - held)
             except (OSError, KeyboardInterrupt) as error:
                 self._error = error
         if self._error is not None:

@@ -130,15 +130,30 @@ class _Reader:
 class _Writer:
     def __init__(self, path: Path, header: Header) -> None:
         self._path, self._header = path, header
+        self._waiting: dict[Path, Path] = {}  # drafts by the file that each will become
+
+    def _write(self, path: Path, content: bytes) -> None:
+        self._waiting[path] = draft = files.beside(path, "draft")
+        draft.write_bytes(content)
+        with draft.open("rb", buffering=0) as file:
+            files.start_syncing(file.fileno(), 0, 0)
 
     def put(self, name: str, index: int, encoded: bytes) -> None:
-        files.write_file(self._path / _chunk_key(self._header, name, index), encoded)
+        self._write(self._path / _chunk_key(self._header, name, index), encoded)
 
     def commit(self, header: Header) -> None:
         for name in header.columns:
             array = json.loads((self._path / name / "zarr.json").read_bytes())
             array["shape"][0] = header.length(name)
-            files.write_json(self._path / name / "zarr.json", array)
+            self._write(self._path / name / "zarr.json", json.dumps(array, indent=2).encode() + b"\n")
+        # Waiting for all files together takes little longer than waiting for one.
+        for draft in self._waiting.values():
+            files.sync(draft)
+        for path, draft in self._waiting.items():
+            os.replace(draft, path)
+        for folder in {path.parent for path in self._waiting}:
+            files.sync(folder)
+        self._waiting.clear()
         root = json.loads((self._path / "zarr.json").read_bytes())
         root["attributes"]["offrl"] = header.to_json()
         text = json.dumps(root, indent=2).encode() + b"\n"
@@ -146,7 +161,9 @@ class _Writer:
         files.write_file(self._path / "zarr.json", text)
 
     def close(self) -> None:
-        """Nothing to undo: readers ignore rows past the committed count, and the next append replaces them."""
+        """Readers ignore rows past the committed count, and the next append replaces them."""
+        for draft in self._waiting.values():
+            draft.unlink(missing_ok=True)
 
 
 open_reader = _Reader

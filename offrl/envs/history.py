@@ -20,17 +20,17 @@ class History:
 
     def add(self, step: Columns) -> list[float]:
         """Note a step. Returns the returns of the episodes that it ends."""
-        finished, unknown = [], [np.nan] * len(self._returns)
-        columns = [step[name].tolist() for name in ("valid", "action", "reward", "terminated", "truncated")]
-        columns.append(step["propensity"].tolist() if "propensity" in step else unknown)
-        for lane, (valid, action, reward, terminated, truncated, propensity) in enumerate(zip(*columns, strict=True)):
-            if valid and (terminated or truncated):
-                finished.append(self._returns[lane] + reward)
+        finished, actions, propensity = [], step["action"].tolist(), step.get("propensity")
+        for lane, action in enumerate(actions):
+            if not step["valid"].item(lane):
+                continue
+            self._returns[lane] += step["reward"].item(lane)
+            if step["terminated"].item(lane) or step["truncated"].item(lane):
+                finished.append(self._returns[lane])
                 self._forget(lane)
-            elif valid:
-                self._returns[lane] += reward
+            else:
                 self._actions[lane].append(action)
-                self._propensities[lane].append(propensity)
+                self._propensities[lane].append(np.nan if propensity is None else propensity.item(lane))
         return finished
 
     def _forget(self, lane: int) -> None:

@@ -41,13 +41,15 @@ class Recorder:
 
     def add(self, step: Columns) -> None:
         self.hold(step)
-        self.catch_up()
+        if self.is_due:
+            self.catch_up()
 
     def hold(self, step: Columns) -> None:
         """The part of `add` that stays in memory. It needs a `catch_up` before the next, if one `is_due`."""
+        filled = self._filled
         for name, buffer in self._buffer.items():
-            buffer[self._filled] = step.get(name, np.nan)  # only a propensity can be missing
-        self._filled += 1
+            buffer[filled] = step.get(name, np.nan)  # only a propensity can be missing
+        self._filled = filled + 1
 
     @property
     def is_due(self) -> bool:

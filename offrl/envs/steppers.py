@@ -35,6 +35,8 @@ class Stepper:
         self._types = {
             name: ((lanes, *spaces.shape_of(leaf)), leaf.dtype) for name, leaf in self.schema.observed().items()
         }
+        self._next_names = {name: f"next_{name}" for name in self._types}
+        self._plain_shape = observation_space.shape if list(self._types) == ["obs"] else None
         self.fresh, self._every, self._none = (np.ones(lanes, bool), np.ones(lanes, bool), np.zeros(lanes, bool))
 
     def step(self, actions: Columns) -> Columns:
@@ -52,6 +54,9 @@ class Stepper:
     def _put(self, state: Columns, lanes: Any, obs: Any, info: Any) -> None:
         """Copy observations in: an environment may reuse its arrays."""
         try:
+            if type(obs) is np.ndarray and obs.shape == self._plain_shape and type(lanes) is int:  # the usual case
+                state["obs"][lanes] = obs
+                return
             parts = {"obs": obs} if "obs" in state else spaces.flatten(self.schema.observation_space, obs, "obs")
             for name, part in parts.items():
                 value, place = np.asarray(part), state[name][lanes, ...]
@@ -65,7 +70,9 @@ class Stepper:
             raise OffrlError(f"The environment gave an observation that is not in {space}: {error}") from error
 
     def _transition(self, actions: Columns, successor: Columns, **outcome: np.ndarray) -> Columns:
-        return {**self.state, **actions, **{f"next_{name}": part for name, part in successor.items()}, **outcome}
+        for name, part in successor.items():
+            outcome[self._next_names[name]] = part
+        return {**self.state, **actions, **outcome}
 
 
 class SerialStepper(Stepper):
@@ -87,7 +94,7 @@ class SerialStepper(Stepper):
 
     def _action(self, actions: Columns, lane: int) -> Any:
         if self._is_discrete:
-            return int(actions["action"][lane])
+            return int(actions["action"].item(lane))
         parts = {name: part[lane].copy() for name, part in actions.items()}
         return spaces.unflatten(self.schema.action_space, parts, "action")
 
@@ -226,7 +233,7 @@ def limit_to_budget(step: Columns, budget: int) -> int:
     """Mark the lanes beyond the first `budget` transitions of a step as not valid, and count the others."""
     if budget < len(step["valid"]):
         step["valid"] = step["valid"] & (step["valid"].cumsum() <= budget)
-    return int(np.count_nonzero(step["valid"]))
+    return step["valid"].tobytes().count(1)
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:

@@ -81,7 +81,9 @@ class Uniform:
         index = np.empty(count, np.int64)
         _draw_uniform(self._key, self._drawn, len(self._table), index)
         self._drawn += count
-        return index, np.ones(count, np.float32)
+        weight = np.empty(count, np.float32)
+        weight.fill(1)  # quicker than np.ones, and every online step comes here
+        return index, weight
 
     def state(self) -> dict[str, Any]:
         return {"drawn": self._drawn}

@@ -29,7 +29,7 @@ class Decision(NamedTuple):
 
 class Explorer:
     def __init__(self, model: Model, lanes: int, engine: str, seed: int) -> None:
-        self._model, self._lanes = model, lanes
+        self._model, self._learner, self._lanes = model, model.learner, lanes
         self.actor = Actor(model, lanes, engine, exploring=True)
         self._rng = np.random.default_rng(derive_seed(seed, "exploration"))
         self._age = MOST_STEPS_UNRENEWED
@@ -37,7 +37,7 @@ class Explorer:
     def decide(
         self, state: Columns, fresh: np.ndarray, progress: Progress, at_random: bool, recent: Callable[[], Batch | None]
     ) -> Decision:
-        learner, actions, rng = self._model.learner, self._model.actions, self._rng
+        learner, actions, rng = self._learner, self._model.actions, self._rng
         if (fresh[0] or self._age >= MOST_STEPS_UNRENEWED) and not learner.ROLLOUT_INPUTS:
             self._model.eval().learner.renew_exploration(recent, rng)
             self._age = 0

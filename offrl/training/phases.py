@@ -106,7 +106,8 @@ class Online:
         stepper, experience = self._stepper, self._experience
         progress, at_random = Progress(self.done, self.total), experience.wants_random()
         decision = self._explorer.decide(stepper.state, stepper.fresh, progress, at_random, experience.recent)
-        step = stepper.step({"action": decision.logged["action"]}) | decision.logged
+        step = stepper.step({"action": decision.logged["action"]})
+        step |= decision.logged
         for name in self._floats:
             if not math.isfinite(np.vdot(step[name], step[name])) and not np.isfinite(step[name]).all():  # quick first
                 raise OffrlError(f'The environment gave NaN or infinity in "{name}" at step {self.done + 1:,}.')

@@ -26,7 +26,7 @@ class Updater:
     def __init__(self, model: Model, settings: Settings, engine: str, seed: int) -> None:
         self._model, self._rng = model, np.random.default_rng(derive_seed(seed, "noise"))
         self._wants_errors = isinstance(settings.feed, ReplaySettings) and settings.feed.sampler == "prioritized"
-        self.updates = 0
+        self.updates, self._learner, self._variants = 0, model.learner, set(model.learner.VARIANTS)
         # Sums and counts stay on the device, so that nothing waits for it between log rows.
         self._totals = torch.zeros(2, MOST_METRICS, device=model.device)
         self._slots: dict[str, int] = {}
@@ -57,7 +57,7 @@ class Updater:
 
         `progress` is the share of the phase that is over, for all of these updates or for each.
         """
-        model, size = self._model, self._model.settings.batch_size
+        model, learner, size = self._model, self._learner, self._model.settings.batch_size
         count = len(fields["reward"]) // size
         inputs = {
             name: part[None] if count == 1 else part.reshape(count, size, *part.shape[1:])
@@ -65,12 +65,13 @@ class Updater:
         }
         inputs["progress"] = np.empty(count, np.float32)
         inputs["progress"][...] = progress
-        if model.learner.USES_NOISE:
+        if learner.USES_NOISE:
             inputs["noise"] = self._rng.standard_normal((count, size, model.actions.size), np.float32)
         first, self.updates = self.updates + 1, self.updates + count
-        variants = [model.learner.variant(first + i) for i in range(count)]
-        for variant in set(variants) - set(model.learner.VARIANTS):
-            raise OffrlError(f"variant() returned {variant!r}. Add that to the learner's VARIANTS.")
+        variants = list(map(learner.variant, range(first, first + count)))
+        if not self._variants.issuperset(variants):
+            stray = next(variant for variant in variants if variant not in self._variants)
+            raise OffrlError(f"variant() returned {stray!r}. Add that to the learner's VARIANTS.")
         errors = self.engine.run(inputs, variants)
         return None if errors is None else errors.ravel()
 
