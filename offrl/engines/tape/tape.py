@@ -51,6 +51,8 @@ class Tape:
         self._held += rooms
         self._scratch, *self._other_rooms = (room.data_ptr() for room in rooms)
         self._helpers = ThreadPoolExecutor(len(rooms) - 1) if self._other_rooms else None
+        if self._helpers:  # loads its code, which must not count as time spent sharing
+            crew.assist(self._code, np.ones(crew.BOARD, np.int64), self._scratch)
         self._calls, self._seconds = 0, {False: 0.0, True: 0.0}  # of a step, by whether it was shared
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
@@ -73,7 +75,7 @@ class Tape:
         assert self._helpers is not None
         self._calls += 1
         is_shared = self._seconds[True] <= self._seconds[False]
-        if self._calls % CALLS_BETWEEN_TRIALS == 0:
+        if is_trial := self._calls in (2, 4, 8) or self._calls % CALLS_BETWEEN_TRIALS == 0:
             is_shared = not is_shared
         board, started = np.zeros(crew.BOARD, np.int64), time.perf_counter()
         try:
@@ -83,7 +85,7 @@ class Tape:
         finally:
             board[crew.IS_OVER] = 1
         seconds = (time.perf_counter() - started) / len(numbers)
-        self._seconds[is_shared] += (seconds - self._seconds[is_shared]) * (0.5 if self._seconds[is_shared] else 1)
+        self._seconds[is_shared] = seconds if is_trial else (seconds + self._seconds[is_shared]) / 2
 
     def _compile(self, variant: Hashable) -> np.ndarray:
         program = Program()
