@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from offrl.workflows.collect import collect as collect
     from offrl.workflows.convert import convert as convert
     from offrl.workflows.demo import demo as demo
+    from offrl.workflows.sweep import sweep as sweep
 
 _HOMES = {
     "Agent": "training.agent",
@@ -85,6 +86,7 @@ _HOMES = {
     "report": "evaluation.report.report",
     "resume": "training.resume",
     "setting": "settings",
+    "sweep": "workflows.sweep",
     "train": "training.train",
 }
 __all__ = [name for name in _HOMES if name != "filter"]  # `import *` must not hide the built-in

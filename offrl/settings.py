@@ -57,7 +57,11 @@ class Setting:
             return _BOOLEANS[str(value).lower()]
         if kind in (int, float):
             return self._number(kind, value)
-        parts = value if isinstance(value, list | tuple) else str(value).strip("[]()").replace(",", " ").split()
+        parts = (
+            value
+            if isinstance(value, list | tuple)
+            else str(value).strip("[]()").replace(",", " ").replace("x", " ").split()
+        )
         try:
             return tuple(self._number(int, part) for part in parts)
         except OffrlError as error:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from offrl.cli import cache, convert, data, estimate, report, runs, shipping
+from offrl.cli import cache, convert, data, estimate, report, runs, shipping, sweep
 from offrl.errors import OffrlError, OffrlWarning
 
 _EXAMPLES = """\b
@@ -31,6 +31,7 @@ def cli() -> None:
 for _command in (*data.COMMANDS, convert.convert, estimate.estimate, report.report, *runs.COMMANDS, *shipping.COMMANDS):
     cli.add_command(_command)
 cli.add_command(cache.cache)
+cli.add_command(sweep.sweep)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -8,13 +8,11 @@ import offrl
 from offrl.cli import options
 from offrl.cli.options import number, table
 
-_TRAINING_OPTIONS = [
-    click.option("--out", required=True, metavar="RUN", help="The run folder to write."),
+SHARED_TRAINING_OPTIONS = [
     click.option("--data", metavar="DATA", help="The dataset to learn from."),
     options.env,
     options.env_args,
     click.option("--offline-fraction", type=float, help="Share of an online batch from the dataset. Default: 0.5."),
-    click.option("--save-data", metavar="DATA", help="A new store for all that is experienced online."),
     click.option("--set", "settings", multiple=True, metavar="K=V", callback=options.pairs, help="See offrl settings."),
     click.option("--config", metavar="FILE", help="A TOML file of settings, which --set overrides."),
     click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N, or auto to choose by size."),
@@ -22,8 +20,13 @@ _TRAINING_OPTIONS = [
         "--engine", default="auto", show_default=True, metavar="auto|eager|tape|cuda-graph", help="What runs updates."
     ),
     click.option("--threads", type=int, help="Default: 1; 2 for large networks; every core for images."),
-    options.overwrite,
     options.quiet,
+]
+_TRAINING_OPTIONS = [
+    click.option("--out", required=True, metavar="RUN", help="The run folder to write."),
+    *SHARED_TRAINING_OPTIONS,
+    click.option("--save-data", metavar="DATA", help="A new store for all that is experienced online."),
+    options.overwrite,
 ]
 
 
@@ -45,7 +48,7 @@ def _describe_run(run: dict[str, Any]) -> str:
     )
 
 
-def _with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     settings = arguments.pop("settings")
     for name in settings.keys() & {*arguments, "updates", "epochs", "mode", "checkpoint", "run", "preset", "callback"}:
         raise offrl.OffrlError(f'"{name}" is not a setting. It has its own place in the command: see --help.')
@@ -67,7 +70,7 @@ def train(**arguments: Any) -> dict[str, Any]:
 
     ALGO is dqn, cql or bcq for discrete actions, td3 or td3bc for continuous ones, or iql, bc or ppo for either.
     """
-    return offrl.train(**_with_settings(arguments)).summary()
+    return offrl.train(**with_settings(arguments)).summary()
 
 
 @click.command(epilog="Example: offrl finetune runs/a --out runs/b --steps 20000")
@@ -80,7 +83,7 @@ def train(**arguments: Any) -> dict[str, Any]:
 @options.prints(_describe_run)
 def finetune(**arguments: Any) -> dict[str, Any]:
     """Go on online from RUN, which is left as it is."""
-    return offrl.finetune(**_with_settings(arguments)).summary()
+    return offrl.finetune(**with_settings(arguments)).summary()
 
 
 @click.command(epilog="Example: offrl resume runs/a")

@@ -1,0 +1,42 @@
+"""One run of a sweep, as a worker makes it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from offrl.evaluation.estimates.estimate import estimate
+from offrl.training.checkpoints import Checkpoints
+from offrl.training.planning import find_data
+from offrl.training.resume import resume
+from offrl.training.run import Run, plan_of
+from offrl.training.train import train
+from offrl.workflows.workers import serve
+
+
+def finish_run(job: dict[str, Any]) -> dict[str, Any]:
+    """Start it, resume it or leave it as it is; then score its last checkpoint."""
+    path, options = Path(job["path"]), job["options"]
+    if not (path / "run.json").exists():
+        train(job["algo"], out=path, progress=False, **options)
+    elif not Checkpoints(path).index().get("finished"):
+        resume(path, env=options.get("env"), progress=False)
+    run = Run(path)
+    if job["by"] != "estimate" and (played := run.summary()["eval_return"]) is not None:
+        return {"by": "return", "score": played}
+    if job["by"] == "return" or (record := plan_of(run).data) is None:
+        return {"by": "return", "score": None}
+    kept, last = path / "estimates.json", Checkpoints(path).find("last")
+    wanted = {"checkpoint": last, "gamma": job["gamma"], "fingerprint": record["fingerprint"]}
+    known = [
+        entry
+        for entry in (json.loads(kept.read_bytes())["estimates"] if kept.exists() else [])
+        if entry.items() >= wanted.items()
+    ]
+    if not known:
+        data, held_out = find_data(path, record, "Put it back."), bool(run.settings.get("holdout"))
+        known = estimate(run, data, gamma=job["gamma"], checkpoint=last, held_out=held_out, progress=False)["estimates"]
+    return {"by": "estimate", "score": known[0]["value"] if known[0]["usable"] else None}
+
+
+def main() -> None:
+    serve(finish_run)

@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import offrl
+from offrl.cli import main
+from tests.toys import weights_of
+
+OPTIONS = {"updates": 60, "hidden": [8], "batch_size": 16, "gamma": 0.5, "progress": False}
+
+DYING = """
+import os, pathlib, signal
+import gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Dying(CartPoleEnv):
+    steps = 0
+
+    def step(self, action):
+        print("chatter")
+        Dying.steps += 1
+        if Dying.steps == 150 and pathlib.Path("armed").exists():
+            pathlib.Path("armed").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+gym.register("Dying-v0", Dying, max_episode_steps=20)
+"""
+
+
+def test_a_sweep_ranks_by_estimate_outlives_a_failure_and_finishes_only_what_is_missing(tmp_path):
+    action = np.random.default_rng(0).integers(3, size=1200)
+    data = offrl.from_arrays(tmp_path / "d.h5", obs=[0, 1] * 600, action=action, reward=action, terminated=[0, 1] * 600)
+    options = OPTIONS | {"data": data, "out": tmp_path / "grid", "grid": {"lr": [1e30, 0, 0.05]}, "workers": 1}
+    with pytest.warns(offrl.OffrlWarning, match="2 of 6 runs failed.*diverged"):
+        result = offrl.sweep("dqn", seeds=2, **options)
+    assert [run["status"] for run in result.runs] == ["failed", "finished", "finished"] * 2
+    assert result.table[["lr", "seeds", "by"]].iloc[0].tolist() == [0.05, 2, "estimate"]
+    assert result.table["score"][0] == pytest.approx(3, abs=0.1)
+    assert pd.read_csv(tmp_path / "grid" / "results.csv")["missing"].tolist() == [0, 0, 2]
+    alone = offrl.train("dqn", data=data, out=tmp_path / "alone", lr=0.05, seed=1, **OPTIONS)
+    assert weights_of(alone) == weights_of(offrl.open_run(result.runs[5]["path"]))
+
+    times = {path: path.stat().st_mtime_ns for path in (tmp_path / "grid").glob("lr=0.05*/*")}
+    assert len(offrl.sweep("dqn", seeds=3, **options | {"grid": {"lr": [0.05]}, "workers": 2}).runs) == 3
+    assert times == {path: path.stat().st_mtime_ns for path in times}
+    with pytest.raises(offrl.OffrlError, match="was swept with another updates"):
+        offrl.sweep("dqn", **options | {"updates": 61})
+
+
+def test_a_lost_worker_s_run_resumes_to_the_same_weights(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "dying.py").write_text(DYING)
+    (tmp_path / "armed").touch()
+    shared = (
+        "dqn --env dying:Dying-v0 --steps 200 --set warmup=50 --set eval_every=0 --set checkpoint_every=100 --quiet"
+    )
+    main(f"sweep {shared} --out grid --grid hidden=8x8 --seeds 1 --json".split())
+    (run,) = json.loads(capsys.readouterr().out)["runs"]
+    assert (run["status"], run["settings"], (tmp_path / "armed").exists()) == ("finished", {"hidden": [8, 8]}, False)
+    main(f"train {shared} --out alone --set hidden=8,8".split())
+    assert weights_of(offrl.open_run("alone")) == weights_of(offrl.open_run(run["path"]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grid": {"rl": [1]}}, 'Unknown setting "rl"'),
+        ({"grid": {"lr": 1}}, "list of values"),
+        ({"env": len}, "plain values"),
+        ({"seed": 1}, "seed cannot"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_it_begins(tmp_path, options, message):
+    with pytest.raises(offrl.OffrlError, match=message):
+        offrl.sweep("dqn", out=tmp_path / "grid", steps=9, **options)
+    assert not any(tmp_path.iterdir())
