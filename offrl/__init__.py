@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from offrl.workflows.collect import collect as collect
     from offrl.workflows.convert import convert as convert
     from offrl.workflows.demo import demo as demo
+    from offrl.workflows.sweep import Sweep as Sweep
     from offrl.workflows.sweep import sweep as sweep
 
 _HOMES = {
@@ -62,6 +63,7 @@ _HOMES = {
     "RecordDataset": "envs.recording",
     "RingBuffer": "replay.ring",
     "Run": "training.run",
+    "Sweep": "workflows.sweep",
     "Target": "nets.networks",
     "cache": "data.cache",
     "check": "data.checking",

@@ -10,6 +10,14 @@ from offrl.cli import options
 from offrl.cli.runs import SHARED_TRAINING_OPTIONS, with_settings
 
 
+def _grid(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[str]]:
+    grid: dict[str, list[str]] = {}
+    for text in texts:
+        ((name, values),) = options.pairs(context, option, (text,)).items()
+        grid.setdefault(name, []).extend(values.split(","))
+    return grid
+
+
 def _describe(result: dict[str, Any]) -> str:
     def cell(name: str, value: Any) -> Any:
         return "" if value is None else f"{value:.4g}" if name in ("score", "low", "high") else value
@@ -22,9 +30,7 @@ def _describe(result: dict[str, Any]) -> str:
 @click.command(epilog="Example: offrl sweep cql --data data.zarr --out runs/lr --grid lr=3e-4,1e-3 --seeds 5")
 @click.argument("algo")
 @click.option("--out", required=True, metavar="DIR", help="The folder for the runs. Repeat a sweep to finish it.")
-@click.option(
-    "--grid", multiple=True, metavar="K=V1,V2", callback=options.pairs, help="A setting's values; hidden as 64x64."
-)
+@click.option("--grid", multiple=True, metavar="K=V1,V2", callback=_grid, help="A setting's values; hidden as 64x64.")
 @click.option("--seeds", type=int, default=3, show_default=True, help="Runs of each combination.")
 @click.option("--workers", type=int, help="Default: one for each core.")
 @click.option("--by", metavar="return|estimate", help="What to rank by. Default: the return, if runs are evaluated.")
@@ -35,9 +41,9 @@ def _describe(result: dict[str, Any]) -> str:
 @click.option("--preset/--no-preset", default=True, help="Online, start from settings tuned for the environment.")
 @options.together(SHARED_TRAINING_OPTIONS)
 @options.prints(_describe)
-def sweep(grid: dict[str, str], **arguments: Any) -> dict[str, Any]:
+def sweep(grid: dict[str, list[str]], **arguments: Any) -> dict[str, Any]:
     """Train ALGO with every combination of the --grid settings, across seeds, and rank them."""
-    result = offrl.sweep(grid={name: text.split(",") for name, text in grid.items()}, **with_settings(arguments))
+    result = offrl.sweep(grid=grid, **with_settings(arguments))
     if all(run["error"] for run in result.runs):
         raise offrl.OffrlError(f"Every run failed. {result.runs[0]['error']}")
     return {"path": str(result.path), "runs": result.runs, "table": json.loads(result.table.to_json(orient="records"))}

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import stats
 
 from offrl import files
@@ -20,9 +21,10 @@ from offrl.data.dataset import Dataset
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
-from offrl.learners.registry import find_algorithm
+from offrl.learners.registry import Algorithm, find_algorithm
 from offrl.progress import show_progress
 from offrl.settings import read_config
+from offrl.training.planning import open_data
 from offrl.training.settings import parse, resolve
 from offrl.training.train import train
 from offrl.workflows.workers import Worker
@@ -37,7 +39,7 @@ class Sweep:
 
     path: Path
     runs: list[dict[str, Any]]
-    """Each with its `path`, `settings`, `seed`, `status` (finished or failed), `score` and `error`."""
+    """Each with its `path`, `settings`, `seed`, `status` (finished or failed), `error`, `score` and `by`."""
     table: pd.DataFrame
     """A row for each setting of the grid, best first: the mean `score` of its seeds, and a 95% interval."""
 
@@ -65,8 +67,19 @@ def sweep(
     """
     if by not in (None, "return", "estimate"):
         raise unknown("way to rank", by, ["return", "estimate"])
-    out, (shared, gamma, points) = Path(out), _checked(algo, grid or {}, options)
-    runs = [
+    if not isinstance(algo, str):
+        raise OffrlError("A sweep's workers cannot be sent code. Name a built-in algorithm, or call train in a loop.")
+    out, algorithm, grid = Path(out), find_algorithm(algo), dict(grid or {})
+    shared, points = _shared(algorithm, grid, options), _points(algorithm, grid)
+    settings = {name: value for name, value in shared.items() if name not in signature(train).parameters}
+    resolved = [resolve(algorithm, settings, point) for point in points]
+    gamma, silent = max(one.learner.gamma for one in resolved), [one.loop.eval_every == 0 for one in resolved]
+    if any(silent) and (by == "return" or (by is None and not all(silent))):
+        raise OffrlError("Runs with eval_every=0 have no return to be ranked by. Pass --by estimate, or evaluate them.")
+    identity = {"algo": algo} | shared
+    if "data" in shared:
+        identity["data"] = open_data(shared["data"], shared.get("env"), shared.get("env_args")).fingerprint
+    runs: list[dict[str, Any]] = [
         {"path": str(out / _folder_name(point, seed)), "settings": point, "seed": seed}
         for seed in range(whole_number("seeds", seeds))
         for point in points
@@ -83,7 +96,7 @@ def sweep(
     ]
     count = min((os.cpu_count() or 1) if workers is None else whole_number("workers", workers), len(jobs))
     with files.sole_writer(out):
-        _claim(out, {"algo": algo, "options": shared})
+        _claim(out, identity)
         results = _work(jobs, count, progress)
         for note in dict.fromkeys(note for result in results for note in result.get("notes", ())):
             notify(note)
@@ -97,39 +110,37 @@ def sweep(
     return Sweep(out, runs, table)
 
 
-def _checked(
-    algo: str, grid: Mapping[str, Any], options: Mapping[str, Any]
-) -> tuple[dict[str, Any], float, list[dict[str, Any]]]:
-    """The options that all runs share, one discount to estimate them at, and the grid's points."""
-    if not isinstance(algo, str):
-        raise OffrlError("A sweep's workers cannot be sent code. Name a built-in algorithm, or call train in a loop.")
-    algorithm, shared = (
-        find_algorithm(algo),
-        {name: value for name, value in options.items() if value not in (None, {})},
-    )
-    if stray := sorted(shared.keys() & set(NOT_SHARED)) or sorted(shared.keys() & grid.keys()):
-        raise OffrlError(f"{stray[0]} cannot be the same for all runs of this sweep. Leave it out.")
-    shared = read_config(shared.pop("config", None)) | shared
-    if data := shared.get("data"):
-        shared["data"] = str(
-            path.resolve() if (path := Path(data.path if isinstance(data, Dataset) else data)).exists() else path
+def _shared(algorithm: Algorithm, grid: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of every run as plain values, without those that are `train`'s defaults."""
+    if stray := sorted(options.keys() & {*NOT_SHARED, *grid}):
+        remedy = "Pass seeds, to use 0, 1 and so on" if stray[0] == "seed" else "Leave it out"
+        raise OffrlError(f"{stray[0]} cannot be the same for all runs of this sweep. {remedy}.")
+    arguments, given = signature(train).parameters, dict(options)
+    given = read_config(given.pop("config", None)) | given
+    shared = parse(algorithm, {name: value for name, value in given.items() if name not in arguments})
+    for name in given.keys() & arguments.keys():
+        value = given[name].path if isinstance(given[name], Dataset) else given[name]
+        value = (
+            str(value)
+            if isinstance(value, os.PathLike | torch.device)
+            else value.item()
+            if isinstance(value, np.generic)
+            else value
         )
-    settings = parse(
-        algorithm, {name: value for name, value in shared.items() if name not in signature(train).parameters}
-    )
+        if not isinstance(value, str | int | float | dict | None):
+            raise OffrlError(f"A sweep's workers take plain values, such as a path or an id, and {name} is not one.")
+        shared |= {} if value in (arguments[name].default, {}) else {name: value}
+    return dict(json.loads(json.dumps(shared)))
+
+
+def _points(algorithm: Algorithm, grid: Mapping[str, Any]) -> list[dict[str, Any]]:
     for name, values in grid.items():
+        if name == "seed":
+            raise OffrlError("Seeds are not part of the grid. Pass seeds, to use 0, 1 and so on.")
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise OffrlError(f"The grid's {name} must be a list of values, not {values!r}.")
-    combinations = (
-        parse(algorithm, dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())
-    )
-    points = list({repr(point): point for point in combinations}.values())
-    gamma = max(resolve(algorithm, settings, point).learner.gamma for point in points)
-    try:
-        shared = json.loads(json.dumps(shared | settings))
-    except TypeError as error:
-        raise OffrlError(f"A sweep's workers take plain values, such as an environment's id: {error}.") from None
-    return shared, gamma, points
+    points = (parse(algorithm, dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values()))
+    return list({repr(point): point for point in points}.values())
 
 
 def _text(value: Any) -> str:
@@ -140,18 +151,20 @@ def _folder_name(point: Mapping[str, Any], seed: int) -> str:
     return ",".join([*(f"{name}={_text(point[name])}" for name in sorted(point)), f"seed={seed}"])
 
 
-def _claim(out: Path, shared: dict[str, Any]) -> None:
-    """Runs that are there already count, so they must have been made with the same options."""
+def _claim(out: Path, identity: dict[str, Any]) -> None:
+    """Runs that are there already count, so they must have been made with the same options and data."""
     path = out / "sweep.json"
     if not path.exists() and out.exists() and (out.is_file() or any(out.iterdir())):
         raise OffrlError(f"{out} exists and is not a sweep's folder. Choose another --out.")
     if path.exists() and any(out.glob("*/run.json")):
         before = json.loads(path.read_bytes())
-        old, new = ({"algo": side["algo"]} | side["options"] for side in (before, shared))
-        if changed := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):
-            raise OffrlError(f"{out} was swept with another {' and '.join(changed)}. Use the same, or another --out.")
+        if changed := sorted(
+            name for name in before.keys() | identity.keys() if before.get(name) != identity.get(name)
+        ):
+            was, now = (side.get(changed[0], "the default") for side in (before, identity))
+            raise OffrlError(f"{out} was swept with another {changed[0]}: {was}, not {now}. Use another --out.")
     out.mkdir(exist_ok=True)
-    files.write_json(path, shared)
+    files.write_json(path, identity)
 
 
 def _work(jobs: list[dict[str, Any]], count: int, progress: bool) -> list[dict[str, Any]]:
@@ -162,7 +175,9 @@ def _work(jobs: list[dict[str, Any]], count: int, progress: bool) -> list[dict[s
         try:
             for number, job in waiting:
                 tries = (worker.run(job) for _ in range(ATTEMPTS) if not stopping.is_set())
-                results[number] = next(filter(None, tries), {"error": "Its worker died each time. Is memory short?"})
+                results[number] = next((result for result in tries if result), None) or {
+                    "error": f"Its worker kept dying, last with status {worker.status}."
+                }
         finally:
             worker.close()
 
@@ -186,7 +201,7 @@ def _work(jobs: list[dict[str, Any]], count: int, progress: bool) -> list[dict[s
 
 def _ranked(points: list[dict[str, Any]], runs: list[dict[str, Any]]) -> pd.DataFrame:
     """A setting that lacks a score for some seed ranks after all that do not: its mean is of the lucky ones."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for point in points:
         own = [run for run in runs if run["settings"] == point]
         scores = np.array([run["score"] for run in own if run["score"] is not None])
@@ -196,7 +211,7 @@ def _ranked(points: list[dict[str, Any]], runs: list[dict[str, Any]]) -> pd.Data
             "score": mean,
             "low": mean - half,
             "high": mean + half,
-            "seeds": len(scores),
+            "scored": len(scores),
             "missing": len(own) - len(scores),
         }
         cells = {name: _text(value) if isinstance(value, tuple) else value for name, value in point.items()}

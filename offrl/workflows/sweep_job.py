@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from offrl import files
 from offrl.evaluation.estimates.estimate import estimate
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.planning import find_data
@@ -25,18 +26,16 @@ def finish_run(job: dict[str, Any]) -> dict[str, Any]:
         return {"by": "return", "score": played}
     if job["by"] == "return" or (record := plan_of(run).data) is None:
         return {"by": "return", "score": None}
-    kept, last = path / "estimates.json", Checkpoints(path).find("last")
-    wanted = {"checkpoint": last, "gamma": job["gamma"], "fingerprint": record["fingerprint"]}
-    known = [
-        entry
-        for entry in (json.loads(kept.read_bytes())["estimates"] if kept.exists() else [])
-        if entry.items() >= wanted.items()
-    ]
-    if not known:
+    kept = path.parent / "scores" / f"{path.name},at={job['gamma']}.json"  # the run's own estimates may be anyone's
+    if not kept.exists():
         data, held_out = find_data(path, record, "Put it back."), bool(run.settings.get("holdout"))
-        known = estimate(run, data, gamma=job["gamma"], checkpoint=last, held_out=held_out, progress=False)["estimates"]
-    return {"by": "estimate", "score": known[0]["value"] if known[0]["usable"] else None}
+        (found,) = estimate(run, data, gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False)[
+            "estimates"
+        ]
+        kept.parent.mkdir(exist_ok=True)
+        files.write_json(kept, found["value"] if found["usable"] else None)
+    return {"by": "estimate", "score": json.loads(kept.read_bytes())}
 
 
-def main() -> None:
-    serve(finish_run)
+def main(answers: int) -> None:
+    serve(finish_run, answers)

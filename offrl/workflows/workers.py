@@ -16,10 +16,13 @@ from offrl.errors import OffrlError, OffrlWarning
 
 
 class Worker:
-    """Runs `module`, which calls `serve`. It starts at the first job, and again after it was lost."""
+    """Runs `module`, whose `main` calls `serve`. It starts at the first job, and again after it was lost."""
 
     def __init__(self, module: str) -> None:
-        self._command = [sys.executable, "-c", f"import {module} as jobs; jobs.main()"]
+        # It imports from where this process does. What is printed from then on must not pass for an answer.
+        start = f"import os, sys; answers = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]; import {module} as m"
+        self._command = [sys.executable, "-P", "-c", f"{start}; m.main(answers)", *sys.path]
+        self.status: int | None = None  # with which it last exited
         self._process: subprocess.Popen[str] | None = None
 
     def run(self, job: dict[str, Any]) -> dict[str, Any] | None:
@@ -46,11 +49,11 @@ class Worker:
         process, self._process = self._process, None
         if process:
             process.communicate()
+            self.status = process.returncode
 
 
-def serve(work: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what an environment prints must not pass for an answer
+def serve(work: Callable[[dict[str, Any]], dict[str, Any]], descriptor: int) -> None:
+    answers = os.fdopen(descriptor, "w")
     with suppress(KeyboardInterrupt, BrokenPipeError):
         for line in sys.stdin:
             with warnings.catch_warnings(record=True) as caught:

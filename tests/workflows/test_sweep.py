@@ -37,7 +37,7 @@ def test_a_sweep_ranks_by_estimate_outlives_a_failure_and_finishes_only_what_is_
     with pytest.warns(offrl.OffrlWarning, match="2 of 6 runs failed.*diverged"):
         result = offrl.sweep("dqn", seeds=2, **options)
     assert [run["status"] for run in result.runs] == ["failed", "finished", "finished"] * 2
-    assert result.table[["lr", "seeds", "by"]].iloc[0].tolist() == [0.05, 2, "estimate"]
+    assert result.table[["lr", "scored", "by"]].iloc[0].tolist() == [0.05, 2, "estimate"]
     assert result.table["score"][0] == pytest.approx(3, abs=0.1)
     assert pd.read_csv(tmp_path / "grid" / "results.csv")["missing"].tolist() == [0, 0, 2]
     alone = offrl.train("dqn", data=data, out=tmp_path / "alone", lr=0.05, seed=1, **OPTIONS)
@@ -48,12 +48,16 @@ def test_a_sweep_ranks_by_estimate_outlives_a_failure_and_finishes_only_what_is_
     assert times == {path: path.stat().st_mtime_ns for path in times}
     with pytest.raises(offrl.OffrlError, match="was swept with another updates"):
         offrl.sweep("dqn", **options | {"updates": 61})
+    offrl.from_arrays(data.path, obs=[0], action=[0], reward=[0], terminated=[1], append=True)
+    with pytest.raises(offrl.OffrlError, match="was swept with another data"):
+        offrl.sweep("dqn", **options | {"data": data.path, "device": "cpu"})
 
 
 def test_a_lost_worker_s_run_resumes_to_the_same_weights(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "dying.py").write_text(DYING)
     (tmp_path / "armed").touch()
+    (tmp_path / "random.py").write_text("raise SystemExit('a worker must not import this')")
     shared = (
         "dqn --env dying:Dying-v0 --steps 200 --set warmup=50 --set eval_every=0 --set checkpoint_every=100 --quiet"
     )
@@ -71,6 +75,7 @@ def test_a_lost_worker_s_run_resumes_to_the_same_weights(tmp_path, monkeypatch, 
         ({"grid": {"lr": 1}}, "list of values"),
         ({"env": len}, "plain values"),
         ({"seed": 1}, "seed cannot"),
+        ({"grid": {"eval_every": [0, 5]}}, "no return to be ranked by"),
     ],
 )
 def test_a_bad_sweep_is_refused_before_it_begins(tmp_path, options, message):
