@@ -174,10 +174,11 @@ def _work(jobs: list[dict[str, Any]], count: int, progress: bool) -> list[dict[s
     def keep_busy(worker: Worker, stopping: threading.Event) -> None:
         try:
             for number, job in waiting:
-                tries = (worker.run(job) for _ in range(ATTEMPTS) if not stopping.is_set())
-                results[number] = next((result for result in tries if result), None) or {
-                    "error": f"Its worker kept dying, last with status {worker.status}."
-                }
+                result = None
+                for _ in range(ATTEMPTS):
+                    if result is None and not stopping.is_set():
+                        result = worker.run(job)
+                results[number] = result or {"error": f"Its worker kept dying, last with status {worker.status}."}
         finally:
             worker.close()
 
