@@ -114,6 +114,11 @@ def drafting(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
+def check_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise OffrlError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
+
+
 def check_apart(out: Path, source: object) -> None:
     """Refuse an output that would replace, or lie within, what it is made from."""
     if isinstance(source, Path):

@@ -55,13 +55,12 @@ def in_terms_of(data: Dataset, schema: Schema, copy: Path) -> Dataset:
     has_fewer = (
         isinstance(wanted, Discrete) and isinstance(own.action_space, Discrete) and own.action_space.n < wanted.n
     )
-    if own.labels() == schema.labels() and not has_fewer:
-        return data
-    if has_fewer and own.has_mask and own.labels() == schema.labels():
+    same_labels = own.labels() == schema.labels()
+    if same_labels and (own.has_mask or not has_fewer):
         return data
     target = replace(schema, has_mask=own.has_mask, has_propensity=own.has_propensity)
     try:
-        if own.labels() == schema.labels():
+        if same_labels:
             target = replace(own, action_space=wanted)
         elif unknown := unknown_label(own, target):
             raise OffrlError(f"it has {unknown}, which the policy has never seen")

@@ -29,8 +29,7 @@ def format_for(path: Path, asked: str | None) -> str | None:
 
 def check_export(path: Path, target: str, overwrite: bool) -> None:
     check_outside_stores(path)
-    if path.exists() and not overwrite:
-        raise OffrlError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
+    files.check_free(path, overwrite)
     if path.is_dir() and not (target == "minari" and {entry.name for entry in path.iterdir()} <= {"data"}):
         raise OffrlError(f"{path} is a folder of other things, so offrl will not replace it. Choose another name.")
 

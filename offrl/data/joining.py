@@ -59,7 +59,7 @@ def _spelled_out(schema: Schema, beside: Schema) -> Encoding | None:
         and beside.encoding.choices
         and isinstance(space, Discrete)
     ):
-        return replace(encoding, choices=tuple((int(space.start) + index,) for index in range(space.n)))
+        return replace(encoding, choices=tuple(schema.choices()))
     return encoding
 
 

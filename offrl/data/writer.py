@@ -33,8 +33,7 @@ def check_destination(path: Path, *, append: bool = False, overwrite: bool = Fal
     files.recover(path)
     if append and overwrite:
         raise OffrlError("--append and --overwrite contradict each other. Pass only one.")
-    if path.exists() and not (append or overwrite):
-        raise OffrlError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
+    files.check_free(path, append or overwrite)
 
 
 class Writer:

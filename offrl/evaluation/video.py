@@ -27,8 +27,7 @@ def check_video(path: Path, overwrite: bool) -> None:
     if path.suffix.lower() not in (".gif", ".mp4") or path.is_dir():
         raise OffrlError(f"Cannot save a video as {path}. Pass a file name that ends in .gif or .mp4.")
     check_outside_stores(path)
-    if path.exists() and not overwrite:
-        raise OffrlError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
+    files.check_free(path, overwrite)
     if path.suffix.lower() == ".mp4":
         _ffmpeg()
 

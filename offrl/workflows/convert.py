@@ -57,8 +57,8 @@ def convert(
         check_export(dst, target, overwrite)
     for output in [dst, *([Path(save_mapping)] if save_mapping else [])]:
         files.check_apart(output, source.path if isinstance(source, Dataset) else source)
-    if save_mapping and Path(save_mapping).exists() and not overwrite:
-        raise OffrlError(f"{save_mapping} exists. Choose another name, or pass --overwrite to replace it.")
+    if save_mapping:
+        files.check_free(Path(save_mapping), overwrite)
 
     if isinstance(source, Dataset) or (isinstance(source, Path) and is_store(source)):
         data = source if isinstance(source, Dataset) else Dataset(source)

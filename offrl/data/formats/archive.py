@@ -4,8 +4,7 @@ import math
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from lzma import LZMAError
 from pathlib import Path
 from tokenize import TokenError
@@ -21,15 +20,7 @@ from offrl.errors import OffrlError
 _MOST_HEADER_BYTES = 10_000  # as in NumPy
 _FAULTS = (zipfile.BadZipFile, zlib.error, LZMAError, TokenError, EOFError, OSError, RuntimeError, ValueError)
 
-
-@contextmanager
-def _explained(label: object) -> Iterator[None]:
-    try:
-        yield
-    except OffrlError:
-        raise
-    except _FAULTS as error:
-        raise OffrlError(f"{label} cannot be read: {error}. Copy or download it again.") from error
+_explained = partial(lazy.explained, faults=_FAULTS)
 
 
 class Archive:

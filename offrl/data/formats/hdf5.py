@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +20,7 @@ MOST_CHUNK_BYTES = 1 << 28  # a chunk is decompressed whole
 FAULTS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)  # as h5py reports damage
 _CACHE_BYTES = 1 << 25  # h5py's own choice of chunks splits rows, so one block of rows touches many
 
-
-@contextmanager
-def _explained(label: object) -> Iterator[None]:
-    try:
-        yield
-    except OffrlError:
-        raise
-    except FAULTS as error:
-        cause = "the file is cut short" if "truncated file" in str(error) else str(error)
-        raise OffrlError(f"{label} cannot be read: {cause}. Copy or download it again.") from error
+_explained = partial(lazy.explained, faults=FAULTS)
 
 
 class File:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeAlias
@@ -91,3 +92,15 @@ def episode(states: Segment, steps: Segment) -> Segment:
 def listed(names: Iterable[str]) -> list[str]:
     first = list(islice(names, MOST_LISTED_NAMES + 1))
     return first if len(first) <= MOST_LISTED_NAMES else [*first[:-1], "..."]
+
+
+@contextmanager
+def explained(label: object, faults: tuple[type[Exception], ...]) -> Iterator[None]:
+    """Turn the `faults` by which a library reports a damaged file into a message."""
+    try:
+        yield
+    except OffrlError:
+        raise
+    except faults as error:
+        cause = "the file is cut short" if "truncated file" in str(error) else str(error)
+        raise OffrlError(f"{label} cannot be read: {cause}. Copy or download it again.") from error

@@ -49,8 +49,7 @@ def _check_out(out: Path, overwrite: bool) -> None:
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise OffrlError(f"A report is an HTML file, so it cannot be {out}. Pass a file name that ends in .html.")
     check_outside_stores(out)
-    if out.exists() and not overwrite:
-        raise OffrlError(f"{out} exists. Choose another name, or pass --overwrite to replace it.")
+    files.check_free(out, overwrite)
 
 
 def _sorted(sources: Source | Iterable[Source]) -> tuple[list[Path], dict[Path, Source]]:
