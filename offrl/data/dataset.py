@@ -136,6 +136,10 @@ def episode_columns(data: Dataset) -> spaces.Columns:
     return data._episode_columns
 
 
+def mean_return(data: Dataset) -> float:
+    return float(data._episode_columns["return"].mean())
+
+
 def flat_transitions(data: Dataset, start: int, stop: int) -> spaces.Columns:
     """`Dataset.transitions` by column name: `obs/key`, `next_obs/key`."""
     return data._columns(start, stop)

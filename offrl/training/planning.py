@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from offrl.data import spaces
-from offrl.data.dataset import Dataset, episode_columns, sources_of, store_of
+from offrl.data import cache, mapping, spaces
+from offrl.data.dataset import Dataset, mean_return, sources_of, store_of
 from offrl.data.header import Schema
 from offrl.data.incoming import EnvFacts
 from offrl.data.opening import as_dataset, as_path, is_store
@@ -149,6 +149,13 @@ def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[s
     return as_dataset(data, facts_about(env, env_args) if needs_env else None)
 
 
+def _mean_return(dataset: Dataset) -> float:
+    """That of a large store is kept in the cache, so that starting a run does not read all of its rewards."""
+    if len(dataset) * store_of(dataset).header.columns["reward"].row_bytes < mapping.FEWEST_BYTES_TO_REMEMBER:
+        return mean_return(dataset)
+    return cache.remembered(["mean return", dataset.fingerprint], dataset.path, lambda: mean_return(dataset))
+
+
 def _data_record(dataset: Dataset, out: Path) -> dict[str, Any]:
     path, facts = dataset.path.resolve(), store_of(dataset).header.provenance[0].get("reading", {}).get("env")
     record: dict[str, Any] = {
@@ -156,7 +163,7 @@ def _data_record(dataset: Dataset, out: Path) -> dict[str, Any]:
         "relative": os.path.relpath(path, out.resolve()),
         "fingerprint": dataset.fingerprint,
     }
-    record["return_mean"] = float(episode_columns(dataset)["return"].mean())  # for reports, once the data is gone
+    record["return_mean"] = _mean_return(dataset)  # for reports, once the data is gone
     record |= {"sources": sources} if (sources := sources_of(dataset)) else {}
     return record | ({"read_with": facts} if facts and not is_store(path) else {})
 

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import numpy as np
 
-from offrl.data.dataset import Dataset, episode_columns
+from offrl.data.dataset import Dataset, mean_return
 from offrl.errors import OffrlError
 from offrl.evaluation.report.charts import COLOURS
 from offrl.evaluation.report.groups import Group
@@ -57,7 +57,7 @@ def final_returns(groups: Sequence[Group]) -> Html:
 def data_returns(groups: Sequence[Group], given: Sequence[Dataset]) -> tuple[dict[str, float], list[str]]:
     """The mean return of each dataset that the runs learned from, and what to say of those that cannot be found."""
     names: dict[str, str] = {}
-    means = {data.fingerprint: _mean_return(data) for data in given if len(data)}
+    means = {data.fingerprint: mean_return(data) for data in given if len(data)}
     for run in (run.with_data for group in groups for run in group.runs):
         if run and (record := run.plan.data):
             names.setdefault(fingerprint := record["fingerprint"], data_name(record))
@@ -77,9 +77,5 @@ def _trained_on(run: History) -> float | None:
         return float(record["return_mean"])
     with suppress(OffrlError):
         if (data := find_data(run.path, record, "")).fingerprint == record["fingerprint"]:
-            return _mean_return(data)
+            return mean_return(data)
     return None
-
-
-def _mean_return(data: Dataset) -> float:
-    return float(episode_columns(data)["return"].mean())
