@@ -1,7 +1,6 @@
 """Making a store from arrays."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from offrl.data import inference, spaces
 from offrl.data.dataset import Dataset
+from offrl.data.episodes import assemble_arrays
 from offrl.data.header import Schema
 from offrl.data.store import Store
 from offrl.data.values import as_numbers, checked
@@ -57,28 +57,25 @@ def from_arrays(
     if next_action_mask is not None and (action_mask is None or next_obs is None):
         raise OffrlError("next_action_mask goes with action_mask and next_obs. Pass those too.")
     inferred = tuple(name for name, space in [("obs", observation_space), ("action", action_space)] if space is None)
-    schema = Schema(
-        _infer("obs", obs) if observation_space is None else observation_space,
-        _infer("action", action) if action_space is None else action_space,
-        has_mask=action_mask is not None,
-        has_propensity=propensity is not None,
-    )
+    observed = _infer("obs", obs) if observation_space is None else observation_space
+    acted = _infer("action", action) if action_space is None else action_space
     if observation_space is None and next_obs is not None:
-        schema = replace(schema, observation_space=_widened(schema.observation_space, next_obs))
-    if schema.has_mask and action_space is None and isinstance(schema.action_space, Discrete):
-        schema = replace(schema, action_space=Discrete(np.atleast_1d(as_numbers("action_mask", action_mask)).shape[-1]))
-    if schema.has_mask and not isinstance(schema.action_space, Discrete):
-        raise OffrlError("action_mask needs a Discrete action space.")
+        observed = _widened(observed, next_obs)
+    if action_mask is not None:
+        if not isinstance(acted, Discrete):
+            raise OffrlError("action_mask needs a Discrete action space.")
+        if action_space is None:
+            acted = Discrete(np.atleast_1d(as_numbers("action_mask", action_mask)).shape[-1])
+    schema = Schema(observed, acted, has_mask=action_mask is not None, has_propensity=propensity is not None)
 
-    given = spaces.flatten(schema.observation_space, obs, "obs")
-    given |= spaces.flatten(schema.action_space, action, "action")
+    given = spaces.flatten(observed, obs, "obs") | spaces.flatten(acted, action, "action")
     if next_obs is not None:
-        given |= spaces.flatten(schema.observation_space, next_obs, "next_obs")
-    optional = {"truncated": truncated, "propensity": propensity, "action_mask": action_mask}
-    optional["next_action_mask"] = next_action_mask
+        given |= spaces.flatten(observed, next_obs, "next_obs")
     given |= {"reward": reward, "terminated": terminated}
+    optional = {"truncated": truncated, "propensity": propensity}
+    optional |= {"action_mask": action_mask, "next_action_mask": next_action_mask}
     given |= {name: values for name, values in optional.items() if values is not None}
-    rows, finals = _episodes(schema, _aligned(schema, given))
+    rows, finals = assemble_arrays(schema, _aligned(schema, given))
 
     with Writer(
         path,
@@ -113,10 +110,10 @@ def _widened(space: Space, next_obs: Any) -> Space:
         if isinstance(space, Dict):
             return Dict([(key, _widened(child, next_obs[key])) for key, child in space.items()])
         return Tuple([_widened(child, part) for child, part in zip(space, next_obs, strict=False)])
-    other = _infer("next_obs", next_obs) if isinstance(space, Discrete) else space
-    if isinstance(space, Discrete) and isinstance(other, Discrete) and other.n <= space.n:
+    if not isinstance(space, Discrete):
         return space
-    return other
+    other = _infer("next_obs", next_obs)
+    return space if isinstance(other, Discrete) and other.n <= space.n else other
 
 
 def _infer_action(name: str, array: np.ndarray) -> Space:
@@ -151,47 +148,3 @@ def _aligned(schema: Schema, given: dict[str, Any]) -> spaces.Columns:
             columns[name] = values.reshape(count, *shape)
     columns.setdefault("truncated", np.zeros(count, bool))
     return checked(schema, columns, np.arange(count))
-
-
-def _episodes(schema: Schema, columns: spaces.Columns) -> tuple[spaces.Columns, spaces.Columns]:
-    """The rows to store and each episode's final observation."""
-    terminated, truncated = columns["terminated"], columns["truncated"].copy()
-    truncated[-1:] |= ~terminated[-1:]
-    ended = terminated | truncated
-    rows = {name: columns[name] for name in schema.row_types()} | {"truncated": truncated}
-    observed = schema.observed()
-
-    if any(name.startswith("next_") for name in columns):
-        finals = {}
-        for name in observed:
-            successors = columns.get(f"next_{name}")
-            if successors is None:  # a mask that was not given: anything is allowed
-                finals[name] = np.ones_like(rows[name][ended])
-                continue
-            differs = (successors[:-1] != rows[name][1:]).any(axis=tuple(range(1, successors.ndim)))
-            if (jumps := np.flatnonzero(differs & ~ended[:-1])).size:
-                raise OffrlError(
-                    f'Row {jumps[0]}: "next_{name}" is not the following row\'s "{name}", yet no flag ends '
-                    f"the episode there ({len(jumps)} such rows). Put the rows in order, or set truncated."
-                )
-            finals[name] = successors[ended]
-        return rows, finals
-
-    # Nothing is learned from the state after a termination, so the last observation stands in for it.
-    cut = truncated & ~terminated
-    alone = cut & np.concatenate([[True], ended[:-1]])
-    finals = {name: rows[name][ended & ~alone] for name in observed}
-    if cut.any() and cut.all():
-        raise OffrlError(
-            "No transition is left: every row is the last of a cut-off episode, and so has no successor. "
-            "Pass next_obs, or set terminated where an episode truly ends."
-        )
-    if cut.any():
-        lone = f" {alone.sum()} of them had no other row, and are left out." if alone.any() else ""
-        notify(
-            f"Without next_obs, the last row of each of {cut.sum()} cut-off episodes became its final "
-            f"observation, and that row's action and reward are not stored.{lone}"
-        )
-        truncated[np.flatnonzero(cut & ~alone) - 1] = True
-        rows = {name: values[~cut] for name, values in rows.items()}
-    return rows, finals

@@ -1,13 +1,15 @@
 """From a reader's rows to whole episodes: where each ends, how it ends, and what its final observation is."""
 
 from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from offrl.data import limits
+from offrl.data.header import Schema
 from offrl.data.incoming import Incoming, Reading
 from offrl.data.spaces import Columns
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, notify
 
 FLAGS = ("terminated", "truncated", "done")
 LOOKAHEAD = 3  # a row's fate depends on no later row than this
@@ -36,12 +38,91 @@ def _pile_up(lengths: np.ndarray, least: int) -> str:
     return f" ({longest} of the first {len(lengths)} have exactly {lengths.max()} steps)" if longest >= least else ""
 
 
+def _differs_from_following(block: Columns, name: str) -> np.ndarray:
+    """Where the stated successor in an observed column is not the following row."""
+    unequal = block[f"next_{name}"][:-1] != block[name][1:]
+    return np.append(unequal.any(axis=tuple(range(1, unequal.ndim))), False)
+
+
+class _Edges(NamedTuple):
+    """For each row: whether its episode starts or ends there, and where its successor is."""
+
+    starts: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    has_next: np.ndarray  # its `next_` values are real
+    trailed: np.ndarray  # the following row holds only the final observation
+
+    def orphans(self) -> tuple[np.ndarray, np.ndarray]:
+        """Cut-off rows with no successor, and those of them that are all of their episode."""
+        orphans = self.truncated & ~self.terminated & ~self.has_next & ~self.trailed
+        return orphans, orphans & (self.starts | _before(self.terminated | self.truncated))
+
+
+def _with_finals(schema: Schema, block: Columns, usable: np.ndarray, edges: _Edges) -> tuple[Columns, Columns]:
+    """The `usable` rows and their episodes' final observations.
+
+    A cut-off row with no successor is no transition. Its observation closes the episode instead.
+    """
+    orphans, alone = edges.orphans()
+    promoted = _after(orphans & ~alone)
+    usable, truncated = usable & ~orphans, edges.truncated | promoted
+    last = np.flatnonzero(usable & (edges.terminated | truncated))
+    follows, stated = (edges.trailed | promoted)[last], edges.has_next[last]
+    finals = {name: _final(block, name, last, follows, stated) for name in schema.observed()}
+    rows = {name: block[name] for name in [*schema.row_types(), "row"] if name in block}
+    rows |= {"terminated": edges.terminated, "truncated": truncated}
+    count = np.count_nonzero(usable)
+    kept = slice(count) if usable[:count].all() else usable  # a slice copies nothing
+    return {name: part[kept] for name, part in rows.items()}, finals
+
+
+def _final(block: Columns, name: str, last: np.ndarray, follows: np.ndarray, stated: np.ndarray) -> np.ndarray:
+    """Nothing is learned from the state after a termination, so failing all else the last one stands in."""
+    values = block[name][last + follows]
+    if (successors := block.get(f"next_{name}")) is not None:
+        values = values.astype(np.result_type(values, successors), copy=False)
+        values[stated] = successors[last[stated]]
+    elif name == "action_mask":
+        values[stated & ~follows] = 1
+    return values
+
+
+def assemble_arrays(schema: Schema, columns: Columns) -> tuple[Columns, Columns]:
+    """`(rows, finals)` for `from_arrays`. Its flags are taken as complete, so a jump is an error and not a cut."""
+    terminated, truncated = columns["terminated"], columns["truncated"].copy()
+    truncated[-1:] |= ~terminated[-1:]
+    stated = [name for name in schema.observed() if f"next_{name}" in columns]
+    for name in stated:
+        if (jumps := np.flatnonzero(_differs_from_following(columns, name) & ~terminated & ~truncated)).size:
+            raise OffrlError(
+                f'Row {jumps[0]}: "next_{name}" is not the following row\'s "{name}", yet no flag ends '
+                f"the episode there ({len(jumps)} such rows). Put the rows in order, or set truncated."
+            )
+    every = np.ones(len(terminated), bool)
+    starts = ~_before(~terminated & ~truncated)
+    edges = _Edges(starts, terminated, truncated, has_next=every & bool(stated), trailed=~every)
+    orphans, alone = edges.orphans()
+    if orphans.any():
+        if orphans.all():
+            raise OffrlError(
+                "No transition is left: every row is the last of a cut-off episode, and so has no successor. "
+                "Pass next_obs, or set terminated where an episode truly ends."
+            )
+        lone = f" {alone.sum()} of them had no other row, and are left out." if alone.any() else ""
+        notify(
+            f"Without next_obs, the last row of each of {orphans.sum()} cut-off episodes became its final "
+            f"observation, and that row's action and reward are not stored.{lone}"
+        )
+    return _with_finals(schema, columns, every, edges)
+
+
 class Assembler:
     """Iterates over `(rows, finals)` as a `Writer` takes them. `rows["row"]` has their numbers in the source."""
 
     def __init__(self, incoming: Incoming, reading: Reading) -> None:
         self._incoming, self._reading = incoming, reading
-        self._observed = list(incoming.schema.observed())
+        self._compared = [name for name in incoming.schema.observed() if name != "action_mask"]
         self._has_hinted = False
         self._earlier_steps = 0  # of an episode so long that its start has been passed on already
 
@@ -104,29 +185,18 @@ class Assembler:
 
         has_next = block.get("has_next", np.full(len(ends), any(name.startswith("next_obs") for name in block)))
         if (checkable := usable & has_next & ~ends).any():
-            jumps = checkable & self._differs_from_following(block)
+            jumps = checkable & np.any([_differs_from_following(block, name) for name in self._compared], axis=0)
             reading.remark(
                 "its next observation is not the following row's, so the episode is cut there", numbers[jumps]
             )
             truncated |= jumps
 
-        # A cut-off row with no successor is no transition. Its observation closes the episode instead.
-        orphans = truncated & ~terminated & ~has_next & ~trailed
-        alone = orphans & (starts | _before(terminated | truncated))
+        edges = _Edges(starts, terminated, truncated, has_next, trailed)
+        orphans, alone = edges.orphans()
         what = "the last row of a cut-off episode has no successor, and became its final observation"
         reading.remark(what, numbers[orphans & ~alone], dropped=True)
         reading.remark("a cut-off episode's only row, with no successor", numbers[alone], dropped=True)
-        promoted = _after(orphans & ~alone)
-        truncated |= promoted
-        usable &= ~orphans
-
-        last = np.flatnonzero(usable & (terminated | truncated))
-        follows, stated = (trailed | promoted)[last], has_next[last]
-        finals = {name: self._final(block, name, last, follows, stated) for name in self._observed}
-        rows = {name: block[name] for name in [*self._incoming.schema.row_types(), "row"] if name not in FLAGS}
-        rows |= {"terminated": terminated, "truncated": truncated}
-        kept = slice(stop) if usable[:stop].all() else usable
-        return {name: part[kept] for name, part in rows.items()}, finals
+        return _with_finals(self._incoming.schema, block, usable, edges)
 
     def _usable(self, block: Columns, starts: np.ndarray, holes: np.ndarray, certain: np.ndarray) -> np.ndarray:
         if not self._reading.options.drop_incomplete and (holes & certain).any():
@@ -162,16 +232,20 @@ class Assembler:
         unclear = (done if "done" in block else ends & ~truncated) & (steps != limit)
         if limit and not {"first", "done"} & block.keys():
             unclear &= trailed  # or else nothing ended it: the log just stops
-        meaning = self._incoming.done_means or self._reading.options.episode_end or ("terminated" if limit else None)
-        if self._incoming.done_means and not limit and not self._has_hinted and (hint := _pile_up(steps[unclear], 5)):
-            self._has_hinted = True
-            self._reading.note(
-                f"All flagged episodes count as terminated{hint}. If that is a limit, pass --time-limit."
-            )
+        meaning = self._meaning(limit, steps[unclear])
         if meaning is None and unclear.any():
             raise self._unclear(steps[ends], bool({"first", *FLAGS} & block.keys()))
         terminated = unclear & (meaning == "terminated")
         return terminated, ends & ~terminated
+
+    def _meaning(self, limit: int | None, lengths: np.ndarray) -> str | None:
+        """How episodes of these lengths ended, whose flags do not say. None if nothing else says either."""
+        if self._incoming.done_means and not limit and not self._has_hinted and (hint := _pile_up(lengths, 5)):
+            self._has_hinted = True
+            self._reading.note(
+                f"All flagged episodes count as terminated{hint}. If that is a limit, pass --time-limit."
+            )
+        return self._incoming.done_means or self._reading.options.episode_end or ("terminated" if limit else None)
 
     def _unclear(self, lengths: np.ndarray, has_episodes: bool) -> OffrlError:
         if not has_episodes and len(lengths) == 1:
@@ -184,22 +258,3 @@ class Assembler:
             f"{self._reading.name} does not say whether its episodes terminated or hit a time limit{hint}. "
             "Pass --time-limit N, --env ENV, or --episode-end terminated|truncated to `offrl convert`."
         )
-
-    def _differs_from_following(self, block: Columns) -> np.ndarray:
-        differs = np.zeros(len(block["row"]), bool)
-        for name in self._observed:
-            if name != "action_mask":
-                unequal = block[f"next_{name}"][:-1] != block[name][1:]
-                differs[:-1] |= unequal.any(axis=tuple(range(1, unequal.ndim)))
-        return differs
-
-    @staticmethod
-    def _final(block: Columns, name: str, last: np.ndarray, follows: np.ndarray, stated: np.ndarray) -> np.ndarray:
-        """Nothing is learned from the state after a termination, so failing all else the last one stands in."""
-        values = block[name][last + follows]
-        if (successors := block.get(f"next_{name}")) is not None:
-            values = values.astype(np.result_type(values, successors), copy=False)
-            values[stated] = successors[last[stated]]
-        elif name == "action_mask":
-            values[stated & ~follows] = 1
-        return values
