@@ -7,7 +7,6 @@ change is enormous.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -28,20 +27,15 @@ OVER_USUAL, OVER_NEIGHBOURS = 6, 3
 JOINS_IN, ENORMOUS = 2, 50  # over both the usual change and the neighbours
 
 
-@dataclass
-class Jumps:
-    count: int = 0
-    rows: list[int] = field(default_factory=list)  # the first few whose successor is far from them
-
-
-def find_jumps(store: Store, most_listed: int) -> Jumps:
-    jumps, watched = Jumps(), _watched(store)
+def find_jumps(store: Store) -> Iterator[np.ndarray]:
+    """The rows whose successor is far from them, in order and some at a time."""
+    watched = _watched(store)
     if not watched or store.header.rows < LEAST_STEPS:
-        return jumps
+        return
     with np.errstate(over="ignore", invalid="ignore"):
         usual, lowest, highest = _survey(store, watched)
         if not (smooth := usual > 0).any():
-            return jumps
+            return
         usual, lowest, highest = usual[smooth], lowest[smooth], highest[smooth]
         for states, rows in _windows(_pieces(store, watched)):
             states = states[:, smooth]
@@ -55,10 +49,7 @@ def find_jumps(store: Store, most_listed: int) -> Jumps:
                 | ((landing >= lowest - usual) & (landing <= highest + usual)).all(axis=1)
                 | (ratio > ENORMOUS).any(axis=1)
             )
-            found = rows[steps[is_confirmed] + 1]
-            jumps.count += len(found)
-            jumps.rows += found[: most_listed - len(jumps.rows)].tolist()
-    return jumps
+            yield rows[steps[is_confirmed] + 1]
 
 
 def _watched(store: Store) -> dict[str, np.ndarray]:

@@ -37,19 +37,22 @@ def _listed(items: Sequence[Any], count: int) -> str:
     return shown + (f" and {count - MOST_SHOWN:,} more" if count > MOST_SHOWN else "")
 
 
-def _in_rows(rows: Sequence[int], count: int) -> str:
-    return f"row {rows[0]}" if count == 1 else f"{count:,} rows ({_listed(rows, count)})"
-
-
 class _Rows:
+    """Counts rows, and keeps the numbers of the first."""
+
     def __init__(self) -> None:
         self.count = 0
         self.rows: list[int] = []
 
-    def add(self, start: int, marked: np.ndarray) -> None:
-        rows = start + np.flatnonzero(marked)
+    def add(self, rows: np.ndarray) -> None:
         self.count += len(rows)
         self.rows += rows[: MOST_LISTED - len(self.rows)].tolist()
+
+    def __str__(self) -> str:
+        return f"row {self.rows[0]}" if self.count == 1 else f"{self.count:,} rows ({_listed(self.rows, self.count)})"
+
+    def finding(self, kind: str, message: str) -> Finding:
+        return {"kind": kind, "message": message, "count": self.count, "rows": self.rows}
 
 
 class _Constants:
@@ -100,15 +103,15 @@ class _Bounds:
                     f"{self._names.name(name, index)} is {values[row, index]!s} in row {start + row}, "
                     f"and must lie between {low[index]!s} and {high[index]!s}"
                 )
-        self._outside.add(start, marked)
+        self._outside.add(start + np.flatnonzero(marked))
 
     def findings(self) -> Iterator[Finding]:
         if self._outside.count:
             message = (
-                f"The action is out of bounds in {_in_rows(**vars(self._outside))}: {self._example}. "
+                f"The action is out of bounds in {self._outside}: {self._example}. "
                 "A policy keeps to the bounds, so clip the actions if the environment did, or widen the space."
             )
-            yield {"kind": "actions_out_of_bounds", "message": message, **vars(self._outside)}
+            yield self._outside.finding("actions_out_of_bounds", message)
 
 
 class _Untaken:
@@ -156,19 +159,21 @@ class _Forbidden:
     def see(self, start: int, rows: Columns) -> None:
         if "action_mask" in rows and isinstance(self._space, Discrete):
             index = rows["action"].astype(np.int64) - int(self._space.start)
-            self._forbidden.add(start, rows["action_mask"][np.arange(len(index)), index] == 0)
+            self._forbidden.add(start + np.flatnonzero(rows["action_mask"][np.arange(len(index)), index] == 0))
 
     def findings(self) -> Iterator[Finding]:
         if self._forbidden.count:
             message = (
-                f"The action taken is one that its own mask forbids in {_in_rows(**vars(self._forbidden))}. "
+                f"The action taken is one that its own mask forbids in {self._forbidden}. "
                 "Check that 1 means legal, and that each mask belongs to its row's observation, not to the next."
             )
-            yield {"kind": "masked_actions_taken", "message": message, **vars(self._forbidden)}
+            yield self._forbidden.finding("masked_actions_taken", message)
 
 
 def _misplaced_flags(store: Store) -> Iterator[Finding]:
-    jumps = find_jumps(store, MOST_LISTED)
+    jumps = _Rows()
+    for found in find_jumps(store):
+        jumps.add(found)
     if not jumps.count:
         return
     rows = np.array(jumps.rows)
@@ -188,8 +193,8 @@ def _misplaced_flags(store: Store) -> Iterator[Finding]:
         off = int(np.median((early if cause == "early" else late)[causes == cause]))
         guess = f"The terminated or truncated flags may be {off} {'row' if off == 1 else 'rows'} {cause}"
     message = (
-        f"The observation jumps inside an episode after {_in_rows(jumps.rows, jumps.count)}, first in episode "
+        f"The observation jumps inside an episode after {jumps}, first in episode "
         f"{episodes[0]} after step {rows[0] - starts[0]}. {guess}. Ignore this if the state can truly jump, as an "
         "angle that wraps does."
     )
-    yield {"kind": "jumps", "message": message, "count": jumps.count, "rows": jumps.rows, "flags": cause}
+    yield jumps.finding("jumps", message) | {"flags": cause}

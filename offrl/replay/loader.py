@@ -68,8 +68,8 @@ class Loader(IterableDataset[Batch]):
         self._seed, self._epochs = whole_number("seed", seed, 0), 0
         data = data if isinstance(data, RingBuffer) else as_dataset(data)
         self._table = table = table_of(data) if isinstance(data, RingBuffer) else map_store(store_of(data))
-        self._windows = Windows(table, whole_number("n_step", n_step), float(gamma), int(frame_stack))
-        window, self._uploader = (int(n_step), float(gamma), int(frame_stack)), Uploader(self._device)
+        window = whole_number("n_step", n_step), float(gamma), int(frame_stack)
+        self._windows, self._uploader = Windows(table, *window), Uploader(self._device)
         self._resident = None if isinstance(data, RingBuffer) else resident_if_it_fits(table, *window, self._device)
         self._data, self._sampler_name = data, sampler
         self._priorities = float(alpha), float(beta), whole_number("beta_batches", beta_batches)
