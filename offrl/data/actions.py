@@ -2,11 +2,19 @@
 
 from collections.abc import Sequence
 
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+
 from offrl.data.incoming import Reading
 from offrl.errors import OffrlError
 
 MOST_EVIDENT_IDS = 64  # more distinct whole numbers than this may well be a percentage or a count
 FEW_LEVELS = 16
+
+
+def action_kind(space: Space) -> str:
+    """What `--actions` is for a table with this action space."""
+    return "discrete" if isinstance(space, Discrete) else "continuous"
 
 
 def is_discrete(

@@ -8,6 +8,8 @@ import numpy as np
 from offrl.data.header import Header
 from offrl.errors import OffrlError
 
+SUFFIXES = {"hdf5": (".h5", ".hdf5"), "zarr": (".zarr",)}
+
 
 class ChunkReader(Protocol):
     """A store as it was when opened. Later appends do not show."""
@@ -54,8 +56,8 @@ class Backend(Protocol):
 def backend_for(path: Path) -> Backend:
     from offrl.data import hdf5_backend, zarr_backend
 
-    if path.suffix.lower() in (".h5", ".hdf5"):
+    if path.suffix.lower() in SUFFIXES["hdf5"]:
         return hdf5_backend
-    if path.suffix.lower() == ".zarr":
+    if path.suffix.lower() in SUFFIXES["zarr"]:
         return zarr_backend
     raise OffrlError(f"{path} is not named like a store. Use a name that ends in .h5, .hdf5 or .zarr.")

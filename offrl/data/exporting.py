@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from offrl import files
-from offrl.data.dataset import Dataset, store_of
+from offrl.data.backend import SUFFIXES as STORES
+from offrl.data.dataset import Dataset
 from offrl.data.formats.detect import EXPORTERS, Exporter
 from offrl.data.writer import check_outside_stores
 from offrl.errors import OffrlError, unknown
 
-STORES = {"hdf5": (".h5", ".hdf5"), "zarr": (".zarr",)}
 TABLES = {"parquet": (".parquet",), "csv": (".csv", ".csv.gz", ".csv.bz2")}
 
 
@@ -35,9 +35,6 @@ def check_export(path: Path, target: str, overwrite: bool) -> None:
 
 
 def export(data: Dataset, path: Path, target: str, overwrite: bool) -> None:
-    store = store_of(data)
-    for name in store.header.columns:
-        store.verify(name)
     write: Exporter
     if target in TABLES:
         from offrl.data.logs import writing

@@ -16,7 +16,7 @@ from offrl.errors import OffrlError
 
 NAME = "hdf5"
 _GZIP_LEVEL = 1
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SUPERBLOCK_BYTES = 48
 # The 1.10 format checksums its own metadata. Aligned chunks can be read in place from a memory map.
 _OPTIONS: dict[str, Any] = {"libver": ("v110", "v110"), "alignment_threshold": 4096, "alignment_interval": 4096}
@@ -82,8 +82,8 @@ class _Reader:
         self._extents: dict[tuple[str, int], slice] = {}
         self._last_chunks: dict[tuple[str, int], np.ndarray] = {}
         with journal.committed_content(path.resolve()) as content:
-            start = content.read(min(len(_SIGNATURE), content.size))
-            if not (start and _SIGNATURE.startswith(start)):
+            start = content.read(min(len(SIGNATURE), content.size))
+            if not (start and SIGNATURE.startswith(start)):
                 raise OffrlError(f"{path} is not an offrl store: it does not begin as an HDF5 file does.")
             try:
                 with h5py.File(content, "r") as file:

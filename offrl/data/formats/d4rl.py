@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from offrl.data import spaces
-from offrl.data.copying import extents
-from offrl.data.dataset import Dataset, flat_transitions, store_of
+from offrl.data.dataset import Dataset
 from offrl.data.formats import flat, hdf5, hdf5_writing
 from offrl.data.incoming import Incoming, Reading
+from offrl.data.outgoing import transition_blocks
 from offrl.errors import OffrlError
 
 _IN_INFOS = ("action_mask", "next_action_mask", "propensity")
@@ -17,6 +17,10 @@ def read(path: Path, reading: Reading) -> Incoming:
     names = file.names()
     if infos := [f"infos/{name}" for name in file.names("infos")]:
         names = [name for name in names if name != "infos"] + infos
+    for role in ("obs", "next_obs"):
+        if group := next((name for name in flat.NAMES[role] if name in names), None):
+            place = names.index(group)
+            names[place : place + 1] = file.parts(group)
     return flat.read(reading, "d3rlpy" if "episode_terminals" in names else "d4rl", names, file.array)
 
 
@@ -28,7 +32,7 @@ def write(data: Dataset, draft: Path, path: Path) -> None:
                 "Pass --to minari."
             )
     with hdf5_writing.creating(draft) as output:
-        for start, stop in extents(store_of(data)):
-            for name, values in flat_transitions(data, start, stop).items():
+        for start, block in transition_blocks(data):
+            for name, values in block.items():
                 output.put(f"infos/{name}" if name in _IN_INFOS else flat.NAMES[name][0], values, start, len(data))
     hdf5_writing.tell_lost(data, "D4RL", {})

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import h5py
 
 from offrl.data import journal
+from offrl.data.backend import SUFFIXES
 from offrl.data.dataset import Dataset
 from offrl.data.formats import d3rlpy, d4rl, flat, hdf5, minari, npz
 from offrl.data.formats.minari_episodes import MAIN_FILE
@@ -19,7 +20,6 @@ Exporter: TypeAlias = Callable[[Dataset, Path, Path], None]
 
 EXPORTERS: dict[str, Exporter] = {"minari": minari.write, "d4rl": d4rl.write, "d3rlpy": d3rlpy.write}
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
-_STORE_SUFFIXES = (".h5", ".hdf5")
 
 
 def locate(name: Path) -> Path:
@@ -45,15 +45,14 @@ def find_reader(path: Path) -> Reader | None:
     if path.suffix.lower() in _PICKLE_SUFFIXES or (path.suffix == ".gz" and path.stem.endswith(_PICKLE_SUFFIXES)):
         return _refuse_pickle
     try:
-        with path.open("rb") as content:
-            if content.read(len(hdf5.SIGNATURE)) != hdf5.SIGNATURE:
-                return None
+        if not hdf5.has_signature(path):
+            return None
     except OSError:
         return None
     try:
         return None if journal.journal_path(path.resolve()).exists() else _hdf5_reader(path)
     except hdf5.FAULTS:  # it may be a store, and if it is not, the message for a damaged store fits as well
-        return None if path.suffix.lower() in _STORE_SUFFIXES else d4rl.read
+        return None if path.suffix.lower() in SUFFIXES["hdf5"] else d4rl.read
 
 
 def _hdf5_reader(path: Path) -> Reader | None:
@@ -70,7 +69,7 @@ def _hdf5_reader(path: Path) -> Reader | None:
         if has("episode_0"):
             return minari.read if path.name == MAIN_FILE else _refuse_loose_episodes
         is_dataset = sum(has(*flat.NAMES[role]) for role in flat.REQUIRED) > 1
-        return d4rl.read if is_dataset or path.suffix.lower() not in _STORE_SUFFIXES else None
+        return d4rl.read if is_dataset or path.suffix.lower() not in SUFFIXES["hdf5"] else None
 
 
 def _refuse_pickle(path: Path, reading: Reading) -> Incoming:

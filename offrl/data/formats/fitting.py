@@ -6,16 +6,17 @@ from typing import TypeAlias
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, Tuple
+from gymnasium.spaces import Box, Discrete
 
 from offrl.data import actions, inference, limits, spaces
+from offrl.data.formats import parts
 from offrl.data.formats.lazy import Segment
 from offrl.data.header import Schema
 from offrl.data.incoming import Reading
 from offrl.errors import OffrlError
 
 Segments: TypeAlias = Callable[[], Iterable[Segment]]
-"""Goes through the source anew at each call. Observations are `obs`, or `obs/0`, `obs/1` and so on."""
+"""Goes through the source anew at each call. Observations are `obs`, or parts such as `obs/0` and `obs/key`."""
 
 MOST_COUNTED_IDS = 1 << 16
 
@@ -34,15 +35,15 @@ def schema_for(reading: Reading, segments: Segments) -> tuple[Schema, tuple[str,
         check_fit(reading, "actions", [sample["action"].shape[1:]], acted)
         check_action_type(reading, acted, "--env")
     else:
-        parts = [_observation_space(name, sample, segments) for name in names]
-        observed, acted = parts[0] if names == ["obs"] else Tuple(parts), _action_space(reading, sample, segments)
+        leaves = {tuple(name.split("/")[1:]): _observation_space(name, sample, segments) for name in names}
+        observed = parts.nested(leaves)
+        acted = _action_space(reading, sample, segments)
         if "action_mask" in sample and isinstance(acted, Discrete):
             acted = Discrete(sample["action_mask"].shape[-1])
     if "action_mask" in sample and not isinstance(acted, Discrete):
         raise OffrlError(f"{sample['action_mask'].label} needs discrete actions. Leave it out of the file.")
-    return Schema(observed, acted, "action_mask" in sample, "propensity" in sample), (
-        () if reading.env else ("obs", "action")
-    )
+    inferred = () if reading.env else ("obs", "action")
+    return Schema(observed, acted, "action_mask" in sample, "propensity" in sample), inferred
 
 
 def fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from offrl.data import limits, spaces
 from offrl.data.episodes import UnclearEndingError
-from offrl.data.formats import lazy, streaming
+from offrl.data.formats import lazy, parts, streaming
 from offrl.data.incoming import Incoming, Reading
 from offrl.errors import OffrlError
 
@@ -43,8 +44,8 @@ def unused(names: Sequence[str], *used: str) -> list[str]:
 
 
 def read(reading: Reading, format: str, names: Sequence[str], open_array: Callable[[str], lazy.Array]) -> Incoming:
-    found = roles(reading, names)
-    arrays = {role: open_array(name) for role, name in found.items()}
+    found = _columns(reading, names)
+    arrays = {column: open_array(name) for column, name in found.items()}
     rows = len(arrays["reward"])
     for array in arrays.values():
         array.expect_rows(rows, f'as many as "{found["reward"]}"')
@@ -55,6 +56,54 @@ def read(reading: Reading, format: str, names: Sequence[str], open_array: Callab
     if rows and "truncated" not in arrays:
         _without_timeouts(reading, arrays, found.get("terminated"))
     return streaming.incoming(reading, format, lambda: [arrays], rows, unused(names, *found.values()))
+
+
+def _columns(reading: Reading, names: Sequence[str]) -> dict[str, str]:
+    """`roles`, where observations may be a group of arrays. Each is then a column, such as `obs/goal`."""
+    group = _group(names, "obs")
+    if group is None or any(name in names for name in NAMES["obs"]):
+        return roles(reading, names)
+    next_group = _group(names, "next_obs")
+    found = roles(reading, [*names, *filter(None, [group, next_group])])
+    places = _in_order_of_space(reading, group, _places(names, group))
+    if "next_obs" in found and set(_places(names, found["next_obs"])) != set(places):
+        raise OffrlError(
+            f'{reading.name}: "{found["next_obs"]}" must have the same parts as "{group}", which has '
+            f"{_spelled(places)}. Save it so, or leave it out."
+        )
+    groups = {role: found.pop(role) for role in ("obs", "next_obs") if role in found}
+    columns = {"/".join((role, *place)): "/".join((name, *place)) for role, name in groups.items() for place in places}
+    return columns | found
+
+
+def _group(names: Sequence[str], role: str) -> str | None:
+    return next((usual for usual in NAMES[role] if _places(names, usual)), None)
+
+
+def _places(names: Sequence[str], group: str) -> list[parts.Place]:
+    return [tuple(name.split("/")[1:]) for name in names if name.startswith(f"{group}/")]
+
+
+def _in_order_of_space(reading: Reading, group: str, places: list[parts.Place]) -> list[parts.Place]:
+    """The parts of an environment's space are matched by key."""
+    owner, known = f'{reading.name}: "{group}"', set(places)
+    limits.within(len(places), limits.MOST_LEAVES, owner, "parts")
+    limits.within(max(map(len, places)), limits.MOST_DEPTH, owner, "levels of nesting")
+    if both := [place[:depth] for place in places for depth in range(len(place)) if place[:depth] in known]:
+        raise OffrlError(f"{owner} has both an array and a group named {_spelled(both[:1])}. Rename one.")
+    if reading.env is None:
+        return parts.in_order(places)
+    space = reading.env.schema.observation_space
+    if set(wanted := parts.places(space)) != known:
+        raise OffrlError(
+            f"{owner} has the parts {_spelled(places)}, and the environment's observations are "
+            f"{spaces.describe(space)}. Pass the --env that the data came from, or none."
+        )
+    return wanted
+
+
+def _spelled(places: Sequence[parts.Place]) -> str:
+    return ", ".join(lazy.listed("/".join(place) for place in sorted(places)))
 
 
 def _without(flag: lazy.Array, other: lazy.Array) -> lazy.Array:

@@ -12,15 +12,20 @@ from h5py import h5d, h5l, h5o, h5z
 
 from offrl.data import limits
 from offrl.data.formats import lazy
+from offrl.data.hdf5_backend import SIGNATURE
 from offrl.data.incoming import Reading
 from offrl.errors import OffrlError
 
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MOST_CHUNK_BYTES = 1 << 28  # a chunk is decompressed whole
 FAULTS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)  # as h5py reports damage
 _CACHE_BYTES = 1 << 25  # h5py's own choice of chunks splits rows, so one block of rows touches many
 
 _explained = partial(lazy.explained, faults=FAULTS)
+
+
+def has_signature(path: Path) -> bool:
+    with path.open("rb") as content:
+        return content.read(len(SIGNATURE)) == SIGNATURE
 
 
 class File:
@@ -29,9 +34,8 @@ class File:
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path = path
         with _explained(path):
-            with path.open("rb") as content:
-                if content.read(len(SIGNATURE)) != SIGNATURE:
-                    raise OffrlError(f"{path} does not begin as an HDF5 file does. Copy or download it again.")
+            if not has_signature(path):
+                raise OffrlError(f"{path} does not begin as an HDF5 file does. Copy or download it again.")
             self._file = reading.enter_context(h5py.File(path, "r", locking=False, rdcc_nbytes=_CACHE_BYTES))
 
     def _label(self, name: str) -> str:
@@ -62,6 +66,19 @@ class File:
             except OffrlError:
                 return []
             return [name.decode(errors="replace") for name in node] if isinstance(node, h5py.h5g.GroupID) else []
+
+    def parts(self, name: str) -> list[str]:
+        """All that lies under a group, at any depth; or else `name` itself. The limits end a loop of groups."""
+        found, waiting = [], [name]
+        while waiting:
+            member = waiting.pop()
+            limits.within(member.count("/"), limits.MOST_DEPTH, self._label(name), "levels of nesting or more")
+            if children := self.names(member):
+                waiting += [f"{member}/{child}" for child in children]
+            else:
+                found.append(member)
+            limits.within(len(found) + len(waiting), limits.MOST_LEAVES, self._label(name), "parts or more")
+        return found
 
     def attributes(self, *names: str) -> dict[str, Any]:
         with _explained(self.path):

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 
 from offrl.data import journal
-from offrl.data.copying import extents
-from offrl.data.dataset import Dataset, episode_columns, flat_transitions, store_of
+from offrl.data.dataset import Dataset, episode_columns, store_of
+from offrl.data.outgoing import transition_blocks
 from offrl.data.spaces import Columns
 from offrl.errors import notify
 
@@ -62,8 +62,8 @@ class Piece(NamedTuple):
 
 def pieces(data: Dataset) -> Iterator[Piece]:
     starts, lengths = (episode_columns(data)[name] for name in ("start", "length"))
-    for low, high in extents(store_of(data)):
-        block = flat_transitions(data, low, high)
+    for low, block in transition_blocks(data):
+        high = low + len(block["reward"])
         for episode in range(int(np.searchsorted(starts, low, "right")) - 1, int(np.searchsorted(starts, high))):
             start, length = int(starts[episode]), int(lengths[episode])
             rows = slice(max(start - low, 0), start + length - low)

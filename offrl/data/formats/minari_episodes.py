@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from offrl.data import limits, spaces
-from offrl.data.formats import hdf5, lazy
-from offrl.data.formats.minari_metadata import paths
+from offrl.data.formats import hdf5, lazy, parts
 from offrl.data.header import Schema
 from offrl.data.incoming import Reading
 from offrl.errors import OffrlError
@@ -23,9 +23,13 @@ _STEP_NAMES = {"reward": "rewards", "terminated": "terminations", "truncated": "
 
 
 def layout(schema: Schema, index_prefix: str = "_index_") -> dict[str, tuple[str, ...]]:
-    """Where each column lies in an episode."""
-    places = paths(schema.observation_space, "obs", "observations", index_prefix)
-    places |= paths(schema.action_space, "action", "actions", index_prefix)
+    """Where each column lies in an episode. HDF5 and Arrow name the parts of a Tuple differently."""
+
+    def under(root: str, space: Space, field: str) -> dict[str, parts.Place]:
+        within = [(root, *place) for place in parts.places(space, index_prefix)]
+        return dict(zip(spaces.leaves(space, field), within, strict=True))
+
+    places = under("observations", schema.observation_space, "obs") | under("actions", schema.action_space, "action")
     places |= {name: (stored,) for name, stored in _STEP_NAMES.items()}
     places |= {"action_mask": ("infos", MASK)} if schema.has_mask else {}
     return places | ({"propensity": ("infos", PROPENSITY)} if schema.has_propensity else {})

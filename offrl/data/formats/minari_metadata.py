@@ -103,18 +103,3 @@ def spell_env(record: EnvRecord) -> str | None:
         return replace(plain, kwargs=args, max_episode_steps=None if limit == _NO_LIMIT else limit).to_json()
     except (TypeError, ValueError):
         return None
-
-
-def paths(space: Space, column: str, root: str, index_prefix: str) -> dict[str, tuple[str, ...]]:
-    """Where each column of a space lies in an episode. HDF5 and Arrow name the parts of a Tuple differently."""
-
-    def walk(part: Space, path: tuple[str, ...]) -> list[tuple[str, ...]]:
-        if isinstance(part, Dict):
-            return [found for key, child in part.items() for found in walk(child, (*path, key))]
-        if isinstance(part, Tuple):
-            return [
-                found for index, child in enumerate(part) for found in walk(child, (*path, f"{index_prefix}{index}"))
-            ]
-        return [path]
-
-    return dict(zip(spaces.leaves(space, column), walk(space, (root,)), strict=True))

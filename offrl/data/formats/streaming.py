@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from offrl.data import limits, spaces
+from offrl.data import episodes, limits, spaces
 from offrl.data.formats import fitting
 from offrl.data.formats.lazy import Array, Segment
 from offrl.data.header import Schema
 from offrl.data.incoming import Incoming, Reading
 from offrl.errors import OffrlError
 
-FLAGS = ("terminated", "truncated", "done", "first", "obs_only")
+_FLAGS = (*episodes.FLAGS, "first", "obs_only")
 
 
 def incoming(reading: Reading, name: str, segments: fitting.Segments, rows: int, unused: Sequence[str]) -> Incoming:
@@ -36,7 +36,7 @@ def _as_in(schema: Schema, segment: Segment) -> Segment:
 
 def blocks(reading: Reading, schema: Schema, segments: Iterable[Segment]) -> Iterator[spaces.Columns]:
     """Rows are numbered from 0 through the whole source. A final observation has the number of its step."""
-    shapes = {name: shape for name, (_, shape) in schema.row_types().items()} | dict.fromkeys(FLAGS, ())
+    shapes = {name: shape for name, (_, shape) in schema.row_types().items()} | dict.fromkeys(_FLAGS, ())
     count = 0
     for segment in segments:
         rows = len(segment["reward"])
@@ -52,7 +52,7 @@ def blocks(reading: Reading, schema: Schema, segments: Iterable[Segment]) -> Ite
             is_step = ~block.get("obs_only", np.zeros(stop - start, bool))
             block["row"], count = count + np.cumsum(is_step) - 1, count + int(is_step.sum())
             for name, values in block.items():
-                if name in FLAGS:
+                if name in _FLAGS:
                     block[name] = _flag(segment[name], values, start)
                 elif name.startswith("next_") and values.dtype.kind == block[name[5:]].dtype.kind == "f":
                     # At another precision, no successor would equal the following row.

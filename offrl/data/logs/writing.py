@@ -13,20 +13,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
-from gymnasium.spaces import Discrete
 
-from offrl.data.copying import extents
-from offrl.data.dataset import MOST_TABLE_COLUMNS, Dataset, episode_columns, flat_transitions, store_of
+from offrl.data.actions import action_kind
+from offrl.data.dataset import MOST_TABLE_COLUMNS, Dataset, episode_columns, store_of
 from offrl.data.encoding import Encoding, Field, name_key
 from offrl.data.header import Schema
 from offrl.data.incoming import EnvFacts
 from offrl.data.logs.batches import is_list, is_text
 from offrl.data.logs.cells import FORMULA_START
 from offrl.data.logs.roles import OWNERS, USUAL
+from offrl.data.outgoing import transition_blocks
 from offrl.data.spaces import Columns
 from offrl.errors import OffrlError
 
 Table = dict[str, pa.Array]
+_FIELDS = {  # of a transition, by their role in a table and in its order
+    "obs": "obs",
+    "action": "action",
+    "reward": "reward",
+    "terminated": "terminated",
+    "truncated": "truncated",
+    "propensity": "propensity",
+    "mask": "action_mask",
+    "next_obs": "next_obs",
+    "next_mask": "next_action_mask",
+}
 
 
 def _listed(matrix: np.ndarray) -> pa.Array:
@@ -39,8 +50,10 @@ def _plain(columns: Columns, field: str) -> Table:
     for path, values in columns.items():
         if path.partition("/")[0] == field:
             name, matrix = path.replace("/", "."), values.reshape(len(values), -1)
-            if values.ndim == 1 or matrix.shape[1] > MOST_TABLE_COLUMNS:
-                table[name] = pa.array(values) if values.ndim == 1 else _listed(matrix)
+            if values.ndim == 1:
+                table[name] = pa.array(values)
+            elif matrix.shape[1] > MOST_TABLE_COLUMNS:
+                table[name] = _listed(matrix)
             else:
                 table |= {f"{name}_{index}": pa.array(part) for index, part in enumerate(matrix.T)}
     return table
@@ -71,28 +84,15 @@ def _features(encoding: Encoding, columns: Columns, field: str) -> Table:
 
 
 def _roles(schema: Schema, columns: Columns) -> dict[str, Table]:
-    fields = {
-        "obs": "obs",
-        "action": "action",
-        "reward": "reward",
-        "terminated": "terminated",
-        "truncated": "truncated",
-    }
-    fields |= {
-        "propensity": "propensity",
-        "mask": "action_mask",
-        "next_obs": "next_obs",
-        "next_mask": "next_action_mask",
-    }
-    roles = {role: _plain(columns, field) for role, field in fields.items()}
+    roles = {role: _plain(columns, field) for role, field in _FIELDS.items()}
     if encoding := schema.encoding:
         roles |= {name: _features(encoding, columns, name) for name in ("obs", "next_obs")}
     if encoding and encoding.choices:
         parts = [pa.array(values).take(columns["action"]) for values in zip(*encoding.choices, strict=True)]
         roles["action"] = {f"action_{index}" if len(parts) > 1 else "action": part for index, part in enumerate(parts)}
         for role in ("mask", "next_mask") if schema.has_mask else ():
-            names = [f"{fields[role]}_{choice[0]}" for choice in encoding.choices]
-            roles[role] = dict(zip(names, map(pa.array, columns[fields[role]].T), strict=True))
+            names = [f"{_FIELDS[role]}_{choice[0]}" for choice in encoding.choices]
+            roles[role] = dict(zip(names, map(pa.array, columns[_FIELDS[role]].T), strict=True))
     return roles
 
 
@@ -100,32 +100,28 @@ def _tables(data: Dataset) -> Iterator[tuple[pa.Table, dict[str, list[str]]]]:
     """Blocks of rows, with the names of each role's columns."""
     if not len(data):
         raise OffrlError(f"{data.path} has no transitions to write.")
-    store, starts = store_of(data), episode_columns(data)["start"]
-    for start, stop in extents(store):
-        rows = np.arange(start, stop)
+    schema, starts = store_of(data).header.schema, episode_columns(data)["start"]
+    for start, block in transition_blocks(data):
+        rows = start + np.arange(len(block["reward"]))
         episode = np.searchsorted(starts, rows, side="right") - 1
-        roles = {"episode": {"episode": episode}, "order": {"step": rows - starts[episode]}}
-        roles |= _roles(store.header.schema, flat_transitions(data, start, stop))
+        roles = {"episode": {"episode": episode}, "order": {"step": rows - starts[episode]}} | _roles(schema, block)
         names = {role: list(table) for role, table in roles.items()}
-        yield (
-            pa.table([part for table in roles.values() for part in table.values()], list(chain(*names.values()))),
-            names,
-        )
+        columns = [column for table in roles.values() for column in table.values()]
+        yield pa.table(columns, list(chain(*names.values()))), names
 
 
 def write_parquet(data: Dataset, draft: Path, path: Path) -> None:
     header, tables = store_of(data).header, _tables(data)
     first, names = next(tables)
     schema, mapping = header.schema, dict[str, Any](names)
-    facts = (
-        None if schema.labels() else EnvFacts(Schema(schema.observation_space, schema.action_space), None, header.env)
-    )
-    if facts is None:
-        mapping["categorical"] = [
-            name for name in (*names["obs"], *names["action"]) if pa.types.is_string(first[name].type)
-        ]
-        mapping["actions"] = "discrete" if isinstance(schema.action_space, Discrete) else "continuous"
-    own = {"mapping": mapping, "facts": facts and facts.to_json(), "inferred": header.inferred}
+    facts = None
+    if schema.labels():
+        values = [*names["obs"], *names["action"]]
+        mapping["categorical"] = [name for name in values if pa.types.is_string(first[name].type)]
+        mapping["actions"] = action_kind(schema.action_space)
+    else:
+        facts = EnvFacts(Schema(schema.observation_space, schema.action_space), None, header.env).to_json()
+    own = {"mapping": mapping, "facts": facts, "inferred": header.inferred}
     with pq.ParquetWriter(
         draft, first.schema.with_metadata({"offrl": json.dumps(own)}), write_page_checksum=True
     ) as file:

@@ -12,7 +12,9 @@ from gymnasium.vector.utils import batch_space
 
 import offrl
 from offrl import OffrlError, OffrlWarning
+from offrl.data import header
 from offrl.data.dataset import store_of
+from tests.counting import counting_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::offrl.OffrlWarning")
 VECTOR, IMAGE = Box(-np.inf, np.inf, (3,), np.float64), Box(0, 255, (32, 32, 3), np.uint8)
@@ -147,3 +149,16 @@ def test_a_full_disk_gives_a_message_and_leaves_nothing(to, room, make, tmp_path
     with pytest.raises(OffrlError, match="No space left on device"):
         offrl.convert(data, tmp_path / "out", to=to)
     assert [path.name for path in tmp_path.iterdir()] == ["in.h5"]
+
+
+@pytest.mark.parametrize("column", ["obs", "final_obs"])
+@pytest.mark.parametrize("to", ["minari", "d4rl", "d3rlpy", "csv", "parquet"])
+def test_chunks_in_the_wrong_place_are_not_exported(to, column, tmp_path, monkeypatch, small_blocks):
+    monkeypatch.setattr(header, "CHUNK_BYTES", 16)
+    store = offrl.from_arrays(tmp_path / "in.zarr", **counting_rows([2] * 8)).path
+    one, other = (store / column / f"c.{index}.0" for index in range(2))
+    first, second = one.read_bytes(), other.read_bytes()
+    one.write_bytes(second), other.write_bytes(first)
+    with pytest.raises(OffrlError, match=f'column "{column}" does not match the checksum'):
+        offrl.convert(store, tmp_path / "out", to=to)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.zarr"]

@@ -1,8 +1,9 @@
 """D4RL's files, and plain arrays in an .npz."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import offrl
 from offrl import OffrlError, OffrlWarning
@@ -125,3 +126,54 @@ def test_bad_arrays_are_named(name, change, message, save, flat, convert, tmp_pa
     with pytest.raises(OffrlError, match=f"{name}.*{message}"):
         convert(save(name, flat | change))
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def grouped(flat, **parts):
+    """With observations in parts, each of which a step raises by 1."""
+    arrays = flat | {"observations": None, "next_observations": None}
+    for key, values in parts.items():
+        arrays |= {f"observations/{key}": values, f"next_observations/{key}": values + 1}
+    return arrays
+
+
+@pytest.mark.parametrize("name", ["in.hdf5", "in.npz"])
+def test_a_group_of_observations_is_a_dict(name, save, flat, convert, small_blocks):
+    obs = flat["observations"]
+    cell = obs[:, 0].astype(np.int64)
+    data = convert(save(name, grouped(flat, **{"the cell": cell, "arm/speed": obs + 0.5, "arm/angle": obs})))
+    pair = Box(-np.inf, np.inf, (2,))
+    assert data.observation_space == Dict({"arm": Dict(angle=pair, speed=pair), "the cell": Discrete(203)})
+    assert endings(data) == [[2, True], [3, False], [2, False]]
+    expected = {"arm": {"angle": obs + 1, "speed": obs + 1.5}, "the cell": cell + 1}
+    np.testing.assert_equal(data.transitions()["next_obs"], expected)
+    assert offrl.info(data)["reading"]["unused"] == []
+
+
+def test_a_group_of_numbered_observations_is_a_tuple(save, flat, convert):
+    arrays = {f"observations/{index}": flat["observations"] + index for index in range(11)}
+    data = convert(save("in.h5", grouped(flat) | arrays))
+    assert isinstance(data.observation_space, Tuple)
+    assert [part[0, 0] for part in data.transitions()["next_obs"]] == list(range(1, 12))
+
+
+def test_a_group_is_matched_with_the_environment_by_key(save, flat, convert):
+    env, obs, pair = gym.Env(), flat["observations"], Box(0, 999, (2,))
+    env.observation_space, env.action_space = Dict([("b", pair), ("a", pair)]), Box(-1, 1, (1,))
+    data = convert(save("in.h5", grouped(flat, a=obs, b=obs + 5)), env=env)
+    np.testing.assert_equal(data.transitions()["obs"], {"a": obs, "b": obs + 5})
+    with pytest.raises(OffrlError, match='"observations" has the parts a, c, and the environment'):
+        convert(save("in.h5", grouped(flat, a=obs, c=obs)), env=env)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"next_observations/b": None}, 'same parts as "observations", which has a, b'),
+        ({"next_observations/a": None, "next_observations/b": None, "next_obs": np.zeros(7)}, '"next_obs" must have'),
+        ({"observations/b": np.zeros((6, 2))}, '"observations/b" has 6 rows'),
+        ({"observations/b/c": np.zeros(7)}, "both an array and a group named b"),
+    ],
+)
+def test_bad_groups_are_named(change, message, save, flat, convert):
+    with pytest.raises(OffrlError, match=message):
+        convert(save("in.npz", grouped(flat, a=flat["observations"], b=flat["observations"]) | change))

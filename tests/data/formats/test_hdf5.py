@@ -34,6 +34,12 @@ def test_links_are_not_followed(kind, lacking, save, flat):
     refused(lacking, "is a link")
 
 
+def test_a_group_of_observations_that_holds_itself_is_refused(lacking):
+    group = lacking.create_group("observations")
+    group["a"] = group["b"] = group
+    refused(lacking, "has 17 levels of nesting")
+
+
 def test_a_linked_group_that_is_not_needed_is_left_alone(lacking, save, flat):
     lacking["observations"] = flat["observations"]
     lacking["infos"] = h5py.ExternalLink(str(save("other.h5", {"propensity": np.ones(7)})), "/")
