@@ -1,5 +1,6 @@
 """Writing what a reader gives into a store."""
 
+import re
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -43,7 +44,7 @@ def write_store(
             try:
                 writer.append(rows, finals)
             except BadValueError as error:
-                name = error.column.replace("final_", "next_")
+                name = re.sub("^final_", "next_", error.column)
                 problem = f'"{name}" {error.problem}. Correct it, or leave its episode out.'
                 raise reading.error(rows["row"][error.row], problem) from None
             report(writer.header.rows, "")

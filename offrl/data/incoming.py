@@ -1,7 +1,6 @@
 """What a reader of foreign data is given, and what it gives back."""
 
 import tempfile
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -82,16 +81,20 @@ class EnvFacts:
 
 
 class Reading(ExitStack):
-    """One reading of a source: the options, the open files, and all that the caller must be told."""
+    """One reading of a source: what the caller said, the open files, and all that the caller must be told.
+
+    Leaving it closes the files and removes `scratch`.
+    """
 
     def __init__(self, name: object, options: ReadOptions, env: EnvFacts | None, room: Path | None = None) -> None:
         super().__init__()
         self.name, self.options, self.env, self._room = str(name), options, env, room
-        self.format = ""  # of a table, once it is known
-        self.decimal_is_doubtful = False  # semicolons come with decimal commas, so 1.234 may be thousands
         self.notes: list[str] = []
         self.remarks: dict[str, dict[str, Any]] = {}
-        self.parts: list[tuple[int, str]] = []  # in a folder, each file's name and the rows before it
+        # The rest is about tables, and is filled in by `read_table` as it goes.
+        self.format = ""
+        self.decimal_is_doubtful = False  # semicolons come with decimal commas, so 1.234 may be thousands
+        self._parts: list[tuple[str, int]] = []  # in a folder, each file's name and the rows before it
 
     def again(self) -> "Reading":
         """Another of the same source."""
@@ -119,8 +122,16 @@ class Reading(ExitStack):
             entry["count"] += len(rows)
             entry["rows"] += rows[: MOST_LISTED_ROWS - len(entry["rows"])].tolist()
 
+    def begin_part(self, file: Path, before: int) -> None:
+        """The rows after the first `before` come from this file of a folder."""
+        self._parts.append((str(file), before))
+
+    def part_of(self, rows: np.ndarray | int) -> np.ndarray:
+        """Which file of a folder each row is in, counted from 1. Without a folder it is 0."""
+        return np.searchsorted([before for _, before in self._parts], rows)
+
     def where(self, row: int) -> str:
-        before, name = self.parts[bisect_left(self.parts, (row, "")) - 1] if self.parts else (0, self.name)
+        name, before = self._parts[self.part_of(row) - 1] if self._parts else (self.name, 0)
         return f"{name} row {row - before}"
 
     def error(self, row: int, problem: str) -> OffrlError:

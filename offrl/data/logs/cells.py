@@ -104,10 +104,14 @@ class Numbers:
     doubts_points: bool = False  # whether 1.234 might be thousands
     remedy: str = "Correct it, or pass --categorical if the column holds labels"
 
+    @property
+    def size(self) -> int:
+        return self.width or 1
+
     def __call__(self, column: pa.Array) -> np.ndarray:
         """Rows by numbers."""
         if column.null_count == len(column):
-            return np.full((len(column), self.width or 1), np.nan)
+            return np.full((len(column), self.size), np.nan)
         return self._scalars(column)[:, None] if self.width is None else self._lists(column, self.width)
 
     def _scalars(self, column: pa.Array) -> np.ndarray:
@@ -198,6 +202,8 @@ def labels(column: pa.Array) -> pa.DictionaryArray:
 class Vocabulary:
     """Gives labels ids: the next free one for a new label, unless it is `fixed`. A missing label is NaN."""
 
+    size = 1  # values a row
+
     def __init__(self, known: Iterable[str] = (), fixed: bool = False) -> None:
         self.ids, self._fixed = {label: index for index, label in enumerate(known)}, fixed
 
@@ -206,14 +212,15 @@ class Vocabulary:
         ids = []
         for index, label in enumerate(encoded.dictionary.to_pylist()):
             if label and label not in self.ids and (self._fixed or len(self.ids) == limits.MOST_LABELS):
-                known = ", ".join(list(self.ids)[:8]) + ", ..." * (len(self.ids) > 8)
-                unseen = f"which the training data never had. Use one of: {known}"
-                too_many = (
-                    f"one of over {limits.MOST_LABELS:,} labels. If it is an id or free text, pass --ignore for it"
-                )
-                refuse(as_bools(pc.equal(encoded.indices, index)), column, unseen if self._fixed else too_many)
+                refuse(as_bools(pc.equal(encoded.indices, index)), column, self._why_no_more())
             ids.append(self.ids.setdefault(label, len(self.ids)) if label else None)
         return pa.array(ids, pa.float64()).take(encoded.indices).to_numpy(zero_copy_only=False)[:, None]
+
+    def _why_no_more(self) -> str:
+        if self._fixed:
+            known = ", ".join(list(self.ids)[:8]) + ", ..." * (len(self.ids) > 8)
+            return f"which the training data never had. Use one of: {known}"
+        return f"one of over {limits.MOST_LABELS:,} labels. If it is an id or free text, pass --ignore for it"
 
 
 def has_units(sample: pa.Array) -> bool:

@@ -12,7 +12,7 @@ from offrl.data.actions import is_discrete
 from offrl.data.encoding import name_key
 from offrl.data.incoming import Reading
 from offrl.data.logs.cells import Vocabulary
-from offrl.data.logs.parsing import Parser, size
+from offrl.data.logs.parsing import Parser
 from offrl.errors import OffrlError
 
 
@@ -25,13 +25,24 @@ def _distinct(actions: np.ndarray) -> tuple[list[tuple[float, ...]], np.ndarray]
     return list(map(tuple, values.tolist())), which.ravel()
 
 
+def _label(value: float, texts: list[str] | None) -> Any:
+    if texts is not None:
+        return texts[int(value)]
+    return int(value) if value.is_integer() else value
+
+
+def _plain_ids(count: int) -> list[tuple[Any, ...]]:
+    return [(index,) for index in range(count)]
+
+
 class Actions:
     """`add` every action, then `settle` the space, then `encode`."""
 
     def __init__(self, parser: Parser, reading: Reading) -> None:
-        self._reading, self._masks = reading, [name for name, _ in parser.readers["mask"]]
-        self._mask_size, self._name = parser.sizes.get("mask"), ", ".join(name for name, _ in parser.readers["action"])
-        self._readers = [reader for _, reader in parser.readers["action"] for _ in range(size(reader))]
+        self._reading, self._name = reading, ", ".join(name for name, _ in parser.readers["action"])
+        self._masks, self._mask_size = [name for name, _ in parser.readers["mask"]], parser.sizes.get("mask")
+        self._readers = [reader for _, reader in parser.readers["action"] for _ in range(reader.size)]
+        self._are_text = any(isinstance(reader, Vocabulary) for reader in self._readers)
         self._listed = parser.sizes.get("propensity", 0)
         self._seen: set[tuple[float, ...]] | None = set()
         self._low, self._high = np.full(len(self._readers), np.inf), np.full(len(self._readers), -np.inf)
@@ -39,10 +50,6 @@ class Actions:
         self._is_discrete = False
         self._ids: dict[tuple[float, ...], int] | None = None
         self.choices: tuple[tuple[Any, ...], ...] | None = None
-
-    @property
-    def are_text(self) -> bool:
-        return any(isinstance(reader, Vocabulary) for reader in self._readers)
 
     def distinct(self) -> int | None:
         """How many different actions there were, if the space that was settled depends on that."""
@@ -61,33 +68,34 @@ class Actions:
         owner = self._reading.name
         if not self._count:
             raise OffrlError(f'{owner} has no complete row with an action in "{self._name}".')
-        if self._reading.options.actions == "continuous" and (self.are_text or self._mask_size):
-            cause = "holds text" if self.are_text else "has a mask"
+        must_be_choices = self._are_text or self._mask_size
+        if self._reading.options.actions == "continuous" and must_be_choices:
+            cause = "holds text" if self._are_text else "has a mask"
             raise OffrlError(f'{owner}: "{self._name}" {cause}, so its actions cannot be continuous.')
         seen = None if self._seen is None else sorted(self._seen)
-        if not (
-            self.are_text
-            or self._mask_size
-            or is_discrete(self._reading, self._name, seen, self._are_whole, self._count)
-        ):
+        if not (must_be_choices or is_discrete(self._reading, self._name, seen, self._are_whole, self._count)):
             return Box(self._low.astype(dtype), self._high.astype(dtype), dtype=dtype)
         if seen is None:
             raise OffrlError(
                 f'{owner}: "{self._name}" takes over {limits.MOST_LABELS:,} values, too many to be choices.'
             )
+        self._is_discrete = True
+        return self._numbered(seen)
+
+    def _numbered(self, seen: Sequence[tuple[float, ...]]) -> Discrete:
+        """Give each choice its id, unless the log's actions are those ids already."""
         texts = [list(reader.ids) if isinstance(reader, Vocabulary) else None for reader in self._readers]
-        logged = {action: tuple(map(self._label, action, texts)) for action in seen}
-        choices = self._masked(list(logged.values())) if self._mask_size else sorted(logged.values())
-        listed = [(index,) for index in range(self._listed)]  # a list of probabilities shows actions never taken
-        choices = listed if not self._mask_size and set(choices) <= set(listed) else choices
-        if choices != [(index,) for index in range(len(choices))]:
+        logged = {action: tuple(map(_label, action, texts)) for action in seen}
+        if self._mask_size:
+            choices = self._masked(list(logged.values()))
+        elif set(logged.values()) <= set(_plain_ids(self._listed)):  # a list of probabilities shows actions never taken
+            choices = _plain_ids(self._listed)
+        else:
+            choices = sorted(logged.values())
+        if choices != _plain_ids(len(choices)):
             places = {choice: index for index, choice in enumerate(choices)}
             self.choices, self._ids = tuple(choices), {action: places[label] for action, label in logged.items()}
-        self._is_discrete = True
         return Discrete(len(choices))
-
-    def _label(self, value: float, texts: list[str] | None) -> Any:
-        return texts[int(value)] if texts is not None else int(value) if value.is_integer() else value
 
     def _masked(self, taken: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         """The actions in the mask's order: as its columns are named, or else ids from 0."""
@@ -96,9 +104,9 @@ class Actions:
         by_name = {name_key(str(action[0])): action for action in taken if len(action) == 1}
         if len(by_name) == len(taken) and by_name.keys() <= set(names) and len(names) == self._mask_size:
             return [
-                by_name.get(name, (name if self.are_text or not name.isdecimal() else int(name),)) for name in names
+                by_name.get(name, (name if self._are_text or not name.isdecimal() else int(name),)) for name in names
             ]
-        ids: list[tuple[Any, ...]] = [(index,) for index in range(self._mask_size or 0)]
+        ids = _plain_ids(self._mask_size or 0)
         if stray := [action for action in taken if action not in ids]:
             raise OffrlError(
                 f"{self._reading.name}: no entry of the mask is for the action {', '.join(map(str, stray[0]))}. "

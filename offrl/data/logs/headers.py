@@ -17,7 +17,7 @@ def best_header(
     """A score to compare with other readings of the file, and the index of the row that is likeliest the header."""
     asked = [*expected, *(name for role in USUAL for name in listed(getattr(options, role)) or ())]
     keys = {name_key(name) for name in [*asked, *USUAL["action"], *USUAL["reward"]] if len(name) > 1}
-    globs = [name for name in asked if "*" in name.strip("*") or (name.strip("*") and "*" in name)]
+    globs = [name for name in asked if "*" in name and name.strip("*")]
 
     def score(row: Sequence[Any]) -> tuple[int, int]:
         names = [cell.strip() for cell in row if isinstance(cell, str) and cell.strip()]

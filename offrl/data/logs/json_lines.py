@@ -60,28 +60,25 @@ def _decoded(content: str, path: Path, number: int) -> Any:
 
 
 def _rllib_rows(batch: dict[str, Any], where: str, reading: Reading) -> list[dict[str, Any]]:
-    if "policy_batches" in batch:
-        if len(policies := batch["policy_batches"]) != 1:
+    if isinstance(policies := batch.get("policy_batches"), dict):
+        if len(policies) != 1:
             raise OffrlError(
                 f"{where} holds the steps of {len(policies)} policies. Write each policy's to its own file."
             )
         (batch,) = policies.values()
+    if not isinstance(batch, dict) or (policies is not None and not isinstance(policies, dict)):
+        raise OffrlError(f'{where}: "policy_batches" must hold an object of columns for each policy.')
     columns = {name: batch[name] for name in _RLLIB_COLUMNS if name in batch}
     for name, values in columns.items():
-        if isinstance(values, str) or (
-            name.endswith("obs") and isinstance(values, list) and values and isinstance(values[0], str)
-        ):
+        first = values[0] if name.endswith("obs") and isinstance(values, list) and values else values
+        if isinstance(first, str):
             raise OffrlError(
                 f'{where}: "{name}" is a compressed pickle, which offrl never loads. '
                 "Write the data again with RLlib's output_compress_columns=[]."
             )
-    if (
-        len(
-            {len(values) if isinstance(values, list) else -1 for values in columns.values()}
-            | {len(batch.get("rewards", ()))}
-        )
-        != 1
-    ):
+    parts = [batch.get("rewards", []), *columns.values()]
+    lengths = {len(part) if isinstance(part, list) else None for part in parts}
+    if len(lengths) != 1 or None in lengths:
         raise OffrlError(f"{where}: the columns of this batch differ in length.")
     if isinstance(agents := batch.get("agent_index"), list) and any(agents):
         raise OffrlError(f"{where} holds the steps of several agents. Write each agent's to its own file.")

@@ -1,8 +1,8 @@
 """A table of logged decisions, whose labels, action space and order are certain only at its end."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete
 
 from offrl.data import spaces
-from offrl.data.encoding import Encoding, Field, name_key, size_of, spread
-from offrl.data.episodes import FLAGS
+from offrl.data.actions import action_kind
+from offrl.data.encoding import Encoding, Field, name_key, size_of
 from offrl.data.header import Schema
 from offrl.data.incoming import EnvFacts, Incoming, Reading, ReadOptions, SurpriseError
 from offrl.data.limits import MOST_LABELS
@@ -22,15 +22,16 @@ from offrl.data.logs.batches import Rows
 from offrl.data.logs.cells import Vocabulary, lookalikes
 from offrl.data.logs.choices import Actions
 from offrl.data.logs.ordering import Ordering
-from offrl.data.logs.parsing import Parser, Reader, size
-from offrl.data.logs.roles import FILE, USUAL, assign, says_terminated
+from offrl.data.logs.parsing import Parser, Reader
+from offrl.data.logs.roles import USUAL, assign, says_terminated
 from offrl.data.logs.sample import Sample
 from offrl.data.logs.tables import explained, format_of, read_table
+from offrl.data.logs.unpacking import Unpacker
 from offrl.data.prefetch import prefetched
-from offrl.data.spaces import Columns
 from offrl.errors import OffrlError
 
 Marked = Iterable[tuple[np.ndarray, np.ndarray | None]]
+"""Batches of records in episode order, each with its `Ordering.mark`."""
 
 
 def read_log(source: Any, reading: Reading, hopeful: bool) -> Incoming:
@@ -61,9 +62,38 @@ def _adopt_description(source: Any, reading: Reading) -> tuple[str, ...]:
 
 
 def _field(name: str, reader: Reader) -> Field:
-    return (
-        Field(name, labels=tuple(sorted(reader.ids))) if isinstance(reader, Vocabulary) else Field(name, reader.width)
-    )
+    if isinstance(reader, Vocabulary):
+        return Field(name, labels=tuple(sorted(reader.ids)))
+    return Field(name, reader.width)
+
+
+def _check_fits(env: Schema, parser: Parser, reading: Reading) -> None:
+    for role, space in [("obs", env.observation_space), ("action", env.action_space)]:
+        for name, reader in parser.readers[role]:
+            if isinstance(reader, Vocabulary):
+                raise OffrlError(
+                    f'{reading.name}: "{name}" holds labels, and an environment has numbers. '
+                    "Leave out --env, or give numbers."
+                )
+        if (found := parser.sizes[role]) != size_of(space):
+            names = ", ".join(name for name, _ in parser.readers[role][:12])
+            raise OffrlError(
+                f"The environment's {role} is {spaces.describe(space)}, and {reading.name} has {found} "
+                f"values for it in {names}. Pass --{role} with the right columns."
+            )
+    if reading.options.actions not in (None, kind := action_kind(env.action_space)):
+        raise OffrlError(f"The environment's actions are {kind}. Leave out --actions or --env.")
+    masked = parser.sizes.get("mask")
+    if masked and not (isinstance(env.action_space, Discrete) and env.action_space.n == masked):
+        raise OffrlError(f"{reading.name} has masks for {masked} actions, unlike the environment. Pass --mask.")
+
+
+def _note_odd_labels(field: Field, reading: Reading) -> None:
+    if pair := lookalikes(field.labels or ()):
+        reading.note(f'"{field.name}" has both {pair[0]!r} and {pair[1]!r}. They are kept apart.')
+    for label in field.labels or ():
+        if label in ("NA", "N/A", "NaN", "nan", "NULL", "null", "None"):
+            reading.note(f'{label!r} in "{field.name}" is taken as a label. If it means no value, empty those cells.')
 
 
 class _Log:
@@ -74,12 +104,12 @@ class _Log:
         self._sample = sample = Sample(batches, reading)
         self._roles = roles = assign(sample, reading)
         self._parser = parser = Parser(sample, roles, reading)
-        self._check_fits_env()
+        if reading.env:
+            _check_fits(reading.env.schema, parser, reading)
         self._actions, self._ordering = Actions(parser, reading), Ordering(parser.record, roles, reading)
         # One whole number that is called the state is its id, as in a tabular MDP.
         is_named_state = parser.sizes["obs"] == 1 and name_key(roles["obs"][0]).removesuffix("_id") in USUAL["obs"]
         self._states = 0 if is_named_state else None
-        self._last = (0, True)  # the file of the row before, and whether a flag ended its episode
 
     def surveyed(self, inferred: tuple[str, ...]) -> Incoming:
         for rows in self._sample.batches():
@@ -89,10 +119,10 @@ class _Log:
     def streamed(self, inferred: tuple[str, ...]) -> Incoming:
         head = [self._take_in(rows) for rows in self._sample.head]
 
-        def marked() -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        def marked() -> Marked:
             done = 0
             for records, keys in chain(head, map(self._take_in, self._sample.rest)):
-                if self._findings() != expected or self._ordering.findings()[0]:
+                if self._findings() != expected or self._ordering.is_disordered:
                     raise SurpriseError
                 yield records, self._ordering.mark(records, keys, np.arange(done, done := done + len(records)))
             if self._ordering.needs_sort():
@@ -107,7 +137,7 @@ class _Log:
         readers = self._parser.readers["obs"] + self._parser.readers["action"]
         labels = [len(reader.ids) for _, reader in readers if isinstance(reader, Vocabulary)]
         types = [self._parser.float_type(role) for role in ("obs", "action")]
-        return [labels, types, self._states, self._ordering.findings(), self._actions.distinct()]
+        return [labels, types, self._states, self._ordering.restarts, self._actions.distinct()]
 
     def _take_in(self, rows: Rows) -> tuple[np.ndarray, dict[str, pa.Array]]:
         records, keys = self._parser(rows)
@@ -118,30 +148,6 @@ class _Log:
             are_ids = ((ids == ids.round()) & (ids >= 0) & (ids < MOST_LABELS)).all()
             self._states = max(self._states, int(ids.max()) + 1) if are_ids else None
         return records, keys
-
-    def _check_fits_env(self) -> None:
-        if (env := self._reading.env) is None:
-            return
-        for role, space in [("obs", env.schema.observation_space), ("action", env.schema.action_space)]:
-            for name, reader in self._parser.readers[role]:
-                if isinstance(reader, Vocabulary):
-                    raise OffrlError(
-                        f'{self._reading.name}: "{name}" holds labels, and an environment has numbers. '
-                        "Leave out --env, or give numbers."
-                    )
-            if (found := self._parser.sizes[role]) != size_of(space):
-                raise OffrlError(
-                    f"The environment's {role} is {spaces.describe(space)}, and {self._reading.name} has {found} "
-                    f"values for it in {', '.join(self._roles[role][:12])}. Pass --{role} with the right columns."
-                )
-        kind = "discrete" if isinstance(env.schema.action_space, Discrete) else "continuous"
-        if self._reading.options.actions not in (None, kind):
-            raise OffrlError(f"The environment's actions are {kind}. Leave out --actions or --env.")
-        masked = self._parser.sizes.get("mask")
-        if masked and not (isinstance(env.schema.action_space, Discrete) and env.schema.action_space.n == masked):
-            raise OffrlError(
-                f"{self._reading.name} has masks for {masked} actions, unlike the environment. Pass --mask."
-            )
 
     def _schema(self) -> Schema:
         readers, env = self._parser.readers, self._reading.env
@@ -158,12 +164,7 @@ class _Log:
         else:
             observation_space = encoding.observation_space(self._parser.float_type("obs"))
         for field in (*features, *actions):
-            if pair := lookalikes(field.labels or ()):
-                self._reading.note(f'"{field.name}" has both {pair[0]!r} and {pair[1]!r}. They are kept apart.')
-            for label in {"NA", "N/A", "NaN", "nan", "NULL", "null", "None"}.intersection(field.labels or ()):
-                self._reading.note(
-                    f'{label!r} in "{field.name}" is taken as a label. If it means no value, empty those cells.'
-                )
+            _note_odd_labels(field, self._reading)
         return Schema(observation_space, action_space, bool(masks), self._keeps_propensity(action_space), encoding)
 
     def _keeps_propensity(self, space: Space) -> bool:
@@ -192,87 +193,18 @@ class _Log:
 
     def _incoming(self, inferred: tuple[str, ...], marked: Marked, rows: int | None) -> Incoming:
         reading, roles, schema = self._reading, self._roles, self._schema()
-        key, done_means = self._ending_rule()
-        mapping = roles.as_options() | {
-            "actions": "discrete" if isinstance(schema.action_space, Discrete) else "continuous"
-        }
+        flag, done_means = self._ending_rule()
+        mapping = roles.as_options() | {"actions": action_kind(schema.action_space)}
         labelled = [field.name for field in (schema.encoding.texts if schema.encoding else ())]
+        if categorical := sorted({*labelled, *roles.categorical}):
+            mapping["categorical"] = categorical
         return Incoming(
             reading.format,
             schema,
-            self._blocks(schema, key, marked),
+            starmap(Unpacker(schema, self._parser, self._actions, roles, flag, reading), marked),
             rows,
             inferred=inferred if reading.env else ("obs", "action"),
             done_means=done_means,
-            mapping=mapping
-            | ({"categorical": sorted({*labelled, *roles.categorical})} if labelled or roles.categorical else {}),
+            mapping=mapping,
             unused=roles.unused,
         )
-
-    def _blocks(self, schema: Schema, flag: str, marked: Marked) -> Iterator[Columns]:
-        sizes, roles = self._parser.sizes, self._roles
-        for records, first in marked:
-            block = {name: records[name] for name in ("row", "incomplete", "has_next")}
-            block |= {"obs_only": records["obs_only"]} | ({} if first is None else {"first": first})
-            for name in {"obs", "next_obs"} & sizes.keys():
-                block |= self._observations(schema, records[name], name)
-            block |= spread(schema.action_space, self._actions.encode(records["action"]), "action")
-            block["reward"] = records["reward"][:, 0]
-            block |= {flag: records["terminated"]} if roles["terminated"] else {}
-            block |= {"truncated": records["truncated"]} if roles["truncated"] else {}
-            if self._reading.options.one_step:
-                block |= {"terminated": np.ones(len(records), bool), "truncated": np.zeros(len(records), bool)}
-            if schema.has_propensity:
-                listed = records["propensity"]
-                block["propensity"] = listed[
-                    np.arange(len(listed)), self._ids(schema, block, listed.shape[1]) if listed.shape[1] > 1 else 0
-                ]
-            if schema.has_mask:
-                block["action_mask"] = self._masks(records, self._ids(schema, block, sizes["mask"]))
-            if "next_mask" in sizes:
-                block["next_action_mask"] = records["next_mask"]
-            if self._reading.parts and not roles["order"] and not self._reading.options.one_step:
-                self._report_spans(block)
-            yield block
-
-    def _report_spans(self, block: Columns) -> None:
-        file = np.searchsorted([before for before, _ in self._reading.parts], block["row"])
-        ended = np.logical_or.reduce([block[name] for name in ("obs_only", *FLAGS) if name in block])
-        begins = np.append(self._last[1], ended[:-1]) | block.get("first", False)
-        what = f"its episode goes on from another file; if each file has its own, add {FILE} to --episode"
-        self._reading.remark(what, block["row"][~begins & (np.diff(file, prepend=self._last[0]) != 0)])
-        self._last = file[-1], ended[-1]
-
-    @staticmethod
-    def _ids(schema: Schema, block: Columns, count: int) -> np.ndarray:
-        """Actions as places in a list. One that has none is refused later, with its row."""
-        assert isinstance(schema.action_space, Discrete)
-        return (block["action"] - schema.action_space.start).astype(np.int64).clip(0, count - 1)
-
-    def _observations(self, schema: Schema, values: np.ndarray, name: str) -> Columns:
-        encoding, readers = schema.encoding, [reader for _, reader in self._parser.readers["obs"]]
-        assert encoding is not None
-        if not encoding.texts:
-            return encoding.observations(schema.observation_space, values, values[:, :0], name)
-        is_label = np.repeat(
-            [isinstance(reader, Vocabulary) for reader in readers], [size(reader) for reader in readers]
-        )
-        ranks = [
-            np.argsort(np.argsort(np.array(list(reader.ids), object)))
-            for reader in readers
-            if isinstance(reader, Vocabulary)
-        ]
-        arrivals = np.nan_to_num(values[:, is_label]).astype(np.int64).T
-        ids = np.stack([rank[arrival] for rank, arrival in zip(ranks, arrivals, strict=True)], axis=1)
-        return encoding.observations(schema.observation_space, values[:, ~is_label], ids, name)
-
-    def _masks(self, records: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        acts = ~records["obs_only"] & ~records["incomplete"]
-        unknown = acts & ~records["mask"].any(axis=1)
-        self._reading.remark("the mask allows no action, and was taken to allow all", records["row"][unknown])
-        masks = records["mask"] | unknown[:, None]
-        if (forbidden := acts & ~masks[np.arange(len(masks)), actions]).any():
-            problem = "the mask forbids the action that was taken. It must be 1 for legal actions: "
-            problem += "correct it, or pass --mask none."
-            raise self._reading.error(records["row"][forbidden.argmax()], problem)
-        return masks

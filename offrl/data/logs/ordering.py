@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 from offrl.data import limits
 from offrl.data.incoming import Reading
 from offrl.data.logs.batches import as_bools
-from offrl.data.logs.parsing import END_FLAGS
-from offrl.data.logs.roles import Roles, counts_steps
+from offrl.data.logs.roles import END_FLAGS, Roles, counts_steps
 from offrl.errors import OffrlError
 
 SORT_MEMORY = "384MB"
@@ -46,7 +45,8 @@ class Ordering:
         self._path = reading.scratch / "rows.arrow"
         self._file: pa.ipc.RecordBatchStreamWriter | None = None
         self._neighbours, self._runs = Neighbours(), [np.zeros(0, np.int64)]
-        self._is_interleaved = self._goes_back = self._goes_on = self._restarts = False
+        self._is_interleaved = self._goes_back = self._goes_on = False
+        self.restarts = False  # whether the step count has started again
         self._ordered_neighbours, self._check = Neighbours(), _OrderCheck(roles, reading)
         self._lowest: float | None = None
         self.rows = 0
@@ -73,24 +73,26 @@ class Ordering:
             steps = keys["order_0"].to_numpy()
             self._lowest = steps[0] if self._lowest is None else self._lowest
             restarts = ~begins & (steps == self._lowest) & (len(keys) == 1 and self._lowest in (0, 1))
-            self._restarts |= bool(restarts.any())
+            self.restarts |= bool(restarts.any())
             begins |= restarts
         self._goes_back |= bool((advance[~begins] < 0).any())
         self._goes_on |= bool((advance[~begins] > 0).any())
 
-    def findings(self) -> tuple[bool, bool]:
-        """Whether the rows so far have shown disorder, and whether their step count restarts."""
-        return self._is_interleaved or self._goes_back, self._restarts
+    @property
+    def is_disordered(self) -> bool:
+        """As far as the rows so far have shown."""
+        return self._is_interleaved or self._goes_back
 
     def needs_sort(self) -> bool:
         """Once all rows have been inspected."""
-        self._is_interleaved, self._runs = self._is_interleaved or _repeats(np.concatenate(self._runs)), self._runs[:1]
-        return self.findings()[0]
+        self._is_interleaved = self._is_interleaved or _repeats(np.concatenate(self._runs))
+        self._runs = self._runs[:1]
+        return self.is_disordered
 
     def mark(self, records: np.ndarray, keys: dict[str, pa.Array], serial: np.ndarray) -> np.ndarray | None:
         """For the next records in episode order: which begin an episode, if the keys say."""
         begins, advance = self._ordered_neighbours(keys, len(records))
-        if restarts := self.findings() == (False, True):
+        if restarts := self.restarts and not self.is_disordered:
             begins |= keys["order_0"].to_numpy() == self._lowest
         if self._roles["order"]:
             self._check.add(records, serial, begins, advance)

@@ -1,6 +1,6 @@
 """From a table's cells to records of a fixed size, one a row."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -14,13 +14,14 @@ from offrl.data.incoming import Reading
 from offrl.data.logs import cells
 from offrl.data.logs.batches import Rows, as_bools, is_text
 from offrl.data.logs.cells import CellError, Numbers, Vocabulary
-from offrl.data.logs.roles import USUAL, Roles
+from offrl.data.logs.roles import END_FLAGS, USUAL, Roles
 from offrl.data.logs.sample import Sample
 from offrl.data.logs.times import Times
 from offrl.errors import OffrlError
 
 Reader: TypeAlias = Numbers | Vocabulary
-END_FLAGS = ("terminated", "truncated")
+OrderReader: TypeAlias = Callable[[pa.Array], pa.Array]
+_VALUED_ROLES = ("obs", "next_obs", "action", "reward", "propensity", "mask", "next_mask")
 
 
 def read_column(reader: Callable[[pa.Array], Any], rows: Rows, name: str, reading: Reading) -> Any:
@@ -40,52 +41,21 @@ def read_matrix(readers: Sequence[tuple[str, Reader]], rows: Rows, reading: Read
     return np.concatenate([part.T for part in parts]).T  # joining whole columns is quicker than interleaving them
 
 
-def size(reader: Reader) -> int:
-    return getattr(reader, "width", None) or 1
-
-
 def column_at(readers: Sequence[tuple[str, Reader]], place: int) -> str:
-    return readers[int(np.searchsorted(np.cumsum([size(reader) for _, reader in readers]), place, side="right"))][0]
+    return readers[int(np.searchsorted(np.cumsum([reader.size for _, reader in readers]), place, side="right"))][0]
 
 
 class Parser:
     """Labels get ids in the order in which they turn up, as their sorted order is known only at the end."""
 
     def __init__(self, sample: Sample, roles: Roles, reading: Reading) -> None:
-        self._reading, self._roles, self._known = (
-            reading,
-            roles,
-            {name for name in sample.names if name not in roles.unused or sample.kind(name) != "empty"},
-        )
-        is_label = {name: self._is_label(sample, name, role) for role in ("obs", "action") for name in roles[role]}
-        is_label |= {later: is_label[name] for name, later in zip(roles["obs"], roles["next_obs"], strict=False)}
-        numeric = ("obs", "next_obs", "action", "reward", "propensity", "mask", "next_mask")
-        counted = [name for name in roles["order"] if sample.kind(name) != "time" and not reading.options.date_format]
-        names = [name for role in numeric for name in roles[role] if not is_label.get(name)]
-        numbers = sample.number_readers([*names, *counted])
-        self.readers: dict[str, list[tuple[str, Reader]]] = {
-            role: [(name, Vocabulary() if is_label.get(name) else numbers[name]) for name in roles[role]]
-            for role in numeric
-        }
-        for index, (later, (_, reader)) in enumerate(zip(roles["next_obs"], self.readers["obs"], strict=False)):
-            same = reader if isinstance(reader, Vocabulary) else replace(numbers[later], width=reader.width)
-            self.readers["next_obs"][index] = later, same
-        self._order: Mapping[str, Callable[[pa.Array], pa.Array]] = {
-            name: _counter(sample, name, numbers[name])
-            if name in counted
-            else Times.like(sample.values(name), reading.options.date_format)
-            for name in roles["order"]
-        }
+        self._reading, self._roles = reading, roles
+        self._known = {name for name in sample.names if name not in roles.unused or sample.kind(name) != "empty"}
+        self.readers, self._order = _readers(sample, roles, reading)
         self.sizes = {
-            role: sum(size(reader) for _, reader in readers) for role, readers in self.readers.items() if readers
+            role: sum(reader.size for _, reader in readers) for role, readers in self.readers.items() if readers
         }
-        limits.within(self.sizes["obs"], limits.MOST_VALUES, reading.name, "values in an observation")
-        if self.sizes["reward"] != 1:
-            raise OffrlError(f'{reading.name}: "{roles["reward"][0]}" has several rewards a row. Give one number.')
-        if self.sizes.get("next_mask", self.sizes.get("mask")) != self.sizes.get("mask"):
-            raise OffrlError(
-                f"{reading.name}: the next mask has no mask of its size. Pass --mask, or --next-mask none."
-            )
+        self._check_sizes()
         wide = [(role, bool if role.endswith("mask") else np.float64, (count,)) for role, count in self.sizes.items()]
         marks = [*(role for role in END_FLAGS if roles[role]), "obs_only", "incomplete", "has_next"]
         self.record = np.dtype([("row", np.int64), *wide, *((name, bool) for name in marks)], align=True)
@@ -93,30 +63,17 @@ class Parser:
         self._says_false: set[str] = set()
         self._wide: set[str] = set()  # roles with a number that float32 might round
 
+    def _check_sizes(self) -> None:
+        owner = self._reading.name
+        limits.within(self.sizes["obs"], limits.MOST_VALUES, owner, "values in an observation")
+        if self.sizes["reward"] != 1:
+            raise OffrlError(f'{owner}: "{self._roles["reward"][0]}" has several rewards a row. Give one number.')
+        if "next_mask" in self.sizes and self.sizes["next_mask"] != self.sizes.get("mask"):
+            raise OffrlError(f"{owner}: the next mask has no mask of its size. Pass --mask, or --next-mask none.")
+
     def float_type(self, role: str) -> type[np.floating]:
         """float32 only if that loses nothing of the rows so far."""
         return np.float64 if {role, f"next_{role}"} & self._wide else np.float32
-
-    def _is_label(self, sample: Sample, name: str, role: str) -> bool:
-        kind, owner = sample.kind(name), self._reading.name
-        if name in self._roles.categorical:
-            return True
-        if kind == "time" and role == "obs":
-            raise OffrlError(
-                f'{owner}: the feature "{name}" holds dates or times. Turn it into a number, or leave it out.'
-            )
-        if (
-            kind == "text"
-            and is_text(sample.values(name))
-            and cells.has_units(sample.values(name))
-            and not (role == "action" and self._reading.options.actions == "discrete")
-        ):
-            example = sample.values(name)[0]
-            raise OffrlError(
-                f'{owner}: column "{name}" has amounts with units, such as "{example}". '
-                "Remove the units, or pass --categorical for it."
-            )
-        return kind == "text" or (role == "action" and kind in ("truth", "time"))
 
     def __call__(self, rows: Rows) -> tuple[np.ndarray, dict[str, pa.Array]]:
         """The records, and the keys that put them in order."""
@@ -124,18 +81,11 @@ class Parser:
         for name in rows.columns.keys() - self._known:
             self._late_column(name, rows)
         values = {role: read_matrix(readers, rows, reading) for role, readers in self.readers.items() if readers}
-        for role in {"obs", "next_obs", "action"} - self._wide:
-            if not all(
-                isinstance(reader, Vocabulary) or cells.fits_float32(rows.column(name))
-                for name, reader in self.readers[role]
-            ):
-                self._wide.add(role)
+        self._note_precision(rows)
         records = np.zeros(len(rows.numbers), self.record)
         records["row"] = rows.numbers
-        no_reward = np.isnan(values["reward"][:, 0]) | (values["reward"][:, 0] == 0)
-        records["obs_only"] = obs_only = (
-            np.isnan(values["action"]).all(axis=1) & no_reward & (not reading.options.one_step)
-        )
+        no_action, reward = np.isnan(values["action"]).all(axis=1), values["reward"][:, 0]
+        records["obs_only"] = obs_only = no_action & (np.isnan(reward) | (reward == 0)) & (not reading.options.one_step)
         reading.remark("no action, so taken as its episode's final observation", rows.numbers[obs_only])
         for role in ("obs", "action", "reward", "mask"):
             if role in values:
@@ -144,18 +94,22 @@ class Parser:
             records["has_next"] = has_next = ~np.isnan(values["next_obs"]).all(axis=1)
             records["incomplete"] |= self._lacking("next_obs", values["next_obs"], rows, has_next)
         for role, matrix in values.items():
-            if role.endswith("mask"):
-                self._refuse(
-                    role,
-                    (matrix != 0) & (matrix != 1) & ~np.isnan(matrix),
-                    rows,
-                    "is a mask, and must hold only 0 and 1.",
-                )
-            records[role] = matrix != 0 if role.endswith("mask") else matrix
+            records[role] = self._mask(role, matrix, rows) if role.endswith("mask") else matrix
         for role in END_FLAGS:
             if self._roles[role]:
                 records[role] = self._flags(role, rows, obs_only)
         return records, self._keys(rows, records)
+
+    def _note_precision(self, rows: Rows) -> None:
+        for role in {"obs", "next_obs", "action"} - self._wide:
+            numeric = (name for name, reader in self.readers[role] if isinstance(reader, Numbers))
+            if not all(cells.fits_float32(rows.column(name)) for name in numeric):
+                self._wide.add(role)
+
+    def _mask(self, role: str, matrix: np.ndarray, rows: Rows) -> np.ndarray:
+        bad = (matrix != 0) & (matrix != 1) & ~np.isnan(matrix)
+        self._refuse(role, bad, rows, "is a mask, and must hold only 0 and 1.")
+        return matrix != 0
 
     def _refuse(self, role: str, bad: np.ndarray, rows: Rows, problem: str) -> None:
         if bad.any():
@@ -169,11 +123,8 @@ class Parser:
             return np.zeros(len(matrix), bool)
         bad = ~finite & needed[:, None]
         if not self._reading.options.drop_incomplete:
-            what = (
-                "is infinite. Correct"
-                if np.isinf(matrix.flat[bad.argmax()])
-                else "is empty, or says that it is missing. Fill"
-            )
+            is_infinite = np.isinf(matrix.flat[bad.argmax()])
+            what = "is infinite. Correct" if is_infinite else "is empty, or says that it is missing. Fill"
             self._refuse(role, bad, rows, f"{what} it, or pass --drop-incomplete to skip those episodes.")
         return bad.any(axis=1)
 
@@ -220,7 +171,52 @@ class Parser:
             self._known.add(name)
 
 
-def _counter(sample: Sample, name: str, numbers: Numbers) -> Callable[[pa.Array], pa.Array]:
+def _readers(
+    sample: Sample, roles: Roles, reading: Reading
+) -> tuple[dict[str, list[tuple[str, Reader]]], dict[str, OrderReader]]:
+    """For each role that holds values, its columns' names and readers; and a reader for each column of the order."""
+    is_label = {
+        name: name in roles.categorical or _holds_labels(sample, name, role, reading)
+        for role in ("obs", "action")
+        for name in roles[role]
+    }
+    is_label |= {later: is_label[name] for name, later in zip(roles["obs"], roles["next_obs"], strict=False)}
+    date_format = reading.options.date_format
+    counted = [name for name in roles["order"] if sample.kind(name) != "time" and not date_format]
+    amounts = [name for role in _VALUED_ROLES for name in roles[role] if not is_label.get(name)]
+    numbers = sample.number_readers([*amounts, *counted])
+
+    readers: dict[str, list[tuple[str, Reader]]] = {
+        role: [(name, Vocabulary() if is_label.get(name) else numbers[name]) for name in roles[role]]
+        for role in _VALUED_ROLES
+    }
+    readers["next_obs"] = [  # a successor has its feature's labels or width
+        (later, reader if isinstance(reader, Vocabulary) else replace(numbers[later], width=reader.width))
+        for later, (_, reader) in zip(roles["next_obs"], readers["obs"], strict=False)
+    ]
+    order = {
+        name: _counter(sample, name, numbers[name]) if name in counted else Times.like(sample.values(name), date_format)
+        for name in roles["order"]
+    }
+    return readers, order
+
+
+def _holds_labels(sample: Sample, name: str, role: str, reading: Reading) -> bool:
+    kind, values = sample.kind(name), sample.values(name)
+    if kind == "time" and role == "obs":
+        raise OffrlError(
+            f'{reading.name}: the feature "{name}" holds dates or times. Turn it into a number, or leave it out.'
+        )
+    is_choice = role == "action" and reading.options.actions == "discrete"
+    if kind == "text" and is_text(values) and cells.has_units(values) and not is_choice:
+        raise OffrlError(
+            f'{reading.name}: column "{name}" has amounts with units, such as "{values[0]}". '
+            "Remove the units, or pass --categorical for it."
+        )
+    return kind == "text" or (role == "action" and kind in ("truth", "time"))
+
+
+def _counter(sample: Sample, name: str, numbers: Numbers) -> OrderReader:
     """Reads an order that is a number. One as large as a time in nanoseconds stays whole, as a float would round it."""
     if len(values := sample.values(name)) and cells.matches(values.cast(pa.string()), r"^\d{16,19}$").all():
         return lambda column: pc.cast(column, pa.int64())

@@ -14,7 +14,7 @@ from offrl.data.header import Schema
 from offrl.data.incoming import Reading, ReadOptions
 from offrl.data.logs.batches import Rows, by_key, rows_of
 from offrl.data.logs.cells import Vocabulary
-from offrl.data.logs.parsing import Reader, column_at, read_matrix, size
+from offrl.data.logs.parsing import Reader, column_at, read_matrix
 from offrl.data.logs.sample import Sample
 from offrl.data.logs.tables import read_table
 from offrl.data.spaces import Columns
@@ -86,9 +86,9 @@ class RowEncoder:
     def names_by_leaf(self) -> dict[str, list[str]]:
         """The column that each value of an observation comes from."""
         numbers = [
-            f"{name}[{index}]" if size(reader) > 1 else name
+            f"{name}[{index}]" if reader.size > 1 else name
             for name, reader in self._numbers
-            for index in range(size(reader))
+            for index in range(reader.size)
         ]
         amounts, labels = (np.array([names], object) for names in (numbers, self.label_columns))
         leaves = self._encoding.observations(self._schema.observation_space, amounts, labels)

@@ -4,14 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offrl.data.encoding import name_key
 from offrl.data.incoming import Names, Reading
+from offrl.data.logs.sample import Sample
 from offrl.errors import OffrlError, unknown
-
-if TYPE_CHECKING:
-    from offrl.data.logs.sample import Sample
 
 COUNTERS = "sequence_number transition_number timestep time_step step_id step_index step_number frame_index step t"
 TERMINATIONS = "terminated terminateds termination terminations"
@@ -36,7 +34,9 @@ FILE = "FILE"  # as a column of --episode, the name of the row's file in a folde
 _NEVER_FEATURES = (
     r"unnamed_\d+|index|index_level_\d+|episode_name|(\w+_)?returns?|(total|cumulative|episode)_rewards?|discount"
 )
-_SINGLE = ("reward", "terminated", "truncated", "propensity")
+END_FLAGS = ("terminated", "truncated")
+_SINGLE = ("reward", *END_FLAGS, "propensity")
+_NOT_FOR_ONE_STEP = ("episode", "order", *END_FLAGS, "next_obs", "next_mask")
 
 
 @dataclass(frozen=True)
@@ -130,39 +130,38 @@ def _stemless(key: str) -> str:
     return re.sub(r"^(observations?|states?|obs)(?![a-z])", "obs", key)
 
 
-def assign(sample: "Sample", reading: Reading) -> Roles:
-    options, owner = reading.options, reading.name
-    columns: dict[str, list[str]] = {}
-    inverted = set()
+def _asked(sample: Sample, reading: Reading) -> tuple[dict[str, list[str]], set[str]]:
+    """The columns of the roles that the caller named, and the flags that were given with `not:`."""
+    columns, inverted = {}, set()
     for role in USUAL:
-        if (patterns := listed(getattr(options, role))) is not None:
-            if role in ("terminated", "truncated") and patterns and patterns[0].startswith("not:"):
+        if (patterns := listed(getattr(reading.options, role))) is not None:
+            if role in END_FLAGS and patterns and patterns[0].startswith("not:"):
                 inverted.add(role)
                 patterns[0] = patterns[0].removeprefix("not:")
-            columns[role] = find_columns(patterns, sample.names, owner)
+            columns[role] = find_columns(patterns, sample.names, reading.name)
             if role in _SINGLE and len(columns[role]) > 1:
                 raise OffrlError(f"--{role} takes one column, and this names {_quoted(columns[role])}.")
-    ignored, categorical = (
-        find_columns(listed(names) or [], sample.names, owner) for names in (options.ignore, options.categorical)
-    )
-    for role in ("episode", "order", "terminated", "truncated", "next_obs", "next_mask") if options.one_step else ():
+    return columns, inverted
+
+
+def assign(sample: Sample, reading: Reading) -> Roles:
+    options, owner = reading.options, reading.name
+    columns, inverted = _asked(sample, reading)
+    ignored = find_columns(listed(options.ignore) or [], sample.names, owner)
+    categorical = find_columns(listed(options.categorical) or [], sample.names, owner)
+    for role in _NOT_FOR_ONE_STEP if options.one_step else ():
         ignored, columns[role] = ignored + columns.get(role, []), []
     # What a glob in --obs caught may still have another part to play.
     caught = columns.pop("obs", None)
-    named = find_columns(
-        [name for name in listed(options.obs) or () if name in sample.names or not _is_glob(name)], sample.names, owner
-    )
+    spelled_out = [name for name in listed(options.obs) or () if name in sample.names or not _is_glob(name)]
+    named = find_columns(spelled_out, sample.names, owner)
 
-    free = [
-        name for name in sample.names if name not in ignored and not any(name in taken for taken in columns.values())
-    ]
+    taken = set(ignored).union(*columns.values())
+    free = [name for name in sample.names if name not in taken]
+    # A step's number may well be a feature too.
+    counters = [name for name in named if name_key(name) != "t" and counts_steps(name)]
     for role in [role for role in USUAL if role not in columns and not role.endswith("obs")]:
-        # A step's number may well be a feature too.
-        pool = [
-            name
-            for name in free
-            if name not in named or (role == "order" and name_key(name) != "t" and counts_steps(name))
-        ]
+        pool = [name for name in free if name not in named or (role == "order" and name in counters)]
         columns[role] = _by_name(role, pool, sample, owner)
         free = [name for name in free if name not in columns[role]]
     for role in ("action", "reward"):
@@ -170,7 +169,7 @@ def assign(sample: "Sample", reading: Reading) -> Roles:
             raise OffrlError(
                 f"{owner} has no column named like the {role}. Pass --{role} with one of {_quoted(sample.names)}."
             )
-    inverted |= {role for role in ("terminated", "truncated") if columns[role] and _flag_key(columns[role][0])[1]}
+    inverted |= {role for role in END_FLAGS if columns[role] and _flag_key(columns[role][0])[1]}
 
     if caught is None:
         columns["obs"] = _features(free, sample, reading)
@@ -180,25 +179,24 @@ def assign(sample: "Sample", reading: Reading) -> Roles:
     if not columns["obs"]:
         raise OffrlError(f"{owner} has no column left to be the observation. Pass --obs.")
     columns["next_obs"] = _successors(columns["obs"], columns.get("next_obs"), free, owner)
-    used = {name for taken in columns.values() for name in taken}
+    used = set[str]().union(*columns.values())
     return Roles(columns, inverted, set(categorical), [name for name in sample.names if name not in used])
 
 
-def _by_name(role: str, names: list[str], sample: "Sample", owner: str) -> list[str]:
-    keys = {name: _flag_key(name)[0] if role in ("terminated", "truncated") else name_key(name) for name in names}
+def _by_name(role: str, names: list[str], sample: Sample, owner: str) -> list[str]:
+    keys = {name: _flag_key(name)[0] if role in END_FLAGS else name_key(name) for name in names}
+
+    def parts_of(word: str) -> list[str]:
+        """Such as action_0, mask_left or mask.left."""
+        pattern = rf"{word}_?\d+" if role == "action" else rf"{word}_?\d+|{word}_.+"
+        return [name for name in names if re.fullmatch(pattern, keys[name]) or name.casefold().startswith(f"{word}.")]
 
     def first_of(words: Sequence[str]) -> list[str]:
         for word in words:
             if len(exact := [name for name in names if keys[name] == word]) > 1:
                 raise OffrlError(f"In {owner}, {_quoted(exact)} could each be the {role}. Pass --{role}.")
             if role in ("action", "mask", "next_mask") and not exact and len(word) > 1:
-                suffix = r"\d+" if role == "action" else ".+"
-                exact = [
-                    name
-                    for name in names
-                    if re.fullmatch(rf"{word}_?\d+|{word}_{suffix}", keys[name])
-                    or name.casefold().startswith(f"{word}.")
-                ]
+                exact = parts_of(word)
             if role.endswith("mask") and sum(sample.width(name) or 1 for name in exact) < 2:
                 continue
             if word == "t" and exact and not _counts(sample, exact[0]):  # it may be a temperature
@@ -215,7 +213,7 @@ def _by_name(role: str, names: list[str], sample: "Sample", owner: str) -> list[
     return found
 
 
-def _counts(sample: "Sample", name: str) -> bool:
+def _counts(sample: Sample, name: str) -> bool:
     values = sample.values(name).to_pylist()
     return sample.kind(name) == "time" or all(re.fullmatch(r"\s*\d+([.,]0*)?\s*", str(value)) for value in values)
 
@@ -225,7 +223,7 @@ def _without_successors(names: list[str]) -> list[str]:
     return [name for name in names if _present(name) not in keys]
 
 
-def _features(free: list[str], sample: "Sample", reading: Reading) -> list[str]:
+def _features(free: list[str], sample: Sample, reading: Reading) -> list[str]:
     successors = {_present(name) for name in free}
     free = [name for name in _without_successors(free) if "next" not in name_key(name).split("_")]
     for word in USUAL["obs"]:

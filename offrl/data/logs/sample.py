@@ -83,11 +83,8 @@ class Sample:
         readers = {}
         for name in names:
             marks, doubtful = shown.get(name, (set(), None))
-            if (
-                len(marks := marks or anywhere) != 1
-                and doubtful
-                and ("," in doubtful or self._reading.decimal_is_doubtful)
-            ):
+            marks = marks or anywhere
+            if len(marks) != 1 and doubtful and ("," in doubtful or self._reading.decimal_is_doubtful):
                 raise OffrlError(
                     f'{self._reading.name}: "{doubtful}" in column "{name}" may be a fraction or thousands. '
                     "Pass --decimal . or --decimal , to name the decimal mark."

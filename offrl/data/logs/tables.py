@@ -29,6 +29,7 @@ _READERS: dict[str, Callable[[Path, Reading, Sequence[str]], Iterator[Rows]]] = 
     "parquet": parquet.read,
     "xlsx": workbook.read,
 }
+_FAULTS = (EOFError, KeyError, OSError, ParseError, ValueError, pa.ArrowException, zipfile.BadZipFile, zlib.error)
 
 
 def format_of(path: Path) -> str | None:
@@ -60,23 +61,28 @@ def _parts(source: Path, reading: Reading, expected: Sequence[str]) -> Iterator[
                 "a table's in .csv, .tsv, .jsonl, .json, .parquet or .xlsx."
             )
         reading.format, last = kind, 0
-        reading.parts += [(before, str(path))] if source.is_dir() else []
-        keys = [
-            part.split("=", 1) for part in path.relative_to(source).parts[:-1] if "=" in part
-        ]  # as Spark partitions
-        keys += [[FILE, str(path.relative_to(source))]] if FILE in (listed(reading.options.episode) or ()) else []
+        if source.is_dir():
+            reading.begin_part(path, before)
+        constants = _named_by_path(path.relative_to(source), reading)
         with explained(path):
             for rows in _READERS[kind](path, reading, expected):
-                columns = {key: pa.repeat(unquote(value), len(rows.numbers)) for key, value in keys} | rows.columns
+                columns = {key: pa.repeat(value, len(rows.numbers)) for key, value in constants.items()} | rows.columns
                 if path == paths[0]:
                     spellings = {name_key(name): name for name in columns}
-                elif len(
-                    renamed := {spellings.get(name_key(name), name): part for name, part in columns.items()}
-                ) == len(columns):
-                    columns = renamed
+                else:
+                    renamed = {spellings.get(name_key(name), name): part for name, part in columns.items()}
+                    columns = renamed if len(renamed) == len(columns) else columns
                 last = int(rows.numbers.max(initial=last))
                 yield Rows(columns, rows.numbers + before)
         before += last
+
+
+def _named_by_path(part: Path, reading: Reading) -> dict[str, str]:
+    """Columns that a file's place in its folder gives: `key=value` folders, as Spark writes them, and `FILE`."""
+    pairs = [folder.split("=", 1) for folder in part.parts[:-1] if "=" in folder]
+    if FILE in (listed(reading.options.episode) or ()):
+        pairs.append([FILE, str(part)])
+    return {key: unquote(value) for key, value in pairs}
 
 
 def _files(folder: Path) -> list[Path]:
@@ -100,17 +106,8 @@ def explained(path: Path) -> Iterator[None]:
         raise
     except UnicodeError:
         raise OffrlError(f"{path} is not in one encoding throughout. Pass --encoding, as in cp1252.") from None
-    except (
-        EOFError,
-        KeyError,
-        OSError,
-        ParseError,
-        ValueError,
-        pa.ArrowException,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        cause = str(getattr(error, "strerror", None) or error).splitlines()[0].rstrip(".")
+    except _FAULTS as error:
+        cause = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(".")
         raise OffrlError(f"Cannot read {path}: {cause}. Check that it is whole, and is what its name says.") from error
 
 
@@ -130,18 +127,15 @@ def _frame(frame: Any, reading: Reading) -> Iterator[Rows]:
         raise OffrlError(f"The source must be a path, a Dataset or a pandas DataFrame, not {type(frame).__name__}.")
     reading.format = "pandas"
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    width = (
-        sum(max(np.size(value), 1) if isinstance(value, np.ndarray) else 1 for value in frame.iloc[0])
-        if len(frame)
-        else 1
-    )
+    first_row = frame.iloc[0] if len(frame) else [0]
+    width = sum(max(value.size, 1) if isinstance(value, np.ndarray) else 1 for value in first_row)
     for start in range(0, len(frame), size := limits.block_rows(8 * width)):
         part = frame.iloc[start : start + size]
-        named = [
-            (
-                ".".join(str(level) for level in name if level != "") if isinstance(name, tuple) else name,
-                _values(column),
-            )
-            for name, column in (part.reset_index(levels) if levels else part).items()
-        ]
+        columns = (part.reset_index(levels) if levels else part).items()
+        named = [(_joined(name), _values(column)) for name, column in columns]
         yield rows_of(named, np.arange(start, start + len(part)), reading.name)
+
+
+def _joined(name: Any) -> Any:
+    """A column's name in a MultiIndex, with dots between its levels."""
+    return ".".join(str(level) for level in name if level != "") if isinstance(name, tuple) else name

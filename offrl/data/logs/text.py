@@ -31,14 +31,20 @@ def encoding_of(path: Path, asked: str | None) -> str:
         return codecs.lookup(asked).name
     with open_bytes(path) as file:
         head = file.read(HEAD_BYTES)
-    while len(head) == HEAD_BYTES and head[-1] >= 0x80:  # it must not end inside a character
-        head = head[: -2 * (len(head) - len(head.rstrip(bytes(range(0x80, 0x100)))))]
+    if len(head) == HEAD_BYTES:
+        head = _whole_characters(head)
     usual = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
     found = charset_normalizer.from_bytes(head, cp_isolation=usual, threshold=1.0, preemptive_behaviour=False)
     if not (fitting := [name for name in usual if any(name in match.could_be_from_charset for match in found)]):
         raise OffrlError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. If it is text, pass --encoding.")
     wide = b"\0" in head[:4]
     return codecs.lookup(next((name for name in fitting if wide == ("16" in name)), fitting[0])).name
+
+
+def _whole_characters(head: bytes) -> bytes:
+    """Up to the last pair of ASCII bytes, which ends a character in UTF-8 and in UTF-16 alike."""
+    ends = range(len(head), 0, -2)
+    return head[: next((end for end in ends if head[end - 2 : end].isascii()), len(head))]
 
 
 def lines(path: Path, encoding: str) -> Generator[str]:

@@ -230,3 +230,25 @@ def test_a_long_file_is_read_by_the_same_rules_to_its_end(convert, monkeypatch, 
     else:
         found = convert(text, one_step=True).transitions()["obs"]["numbers"].ravel()
         assert found.tolist() == np.insert(np.arange(400) + 0.25, 300, 0.5).tolist()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_the_encoding_is_found_wherever_the_first_bytes_end(encoding, convert, monkeypatch):
+    content = ("season,action,reward\n" + "café été,1,1\n" * 40).encode(encoding)
+    for size in range(200, 232, 2):
+        monkeypatch.setattr("offrl.data.logs.text.HEAD_BYTES", size)
+        columns = offrl.info(convert(content, one_step=True))["columns"]
+        assert list(columns["features"][0]["labels"]) == ["café été"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ({"eps_id": [0], "rewards": 5}, "row 1: the columns of this batch differ in length"),
+        ({"type": "MultiAgentBatch", "policy_batches": [1]}, 'row 1: "policy_batches" must hold'),
+        ({"type": "MultiAgentBatch", "policy_batches": {"only": 1}}, 'row 1: "policy_batches" must hold'),
+    ],
+)
+def test_a_malformed_rllib_batch_is_named(line, message, convert):
+    with pytest.raises(offrl.OffrlError, match=message):
+        convert(json.dumps(line), "log.jsonl")
