@@ -8,12 +8,12 @@ from types import FrameType
 
 
 @contextmanager
-def deferred_interrupts() -> Iterator[threading.Event]:
-    """Yield an event that the first signal sets. A second signal raises `KeyboardInterrupt` at once."""
+def deferred_interrupts(insists: bool = True) -> Iterator[threading.Event]:
+    """Yield an event that the first signal sets. With `insists`, a second raises `KeyboardInterrupt` at once."""
     requested = threading.Event()
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if requested.is_set():
+        if insists and requested.is_set():
             raise KeyboardInterrupt
         requested.set()
 

@@ -1,5 +1,7 @@
 """Commands about training runs."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -55,6 +57,22 @@ def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | settings
 
 
+def _summary_once(folder: str, call: Callable[[], "offrl.Run"]) -> dict[str, Any]:
+    """Of ranks that train together, rank 0 prints the result, and the first to fail prints the error."""
+    from offrl.training.meeting import is_echo, meet
+
+    try:
+        with meet(folder) as ranks:
+            run = call()
+    except BaseException as error:
+        if is_echo(error):
+            sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+        raise
+    if not ranks.leads:
+        sys.exit(0)
+    return run.summary()
+
+
 @click.command(epilog="Example: offrl train cql --data data.zarr --updates 20000 --out runs/a --set lr=3e-4")
 @click.argument("algo")
 @click.option("--updates", type=int, help="Offline gradient updates. Default: 20000.")
@@ -70,7 +88,7 @@ def train(**arguments: Any) -> dict[str, Any]:
 
     ALGO is dqn, cql or bcq for discrete actions, td3 or td3bc for continuous ones, or iql, bc or ppo for either.
     """
-    return offrl.train(**with_settings(arguments)).summary()
+    return _summary_once(arguments["out"], lambda: offrl.train(**with_settings(arguments)))
 
 
 @click.command(epilog="Example: offrl finetune runs/a --out runs/b --steps 20000")
@@ -83,7 +101,7 @@ def train(**arguments: Any) -> dict[str, Any]:
 @options.prints(_describe_run)
 def finetune(**arguments: Any) -> dict[str, Any]:
     """Go on online from RUN, which is left as it is."""
-    return offrl.finetune(**with_settings(arguments)).summary()
+    return _summary_once(arguments["out"], lambda: offrl.finetune(**with_settings(arguments)))
 
 
 @click.command(epilog="Example: offrl resume runs/a")
@@ -94,7 +112,7 @@ def finetune(**arguments: Any) -> dict[str, Any]:
 @options.prints(_describe_run)
 def resume(**arguments: Any) -> dict[str, Any]:
     """Finish RUN, exactly as if it had never been stopped."""
-    return offrl.resume(**arguments).summary()
+    return _summary_once(arguments["run"], lambda: offrl.resume(**arguments))
 
 
 def _describe_score(score: dict[str, Any]) -> str:

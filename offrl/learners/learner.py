@@ -11,6 +11,7 @@ from offrl.learners.building import Builder, Task
 from offrl.nets.batch import Batch
 from offrl.nets.networks import ACTIVATIONS, Twins, legal
 from offrl.nets.optimizer import MOMENTS, Optimizer
+from offrl.nets.ranks import ALONE
 from offrl.settings import setting
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -68,6 +69,7 @@ class Learner(nn.Module):
     """Whether `update` gets `inputs["noise"]`: standard normal, and shaped like a batch of actions."""
     ROLLOUT_INPUTS: ClassVar[tuple[str, ...]] = ()
     """What `assess` returns. A learner that names any is on-policy, and learns from rollouts and not from replay."""
+    _ranks = ALONE  # that it shares each batch with
 
     def __init__(self, task: Task, settings: Any) -> None:
         super().__init__()
@@ -122,6 +124,10 @@ class Learner(nn.Module):
         over, and `inputs["lr_scale"]` the share of the learning rate that is left.
         """
         raise NotImplementedError
+
+    def mean_over_batch(self, values: Tensor) -> Tensor:
+        """The mean of `values`, without a gradient. In data-parallel training, it covers the rows of all ranks."""
+        return self._ranks.mean([values.detach().mean()])[0]
 
     def assess(self, rollout: Batch, lanes: int, returns_so_far: np.ndarray) -> dict[str, np.ndarray]:
         """More `inputs` for each row of a rollout: step after step, with a row for each lane.

@@ -81,7 +81,7 @@ class TD3(Learner):
         if not self.settings.bc_weight:
             return -value.mean()
         # Dividing by the size of Q makes one weight suit any scale of reward.
-        scale = value.detach().abs().mean() + 1e-8
+        scale = self.mean_over_batch(value.abs()) + 1e-8
         return self.settings.bc_weight * (action - batch.action).square().mean() - value.mean() / scale
 
     def update(self, batch: Batch, inputs: Tensors, moves: str) -> Tensors:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.errors import OffrlError
+from offrl.nets.ranks import ALONE
 
 MOMENTS = {"adam": 2, "rmsprop": 1, "sgd": 0}
 
@@ -19,6 +20,7 @@ class Optimizer(nn.Module):
     """
 
     step: Tensor
+    _ranks = ALONE  # that it averages gradients with
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class Optimizer(nn.Module):
         self, loss: Tensor, lr_scale: Tensor | None = None, measured: Mapping[str, Iterable[nn.Module]] | None = None
     ) -> dict[str, Tensor]:
         """One step down the gradient of `loss`. Returns its unclipped norm in each `measured` set of modules."""
-        found = torch.autograd.grad(loss, self._trained, materialize_grads=True)
+        found = self._ranks.mean(torch.autograd.grad(loss, self._trained, materialize_grads=True))
         with torch.no_grad():
             gradients, norms = [_laid_out_as(*pair) for pair in zip(found, self._trained, strict=True)], {}
             for name, modules in (measured or {}).items():

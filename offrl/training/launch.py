@@ -19,9 +19,10 @@ from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper
 from offrl.errors import OffrlError, notify
 from offrl.learners.registry import Algorithm
+from offrl.nets.ranks import Ranks
 from offrl.replay.table import Table, map_store
 from offrl.seeds import derive_seed
-from offrl.training import trackers
+from offrl.training import parallel, trackers
 from offrl.training.actor import Actor
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.experience import Experience, ReplayExperience, RolloutExperience
@@ -29,6 +30,7 @@ from offrl.training.explorer import Explorer
 from offrl.training.features import fit_normalizer, save_features
 from offrl.training.folder import new_folder
 from offrl.training.loop import Loop
+from offrl.training.meeting import meet
 from offrl.training.model import Model
 from offrl.training.phases import Offline, Online, Phase, largest_reward
 from offrl.training.plan import Plan
@@ -53,8 +55,11 @@ class Materials:
 
 def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, resumes: bool = False) -> None:
     settings = resolve(using.algorithm, plan.settings)
-    with ExitStack() as stack:
-        if resumes:  # before reading checkpoints, which a live run would be replacing
+    with meet(out) as ranks, ExitStack() as stack:
+        plan = _for_ranks(plan, ranks, out, resumes)
+        parallel.check_plan(plan, ranks)
+        using = using if ranks.leads else replace(using, progress=False)
+        if resumes and ranks.leads:  # before reading checkpoints, which a live run would be replacing
             stack.enter_context(files.sole_writer(out))
         if using.progress:
             print(f"Preparing {plan.algo}. The first run after installing also compiles code.", file=sys.stderr)
@@ -68,7 +73,9 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
         model = Model(using.algorithm, plan.schema, settings.learner, using.parts, plan.seed)
         _initialize(model, plan, table, None if last is None else (out, last))
         device = choose_device(plan.device, plan.engine, model, settings.learner.batch_size)
-        updater = Updater(model.to(device), settings, plan.engine, plan.seed)
+        parallel.start_alike(model, device, {"the checkpoint": last, "having an environment": bool(using.envs)}, ranks)
+        usual = model.to(device), settings, plan.engine, plan.seed
+        updater = Updater(*usual) if ranks.size == 1 else parallel.SharedUpdater(*usual, ranks)
         plan = replace(plan, device=str(device), engine=updater.engine.name)
         evaluate = _evaluation(plan, settings, model, using.envs)
         plan = replace(plan, evaluates=evaluate is not None)
@@ -95,19 +102,30 @@ def launch(plan: Plan, out: Path, using: Materials, *, overwrite: bool = False, 
             stepper = _stepper(using.envs, settings, derive_seed(plan.seed, "episodes"))
             phases.append(online := _online(plan, settings, model, updater, stepper, table))
 
-        if not resumes:
+        if not resumes and ranks.leads:
             stack.enter_context(files.sole_writer(out))
             stack.enter_context(new_folder(plan, out, overwrite))
             save_features(out, plan, table)
+        parallel.check_shared(out, ranks)
         if plan.save_data:
             schema = replace(stepper.schema, has_propensity=model.learner.task.discrete)
             online.recorder = Recorder(stack.enter_context(_writer(plan, schema)), stepper.lanes)
             stack.callback(online.recorder.commit)  # an open episode waits in the checkpoint, for `resume`
         followers = [using.callback] if using.callback else []
-        if settings.loop.tensorboard:
+        if settings.loop.tensorboard and ranks.leads:
             followers.append(stack.enter_context(trackers.tensorboard(out, 0 if last is None else last + 1)))
-        loop = Loop(out, model, updater, phases, settings.loop, judges, followers, plan.evaluates)
+        loop = Loop(out, model, updater, phases, settings.loop, judges, followers, plan.evaluates, ranks)
         loop.run(None if last is None else checkpoints.state(last), using.progress)
+
+
+def _for_ranks(plan: Plan, ranks: Ranks, out: Path, resumes: bool) -> Plan:
+    if resumes and plan.ranks != ranks.size and not plan.steps:
+        notify(
+            f"The number of ranks was {plan.ranks} when {out} began and is now {ranks.size}, so rounding will differ."
+        )
+    if resumes and ranks.size > 1:
+        plan = replace(plan, engine="eager", device=str(parallel.own_device(torch.device(plan.device).type, ranks)))
+    return replace(plan, ranks=ranks.size)
 
 
 def _initialize(model: Model, plan: Plan, table: Table | None, resumed: tuple[Path, int] | None) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from offrl.errors import DivergedError
 from offrl.interrupts import deferred_interrupts
+from offrl.nets.ranks import Ranks
 from offrl.progress import show_progress
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.folder import drop_previous
@@ -31,9 +32,10 @@ class Loop:
         judges: Sequence[Callable[[], dict[str, float]]],
         trackers: Sequence[Tracker],
         plays: bool,
+        ranks: Ranks,
     ) -> None:
         """Unless a judge `plays` in an environment, judging adds no rows to the metrics but joins those there are."""
-        self._plays = plays
+        self._plays, self._ranks = plays, ranks
         self._folder, self._model, self._updater, self._phases = folder, model, updater, phases
         self._settings, self._judges, self._trackers = settings, judges, trackers
         self._metrics, self._checkpoints, self._gauges = MetricsFile(folder), Checkpoints(folder), Gauges(model.device)
@@ -52,15 +54,17 @@ class Loop:
     def run(self, state: dict[str, Any] | None, progress: bool) -> None:
         """From the start, or from a checkpoint's `state`. Ctrl-C and SIGTERM write one and raise KeyboardInterrupt."""
         try:
-            with deferred_interrupts() as interrupted:
+            # A scheduler may signal a rank both itself and through torchrun.
+            with deferred_interrupts(insists=self._ranks.size == 1) as interrupted:
+                if self._ranks.leads:
+                    self._metrics.restore(state and state["metrics"])
                 if state is None:
-                    self._metrics.restore(None)
                     self._pause(self._phases[0], log=False, evaluate=self._plays, save=True)
                 else:
                     self._restore(state)
                 for phase in self._phases:
                     if phase.done < phase.total and not self._is_finished:
-                        self._run_phase(phase, interrupted.is_set, progress)
+                        self._run_phase(phase, lambda: self._ranks.any(interrupted.is_set()), progress)
         except DivergedError as cause:
             for phase in self._phases:
                 phase.finish()
@@ -100,6 +104,14 @@ class Loop:
                 report(phase.done, " ".join(f"{name}={self._latest[name]:.4g}" for name in shown))
 
     def _pause(self, phase: Phase, *, log: bool, evaluate: bool, save: bool, stops: bool = False) -> None:
+        """Rank 0 judges and writes, and any others wait to hear whether the run is finished."""
+        self._updater.pool(checks=save or stops)
+        if self._ranks.leads:
+            with self._ranks.alone():
+                self._record(phase, log, evaluate, save, stops)
+        self._is_finished = self._ranks.any(self._is_finished)
+
+    def _record(self, phase: Phase, log: bool, evaluate: bool, save: bool, stops: bool) -> None:
         counts = self._counts()
         gauges = self._gauges.read(**counts)
         means = self._updater.healthy_means(max(phase.largest_reward for phase in self._phases))
@@ -149,7 +161,6 @@ class Loop:
         for phase, saved in zip(self._phases, state["phases"], strict=True):
             phase.restore(saved)
         self._updater.restore(state["updater"])
-        self._metrics.restore(state["metrics"])
         self._scheduled, self._latest, seconds = state["loop"]
         self._gauges = Gauges(self._model.device, seconds)
         self._gauges.mark(**self._counts())

@@ -35,6 +35,7 @@ class Plan:
     device: str
     engine: str
     threads: int
+    ranks: int = 1  # that began it
 
     def write(self, folder: Path) -> None:
         content = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -49,7 +50,7 @@ class Plan:
             cause = "it has no run.json" if folder.exists() else "it does not exist"
             raise OffrlError(f"{folder} is not a run folder: {cause}. Pass the --out of `offrl train`.")
         try:
-            content = json.loads(path.read_bytes())
+            content = {"ranks": 1} | json.loads(path.read_bytes())
             if (found := content["format_version"]) <= FORMAT_VERSION:
                 content["schema"] = Schema.from_json(content["schema"])
                 content["env"] = EnvRecord(**content["env"]) if content["env"] else None

@@ -10,6 +10,7 @@ from offrl.files import PathLike
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.launch import Materials, launch
 from offrl.training.matching import check_match
+from offrl.training.meeting import meet
 from offrl.training.planning import find_data
 from offrl.training.run import Run, algorithm_of, as_run, check_parts, parts_for, plan_of
 from offrl.training.trackers import Tracker
@@ -29,21 +30,23 @@ def resume(
     `env` and `data` are needed only if the run cannot find its own. `parts` are your own modules, and `algo` your own
     learner class, as they were passed to `train`.
     """
-    run = as_run(run)
-    plan, algorithm = plan_of(run), algorithm_of(run, parts)
-    check_parts(algorithm, parts)
-    if plan.mode == "agent":
-        raise OffrlError(f"{run.path} was saved by an Agent, which has no loop to resume. Use Agent.load or finetune.")
-    if Checkpoints(run.path).index().get("finished"):
-        notify(f"{run.path} is finished already. To train it further, use `offrl finetune`.")
-        return run
-    dataset = None
-    if plan.data is not None:
-        dataset = find_data(run.path, plan.data, "Pass --data.", data)
-        if dataset.fingerprint != plan.data["fingerprint"]:
-            raise OffrlError(f"{dataset.path} is not the data that {run.path} began with. Pass that with --data.")
-    own = parts_for(run, parts, algorithm.learner.PARTS)
-    with ExitStack() as stack:
+    with meet(run), ExitStack() as stack:
+        run = as_run(run)
+        plan, algorithm = plan_of(run), algorithm_of(run, parts)
+        check_parts(algorithm, parts)
+        if plan.mode == "agent":
+            raise OffrlError(
+                f"{run.path} was saved by an Agent, which has no loop to resume. Use Agent.load or finetune."
+            )
+        if Checkpoints(run.path).index().get("finished"):
+            notify(f"{run.path} is finished already. To train it further, use `offrl finetune`.")
+            return run
+        dataset = None
+        if plan.data is not None:
+            dataset = find_data(run.path, plan.data, "Pass --data.", data)
+            if dataset.fingerprint != plan.data["fingerprint"]:
+                raise OffrlError(f"{dataset.path} is not the data that {run.path} began with. Pass that with --data.")
+        own = parts_for(run, parts, algorithm.learner.PARTS)
         envs = None
         if plan.steps or plan.evaluates:
             envs = stack.enter_context(Envs.chosen(env, None, plan.env, run.path))

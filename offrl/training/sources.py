@@ -39,10 +39,12 @@ class Source:
         self._prefetcher = Prefetcher(table, self.sampler, replay.n_step, model.settings.frame_stack, self._part)
         self.drawn = np.zeros(0, np.int64)  # the latest positions, as the sampler counts them
 
-    def draw(self, batches: int) -> Columns:
+    def draw(self, batches: int, share: slice | None = None) -> Columns:
+        """The next batches, one after another. Only the rows in `share` are read, if that is given."""
         self._prefetcher.expect(batches * self.rows)
         self.drawn, weight = self.sampler.draw(batches * self.rows)
-        return self.read(self._part.rows(self.drawn) if self._part else self.drawn, weight)
+        index, weight = (self.drawn, weight) if share is None else (self.drawn[share].copy(), weight[share].copy())
+        return self.read(self._part.rows(index) if self._part else index, weight)
 
     def read(self, index: np.ndarray, weight: np.ndarray) -> Columns:
         fields, actions = self._windows.read(index), self._model.actions
@@ -61,7 +63,7 @@ def batches_at_once(updater: Updater, replay: ReplaySettings) -> int:
 
 def learn(updater: Updater, sources: list[Source], count: int, progress: float | np.ndarray) -> None:
     """Run `count` updates, each on rows from every source."""
-    parts = [source.draw(count) for source in sources]
+    parts = [source.draw(count, updater.share) for source in sources]
     fields = parts[0] if len(parts) == 1 else {name: _mixed([part[name] for part in parts], count) for name in parts[0]}
     if (errors := updater.run(fields, progress)) is not None:
         if not np.isfinite(errors).all():

@@ -16,6 +16,8 @@ from offrl.files import PathLike
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
 from offrl.settings import read_config
 from offrl.training.launch import Materials, launch
+from offrl.training.meeting import meet
+from offrl.training.parallel import own_device
 from offrl.training.planning import Request, check_goes_online, make_plan, open_data, schema_for
 from offrl.training.run import Run
 from offrl.training.settings import ReplaySettings, find_preset, parse, resolve, split_parts
@@ -57,22 +59,26 @@ def train(
 
     Other keyword arguments are settings, which override the TOML file `config` and then any preset for the
     environment, or your own parts: `network`, `actor`, `critic`, `encoder`, `init`, `optimizer`, `loss`.
-    """
-    algorithm = find_algorithm(algo)
-    given, parts = split_parts(algorithm, read_config(config) | settings)
-    if env is not None and all(value is None for value in (data, steps, updates, epochs, mode)):
-        raise OffrlError("--steps is missing. Say for how many steps to train in the environment, or pass --data.")
-    mode = _mode(algorithm, mode, data is not None, updates, epochs, steps)
-    usual = dict(algorithm.learner.WARM_START) if mode == "offline-online" else {}
-    usual |= {"sampler": "shuffle"} if epochs or mode == "offline" else {}
-    resolved = resolve(algorithm, usual, given)
-    dataset = None if data is None else open_data(data, env, env_args)
-    if dataset is not None and epochs is not None:
-        updates = max(math.ceil(round(epochs * len(dataset) / resolved.learner.batch_size, 6)), 1)  # 1.1 * 100 > 110
-    updates = 0 if dataset is None else whole_number("updates", DEFAULT_UPDATES if updates is None else updates)
-    steps = 0 if steps is None else whole_number("steps", steps)
 
-    with ExitStack() as stack:
+    Under torchrun, ranks that pass the same `out` share each batch of an offline run, and each gets the run back.
+    """
+    with meet(out) as ranks, ExitStack() as stack:
+        device, progress = own_device(device, ranks), progress and ranks.leads
+        algorithm = find_algorithm(algo)
+        given, parts = split_parts(algorithm, read_config(config) | settings)
+        if env is not None and all(value is None for value in (data, steps, updates, epochs, mode)):
+            raise OffrlError("--steps is missing. Say for how many steps to train in the environment, or pass --data.")
+        mode = _mode(algorithm, mode, data is not None, updates, epochs, steps)
+        usual = dict(algorithm.learner.WARM_START) if mode == "offline-online" else {}
+        usual |= {"sampler": "shuffle"} if epochs or mode == "offline" else {}
+        resolved = resolve(algorithm, usual, given)
+        dataset = None if data is None else open_data(data, env, env_args)
+        if dataset is not None and epochs is not None:
+            # It is rounded first because 1.1 * 100 > 110.
+            updates = max(math.ceil(round(epochs * len(dataset) / resolved.learner.batch_size, 6)), 1)
+        updates = 0 if dataset is None else whole_number("updates", DEFAULT_UPDATES if updates is None else updates)
+        steps = 0 if steps is None else whole_number("steps", steps)
+
         header, envs = None if dataset is None else store_of(dataset).header, None
         recorded, owner = header.env if header else None, None if dataset is None else dataset.path
         if env is not None or steps:

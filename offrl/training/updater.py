@@ -23,6 +23,8 @@ MOST_BYTES_AT_ONCE = 2 << 20  # of batches: enough to spread the cost of a call,
 
 
 class Updater:
+    share: slice | None = None  # of each batch, if other ranks take the rest
+
     def __init__(self, model: Model, settings: Settings, engine: str, seed: int) -> None:
         self._model, self._rng = model, np.random.default_rng(derive_seed(seed, "noise"))
         self._wants_errors = isinstance(settings.feed, ReplaySettings) and settings.feed.sampler == "prioritized"
@@ -30,16 +32,11 @@ class Updater:
         # Sums and counts stay on the device, so that nothing waits for it between log rows.
         self._totals = torch.zeros(2, MOST_METRICS, device=model.device)
         self._slots: dict[str, int] = {}
+        self._rows = model.settings.batch_size
         examples = self._examples()
         self.most_at_once = min(max(2 * MOST_BYTES_AT_ONCE // sum(part.nbytes for part in examples.values()), 1), 128)
-        job = Job(
-            self._step,
-            [*model.tensors(), self._totals],
-            examples,
-            model.learner.VARIANTS,
-            self.most_at_once,
-            "it uses a torch.optim optimiser, which keeps state in Python" if model.uses_torch_optim() else None,
-        )
+        state = [*model.tensors(), self._totals]
+        job = Job(self._step, state, examples, model.learner.VARIANTS, self.most_at_once, self._needs_eager())
         buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
         self.engine, reason = choose_engine(engine, job, model.device)
         # An engine knows tensors, not their names, so it would go on reading a buffer that a module has replaced.
@@ -52,12 +49,20 @@ class Updater:
             fast = "the tape" if model.device.type == "cpu" else "a CUDA graph"
             notify(f"Using the eager engine: {fast} cannot run this update, because {reason}.")
 
+    def _needs_eager(self) -> str | None:
+        return (
+            "it uses a torch.optim optimiser, which keeps state in Python" if self._model.uses_torch_optim() else None
+        )
+
+    def _noise(self, count: int) -> np.ndarray:
+        return self._rng.standard_normal((count, self._model.settings.batch_size, self._model.actions.size), np.float32)
+
     def run(self, fields: Columns, progress: float | np.ndarray) -> np.ndarray | None:
         """An update for each batch in `fields`, which lie one after another. Returns the rows' TD errors.
 
         `progress` is the share of the phase that is over, for all of these updates or for each.
         """
-        model, learner, size = self._model, self._learner, self._model.settings.batch_size
+        learner, size = self._learner, self._rows
         count = len(fields["reward"]) // size
         inputs = {
             name: part[None] if count == 1 else part.reshape(count, size, *part.shape[1:])
@@ -66,7 +71,7 @@ class Updater:
         inputs["progress"] = np.empty(count, np.float32)
         inputs["progress"][...] = progress
         if learner.USES_NOISE:
-            inputs["noise"] = self._rng.standard_normal((count, size, model.actions.size), np.float32)
+            inputs["noise"] = self._noise(count)
         first, self.updates = self.updates + 1, self.updates + count
         variants = list(map(learner.variant, range(first, first + count)))
         if not self._variants.issuperset(variants):
@@ -130,6 +135,9 @@ class Updater:
         if model.learner.USES_NOISE:
             fields["noise"] = rng.standard_normal((*shape, size), np.float32)
         return fields | {"progress": np.array([0.0, 0.3], np.float32)}
+
+    def pool(self, checks: bool) -> None:
+        """Hand the metrics of any other ranks to rank 0. With `checks`, raise unless they hold the same weights."""
 
     def healthy_means(self, largest_reward: float) -> dict[str, float]:
         """Each metric's mean since the last `clear`. Raises if they, or the weights, show divergence."""
