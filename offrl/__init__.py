@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from offrl.workflows.collect import collect as collect
     from offrl.workflows.convert import convert as convert
     from offrl.workflows.demo import demo as demo
+    from offrl.workflows.publish import publish as publish
     from offrl.workflows.sweep import Sweep as Sweep
     from offrl.workflows.sweep import sweep as sweep
 
@@ -85,6 +86,7 @@ _HOMES = {
     "open_dataset": "data.opening",
     "open_run": "training.run",
     "predict": "shipping.predict",
+    "publish": "workflows.publish",
     "report": "evaluation.report.report",
     "resume": "training.resume",
     "setting": "settings",

@@ -3,15 +3,40 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from offrl.errors import OffrlError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+DOWNLOAD_MARK = ".offrl-download"  # holds the URL that its folder has a copy of
+_SCHEMES = "s3|s3a|gs|gcs|az|abfss?|hf|https?"
+
+
+def is_url(given: object) -> bool:
+    """Also true for what `Path` makes of one, which has a single slash."""
+    text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+    return bool(re.match(rf"[a-z][a-z\d+]+://|({_SCHEMES}):/", text, re.IGNORECASE))
+
+
+def check_writable(*outputs: PathLike | None) -> None:
+    """Refuse a URL, even one that was made an absolute `Path`, and the downloaded copy of one."""
+    for out in filter(None, outputs):
+        if is_url(out) or re.search(rf"(^|/)({_SCHEMES}):(/|$)", os.fspath(out), re.IGNORECASE):
+            raise OffrlError(  # without the URL, which may hold a secret
+                "An output cannot be a URL. Write to a local path, then upload a store or a run with "
+                "`offrl publish PATH s3://BUCKET/NAME`."
+            )
+        for folder in Path(out).resolve().parents:
+            if os.path.isfile(mark := folder / DOWNLOAD_MARK):
+                raise OffrlError(
+                    f"Cannot write into the cached copy of {mark.read_text()}. Copy it out of {folder} to change it."
+                )
 
 
 def beside(path: Path, suffix: str) -> Path:
@@ -115,16 +140,21 @@ def drafting(path: Path) -> Iterator[Path]:
 
 
 def check_free(path: Path, overwrite: bool) -> None:
+    check_writable(path)
     if path.exists() and not overwrite:
         raise OffrlError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
 
 
+def overlap(one: PathLike, other: PathLike) -> bool:
+    """Whether they are the same place, or one lies within the other."""
+    one, other = Path(one).resolve(), Path(other).resolve()
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
 def check_apart(out: Path, source: object) -> None:
     """Refuse an output that would replace, or lie within, what it is made from."""
-    if isinstance(source, Path):
-        one, other = out.resolve(), source.resolve()
-        if one.is_relative_to(other) or other.is_relative_to(one):
-            raise OffrlError(f"Writing {out} would change {source}, which it is made from. Choose another name.")
+    if isinstance(source, Path) and overlap(out, source):
+        raise OffrlError(f"Writing {out} would change {source}, which it is made from. Choose another name.")
 
 
 def size_on_disk(path: Path) -> int:
@@ -146,19 +176,54 @@ def write_json(path: Path, content: Any) -> None:
 
 
 @contextmanager
+def file_lock(path: Path, mode: int) -> Iterator[None]:
+    """Hold an `flock` on a file that exists only for that. The lock dies with its process."""
+    while True:
+        with path.open("a+b") as lock:
+            fcntl.flock(lock, mode)
+            if not _is_at(lock.fileno(), path):  # the last holder deleted the file that we opened
+                continue
+            try:
+                yield
+                return
+            finally:
+                with suppress(OSError):  # others share the lock, and the last of them deletes it
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if _is_at(lock.fileno(), path):
+                        path.unlink()
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False
+
+
+@contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
-    """Refuse any other writer of `path` meanwhile. The lock dies with its process."""
+    """Refuse any other writer of `path` meanwhile."""
+    check_writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock_path = beside(path.resolve(), "lock")
-    with lock_path.open("ab") as lock:
-        held = False
-        with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A writer that just finished may have deleted the file that we opened.
-            held = os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
-        if not held:
-            raise OffrlError(f"{path} is being written by another writer. Wait for it to finish.")
+    with ExitStack() as stack:
         try:
-            yield
-        finally:
-            lock_path.unlink(missing_ok=True)
+            stack.enter_context(file_lock(beside(path.resolve(), "lock"), fcntl.LOCK_EX | fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise OffrlError(
+                f"{path} is being written by another writer, or published. Wait for it to finish."
+            ) from None
+        yield
+
+
+@contextmanager
+def no_writer(path: Path) -> Iterator[None]:
+    """Refuse `path` if it is being written, and keep writers out meanwhile. Readers can do so together."""
+    lock, mode = beside(path.resolve(), "lock"), fcntl.LOCK_SH | fcntl.LOCK_NB
+    with ExitStack() as stack:
+        try:
+            if os.access(lock.parent, os.W_OK):
+                stack.enter_context(file_lock(lock, mode))
+            elif lock.exists():
+                fcntl.flock(stack.enter_context(lock.open("rb")), mode)
+        except BlockingIOError:
+            raise OffrlError(f"{path} is being written. Wait for that to finish.") from None
+        yield

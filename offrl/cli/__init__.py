@@ -1,6 +1,7 @@
 """The command line. It parses and prints; each command calls the function of the same name."""
 
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
-from offrl.cli import cache, convert, data, estimate, report, runs, shipping, sweep
+from offrl.cli import cache, convert, data, estimate, publish, report, runs, shipping, sweep
 from offrl.errors import OffrlError, OffrlWarning
 
 _EXAMPLES = """\b
@@ -31,11 +32,14 @@ def cli() -> None:
 for _command in (*data.COMMANDS, convert.convert, estimate.estimate, report.report, *runs.COMMANDS, *shipping.COMMANDS):
     cli.add_command(_command)
 cli.add_command(cache.cache)
+cli.add_command(publish.publish)
 cli.add_command(sweep.sweep)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    click.echo(message, err=True)
+    """A URL that was given where none is taken may be in the message, so its credentials and query are hidden."""
+    message = re.sub(r"(\w://?)[^\s/:@]*:\S*@", r"\1***@", message)
+    click.echo(re.sub(r"(\w://?[^\s?]*\?)\S*=\S*", r"\1***", message), err=True)
     sys.exit(status)
 
 

@@ -37,7 +37,7 @@ def _describe(found: dict[str, Any]) -> str:
 @click.option("--clear", is_flag=True, help="Delete all that offrl put there. Runs in progress are not disturbed.")
 @options.prints(_describe)
 def cache(clear: bool) -> dict[str, Any]:
-    """List or clear the cache of decoded and converted data.
+    """List or clear the cache of downloaded, decoded and converted data.
 
     OFFRL_CACHE sets its folder, and OFFRL_CACHE_LIMIT its size, such as 50GB.
     """

@@ -9,6 +9,7 @@ from gymnasium import Space
 
 from offrl import files
 from offrl.data import spaces
+from offrl.data.source import Source, as_source
 from offrl.data.store import Store
 from offrl.files import PathLike
 
@@ -21,23 +22,28 @@ MOST_TABLE_COLUMNS = 256  # a wider array, such as an image, takes one table col
 class Dataset:
     """A read-only view of a store as it was when opened. Get one from `open_dataset` or `from_arrays`."""
 
-    def __init__(self, path: PathLike, _origin: Path | None = None) -> None:
-        self._store, self._origin = Store(Path(path)), _origin  # what the store is a converted copy of
-        self._schema, self._absolute = self._store.header.schema, Path(path).absolute()
+    def __init__(self, path: PathLike, _origin: PathLike | None = None) -> None:
+        own = as_source(path)
+        with own.named_in_errors():
+            self._store = Store(own.path, own.hold)
+        self._origin = None if _origin is None else as_source(_origin)  # what the store is a converted copy of
+        self._source, self._schema = self._origin or own, self._store.header.schema
+        self._absolute = own.url or own.path.absolute()
 
-    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path, Path | None]]:
-        """It pickles as its path, so a copy opens the store as it is then."""
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[PathLike, Source | None]]:
+        """It pickles as its path or URL, so a copy opens the store as it is then."""
         return Dataset, (self._absolute, self._origin)
 
     def __len__(self) -> int:
         return self._store.header.rows
 
     def __repr__(self) -> str:
-        return f"<Dataset {self.path}: {len(self):,} transitions, {self._store.header.episodes:,} episodes>"
+        return f"<Dataset {address_of(self)}: {len(self):,} transitions, {self._store.header.episodes:,} episodes>"
 
     @property
     def path(self) -> Path:
-        return self._origin or self._store.path
+        """Where it lies on this machine: in the cache, if it was opened by URL."""
+        return self._source.path
 
     @property
     def observation_space(self) -> Space:
@@ -131,6 +137,15 @@ def store_of(data: Dataset) -> Store:
     return data._store
 
 
+def source_of(data: Dataset) -> Source:
+    return data._source
+
+
+def address_of(data: Dataset) -> str:
+    """The URL if it came from one, or else its path."""
+    return data._source.address
+
+
 def episode_columns(data: Dataset) -> spaces.Columns:
     """`Dataset.episodes`, without pandas."""
     return data._episode_columns
@@ -168,7 +183,7 @@ def summary(data: Dataset) -> dict[str, Any]:
     returns = episodes["return"]
     statistics: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
     return {
-        "path": str(data.path),
+        "path": address_of(data),
         "format": reading["format"] if reading and data._origin else store.backend.NAME,
         "env": store.header.env.id if store.header.env else None,
         "observation_space": spaces.describe(data.observation_space),

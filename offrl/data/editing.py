@@ -12,7 +12,7 @@ from gymnasium.spaces import Discrete
 
 from offrl import files
 from offrl.data.copying import extents, stored_blocks
-from offrl.data.dataset import Dataset, episode_columns, store_of
+from offrl.data.dataset import Dataset, episode_columns, source_of, store_of
 from offrl.data.header import Schema
 from offrl.data.joining import joined, translated, unknown_label
 from offrl.data.opening import as_dataset
@@ -73,7 +73,7 @@ def in_terms_of(data: Dataset, schema: Schema, copy: Path) -> Dataset:
             f"{data.path} does not match the policy: {str(cause).rstrip('.')}. "
             "Convert all logs as one, and use `offrl split`."
         ) from None
-    return Dataset(copy, data.path)
+    return Dataset(copy, source_of(data))
 
 
 def merge(sources: Sequence[Dataset | PathLike], out: PathLike, *, overwrite: bool = False) -> Dataset:
@@ -120,10 +120,9 @@ def split(
     if not 0 < fraction < 1:
         raise OffrlError(f"fraction must lie between 0 and 1, not {fraction}.")
     outs, seed = [Path(first), Path(second)], whole_number("seed", seed, 0)
-    if outs[0].resolve() == outs[1].resolve():
-        raise OffrlError(f"Both parts would be written to {first}. Give them different names.")
-    if any(one.resolve().is_relative_to(other.resolve()) for one, other in (outs, outs[::-1])):
-        raise OffrlError(f"One of {first} and {second} lies inside the other. Choose places apart.")
+    files.check_writable(first, second)
+    if files.overlap(first, second):
+        raise OffrlError(f"{first} and {second} overlap. Give the parts different names, neither inside the other.")
     data = as_dataset(data)
     if len(lengths := episode_columns(data)["length"]) < 2:
         raise OffrlError(f"{data.path} has fewer than 2 episodes, so it cannot be split by episode.")
@@ -163,6 +162,7 @@ def filter(
         raise OffrlError("Say which episodes to keep: --min-return, --max-return, --min-length, --max-length or --top.")
     if top is not None and not 0 < top <= 1:
         raise OffrlError(f"top is a fraction above 0 and at most 1, not {top}.")
+    files.check_writable(out)
     data = as_dataset(data)
     episodes = episode_columns(data)
     chosen = np.ones(len(episodes["length"]), bool)
@@ -192,6 +192,7 @@ def relabel(
     `reward` gets consecutive blocks of rows, as `Dataset.transitions` gives them, and returns a number for each row.
     The copy names no environment, whose rewards would no longer be the data's.
     """
+    files.check_writable(out)
     data = as_dataset(data)
     store = store_of(data)
     with _writer([data], Path(out), len(data), {"made_by": "relabel"}, env=None, overwrite=overwrite) as writer:

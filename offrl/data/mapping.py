@@ -7,7 +7,6 @@ process should map, are decoded once into the user's cache folder.
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,20 +95,16 @@ def _are_settled(stamps: list[Stamp], path: Path) -> bool:
 
 def _cached(store: Store, name: str) -> np.ndarray:
     header = store.header
-    cache.cache_limit()  # a bad setting must not pass for a damaged file below
     path = cache_folder() / header.fingerprint() / f"{list(header.columns).index(name)}.bin"
-    try:
-        content = map_file(path)
-        if len(content) == header.length(name) * header.columns[name].row_bytes:
-            with suppress(OffrlError):
-                _verify_once(store, name, path, [content], lambda: store.verify(name, [content]))
-                cache.mark_used(path, store.path)
-                return content
-        notify(f"The cache file {path} does not match {store.path}. Decoding it again.")
-    except OSError:  # not decoded yet, or evicted
-        pass
+
+    def verify(content: np.ndarray) -> None:
+        if len(content) != header.length(name) * header.columns[name].row_bytes:
+            raise OffrlError(f"{path} has the wrong size.")
+        _verify_once(store, name, path, [content], lambda: store.verify(name, [content]))
 
     def decode(draft: Path) -> None:
+        if path.exists():
+            notify(f"The cache file {path} does not match {store.path}. Decoding it again.")
         crc32 = 0
         with draft.open("wb") as file:
             for chunk in store.chunks(name):
@@ -118,7 +113,7 @@ def _cached(store: Store, name: str) -> np.ndarray:
         store.check_crc32(name, crc32)
 
     try:
-        return cache.add(path, store.path, decode, map_file)
+        return cache.add(path, store.path, decode, map_file, verify)
     except OSError as error:
         raise OffrlError(
             f"Cannot decode {store.path} into {path.parent}: {error.strerror}. "

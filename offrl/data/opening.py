@@ -1,7 +1,5 @@
 """Opening any data as a `Dataset`. What is not a store is converted into one in the cache, once."""
 
-import hashlib
-import json
 import os
 from contextlib import suppress
 from importlib.metadata import version
@@ -14,8 +12,9 @@ from offrl.data.episodes import UnclearEndingError
 from offrl.data.formats.detect import find_reader, locate
 from offrl.data.importing import tell, write_store
 from offrl.data.incoming import FOR_EVERY_FORMAT, EnvFacts, Reading, ReadOptions, SurpriseError
+from offrl.data.source import Source, as_source
 from offrl.errors import OffrlError, notify
-from offrl.files import PathLike, size_on_disk
+from offrl.files import PathLike, is_url, size_on_disk
 
 STORE_SUFFIXES = (".h5", ".hdf5", ".zarr")
 LARGE_LOG_BYTES = 32 << 20
@@ -41,18 +40,20 @@ def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
     return write_store(read_log(source, reading, hopeful=False), reading, store, **how)
 
 
-def as_path(data: object) -> Path:
+def find_source(data: object) -> Source:
+    """Data as files on this machine. Keep the result for as long as they are read."""
     if not isinstance(data, str | os.PathLike):
         raise OffrlError(
             f"data must be a Dataset or a path, not {type(data).__name__}. See `convert` and `from_arrays`."
         )
-    return locate(Path(data))
+    return as_source(data) if isinstance(data, Source) or is_url(data) else Source(locate(Path(data)))
 
 
 def open_dataset(path: PathLike) -> Dataset:
     """Open a `.h5`, `.hdf5` or `.zarr` store for reading. Its data stays on disk.
 
-    Anything else that `convert` reads without options opens too, through a copy in the cache.
+    Anything else that `convert` reads without options opens too, through a copy in the cache. An `s3://` URL
+    is downloaded into the cache, unless it is there and has not changed.
     """
     return as_dataset(path)
 
@@ -60,17 +61,18 @@ def open_dataset(path: PathLike) -> Dataset:
 def as_dataset(data: Dataset | PathLike, env: EnvFacts | None = None) -> Dataset:
     if isinstance(data, Dataset):
         return data
-    path = as_path(data)
-    return Dataset(path) if is_store(path) else _converted(path, ReadOptions(), env)
+    source = find_source(data)
+    return Dataset(source) if is_store(source.path) else _converted(source, ReadOptions(), env)
 
 
 def open_to_look(data: Dataset | PathLike) -> tuple[Dataset, bool]:
     """The dataset, and whether it is known how its episodes end. Looking does not need that, as training does."""
+    data = data if isinstance(data, Dataset) else find_source(data)
     try:
         return as_dataset(data), True
     except UnclearEndingError as error:
         notify(str(error))
-        return _converted(as_path(data), ReadOptions(episode_end="terminated"), None), False
+        return _converted(find_source(data), ReadOptions(episode_end="terminated"), None), False
 
 
 def info(data: Dataset | PathLike) -> dict[str, Any]:
@@ -82,23 +84,20 @@ def info(data: Dataset | PathLike) -> dict[str, Any]:
     return summary(dataset) | ({} if knows_endings else {"terminated": None, "truncated": None})
 
 
-def _converted(path: Path, options: ReadOptions, env: EnvFacts | None) -> Dataset:
+def _converted(source: Source, options: ReadOptions, env: EnvFacts | None) -> Dataset:
+    path = source.path
     stamps = [
         (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         for file in (sorted(path.rglob("*")) if path.is_dir() else [path])
         if file.is_file() and (status := file.stat())
     ]
-    key = json.dumps([stamps, options.given(), env and env.to_json(), version("offrl")])
-    copy = cache.cache_folder() / "converted" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.h5"
+    key = cache.digest([stamps, options.given(), env and env.to_json(), version("offrl")])
+    copy = cache.cache_folder() / "converted" / f"{key}.h5"
 
     def convert(draft: Path) -> None:
-        with Reading(path, options, env, draft.parent) as reading:
+        with source.named_in_errors(), Reading(path, options, env, draft.parent) as reading:
             import_into(draft, path, reading)
 
-    try:
-        dataset = Dataset(copy, path)
-        cache.mark_used(copy, path)
-    except OffrlError:  # not there, or damaged
-        dataset = cache.add(copy, path, convert, lambda published: Dataset(published, path))
+    dataset = cache.add(copy, source.url or path, convert, lambda published: Dataset(published, source))
     tell(dataset)
     return dataset

@@ -17,7 +17,8 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, AssertionError
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, hold: object = None) -> None:
+        self._hold = hold  # keeps a download in the cache
         files.recover(path)
         if not path.exists():
             raise OffrlError(f"{path} does not exist. Check the path, or make it with `offrl collect`.")

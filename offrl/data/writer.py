@@ -22,12 +22,14 @@ from offrl.errors import OffrlError, notify
 
 def check_outside_stores(path: Path) -> None:
     """What lies in a Zarr store's folder would be deleted with it."""
+    files.check_writable(path)
     for folder in path.resolve().parents:
         if folder.suffix.lower() == ".zarr" and (folder / "zarr.json").is_file():
             raise OffrlError(f"{path} is inside the dataset {folder.name}. Choose a place outside it.")
 
 
 def check_destination(path: Path, *, append: bool = False, overwrite: bool = False) -> None:
+    files.check_writable(path)
     backend_for(path)
     check_outside_stores(path)
     files.recover(path)

@@ -10,13 +10,13 @@ import gymnasium as gym
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import notify, whole_number
 from offrl.evaluation.video import able_to_render, check_video, filming
-from offrl.files import PathLike
+from offrl.files import PathLike, check_writable
 from offrl.seeds import derive_seed
 from offrl.training.actor import Actor
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.matching import check_match
 from offrl.training.playing import play
-from offrl.training.run import Run, as_run, load_model, plan_of
+from offrl.training.run import Run, as_run, load_model, plan_of, run_address
 from offrl.training.threads import Threads
 
 
@@ -38,17 +38,18 @@ def evaluate(
     `video` is a .gif or .mp4 to save the first episode in, and then is in the result too.
     `parts` are your own modules, as for `load_policy`.
     """
+    check_writable(video)
     run, episodes = as_run(run), whole_number("episodes", episodes)
     if video is not None:
         check_video(video := Path(video), overwrite)
     plan, number = plan_of(run), Checkpoints(run.path).find(checkpoint)
     model = load_model(run, number, parts)
-    with Envs.chosen(env, env_args, plan.env, run.path) as envs, Threads(1):
-        check_match(plan.schema, run.path, envs.schema(), envs.name, plan.inferred)
+    with Envs.chosen(env, env_args, plan.env, run_address(run)) as envs, Threads(1):
+        check_match(plan.schema, run_address(run), envs.schema(), envs.name, plan.inferred)
         seed = derive_seed(whole_number("seed", seed, 0), "evaluation")
 
         def remake() -> gym.Env:
-            drawing = Envs.chosen(env, {**(env_args or {}), "render_mode": "rgb_array"}, plan.env, run.path)
+            drawing = Envs.chosen(env, {**(env_args or {}), "render_mode": "rgb_array"}, plan.env, run_address(run))
             return envs.enter_context(drawing).take(1)[0]
 
         scored, has_id = envs.take(1)[0], env is None or isinstance(env, str)
@@ -62,7 +63,7 @@ def evaluate(
                     f"The episode in {video} returned {shown:g}. From the same seed, undrawn, it was {returns[0]:g}."
                 )
     return {
-        "run": str(run.path),
+        "run": run_address(run),
         "checkpoint": number,
         "episodes": episodes,
         "return_mean": float(returns.mean()),

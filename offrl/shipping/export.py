@@ -29,6 +29,7 @@ def export(
     or probabilities where the learner has them. Nothing is written unless each file agrees with `Policy.act`.
     Returns the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
     """
+    files.check_writable(out)
     run, out = as_run(run), Path(out)
     is_folder = out.suffix.lower() not in formats.WRITERS
     paths = [out / f"policy{suffix}" for suffix in formats.WRITERS] if is_folder else [out]

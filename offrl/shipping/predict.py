@@ -16,7 +16,8 @@ from offrl.data.logs.batches import Rows
 from offrl.data.logs.raw_rows import RowEncoder, expected_names
 from offrl.data.logs.sample import Sample
 from offrl.data.logs.tables import read_table
-from offrl.data.opening import as_path, is_store
+from offrl.data.opening import find_source, is_store
+from offrl.data.source import Source
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
 from offrl.shipping.answers import Answers, stepped_aside
@@ -65,7 +66,9 @@ def predict(
     Returns a DataFrame, or streams the rows to `out` (.csv, .parquet or .jsonl) and returns its `path` with the counts
     of `rows` and `unfamiliar` ones. `parts` are as for `load_policy`.
     """
-    run, table, path = as_run(run), _as_table(source), None if out is None else Path(out)
+    files.check_writable(out)
+    run, given, path = as_run(run), _as_table(source), None if out is None else Path(out)
+    table = given.path if isinstance(given, Source) else given
     if path is not None:
         write = sink_for(path)
         files.check_apart(path, table)
@@ -117,16 +120,18 @@ def predict(
     return result
 
 
-def _as_table(source: object) -> Path | pd.DataFrame:
+def _as_table(source: object) -> Source | pd.DataFrame:
     if isinstance(source, pd.DataFrame):
         return source
     if not isinstance(source, str | os.PathLike):
         raise OffrlError(f"source must be a table's path or a pandas DataFrame, not {type(source).__name__}.")
-    if not (path := as_path(source)).exists():
-        raise OffrlError(f"{path} does not exist. Check the name.")
-    if is_store(path):
-        raise OffrlError(f"{path} is a store, and predict takes a table. Make one: offrl convert {path} rows.parquet")
-    return path
+    found = find_source(source)
+    if not found.path.exists():
+        raise OffrlError(f"{found.path} does not exist. Check the name.")
+    if is_store(found.path):
+        name = found.address
+        raise OffrlError(f"{name} is a store, and predict takes a table. Make one: offrl convert {name} rows.parquet")
+    return found
 
 
 def _beside_rows(carried: Carried, rows: Rows, added: dict[str, pa.Array]) -> pa.Table:

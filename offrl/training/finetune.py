@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from offrl.data.dataset import Dataset, store_of
+from offrl import files
+from offrl.data.dataset import Dataset, address_of, store_of
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
@@ -19,8 +20,8 @@ from offrl.training.checkpoints import Checkpoints
 from offrl.training.launch import Materials, launch
 from offrl.training.matching import check_match
 from offrl.training.model import action_kind, check_action_space
-from offrl.training.planning import Request, check_goes_online, find_data, is_within, make_plan, open_data, schema_for
-from offrl.training.run import Run, algorithm_of, as_run, parts_for, plan_of
+from offrl.training.planning import Request, check_goes_online, find_data, make_plan, open_data, schema_for
+from offrl.training.run import Run, algorithm_of, as_run, origin_record, parts_for, plan_of, run_address
 from offrl.training.settings import Settings, known_settings, parse, resolve, split_parts
 from offrl.training.trackers import Tracker
 
@@ -54,11 +55,12 @@ def finetune(
     A share `offline_fraction` of each batch (half, by default) comes from the run's dataset. The algorithm, settings,
     dataset, environment and seed are the run's unless given. A `bc` run goes on as `ppo`, which uses no dataset.
     """
+    files.check_writable(out, save_data)
     run = as_run(run)
     before, number = plan_of(run), Checkpoints(run.path).find(checkpoint)
     algorithm, resolved, parts = warm_start(run, algo, read_config(config) | settings)
     for option, path in [("--out", out), ("--save-data", save_data)]:
-        if path is not None and (is_within(path, run) or is_within(run, path)):
+        if path is not None and files.overlap(path, run):
             raise OffrlError(f"{path} overlaps {run.path}, which fine-tuning leaves alone. Choose another {option}.")
     if algorithm.is_on_policy and (data is not None or offline_fraction):
         raise OffrlError(f"{algorithm.name} learns only from its own actions. Leave out --data and --offline-fraction.")
@@ -78,7 +80,7 @@ def finetune(
             mode="offline-online",
             env=envs.record,
             inferred=before.inferred,
-            source={"run": str(run.path.resolve()), "checkpoint": number},
+            source=origin_record(run, number),
         )
         launch(plan, Path(out), using, overwrite=overwrite)
     return Run(out, parts | ({} if algorithm.is_built_in else {"algo": algorithm.learner}))
@@ -146,7 +148,8 @@ def _dataset(run: Run, data: Dataset | None) -> Dataset | None:
     else:
         dataset = find_data(run.path, before.data, "Pass --data, or --offline-fraction 0.")
         if dataset.fingerprint != before.data["fingerprint"]:
-            notify(f"{dataset.path} has changed since {run.path} was trained on it. Using it as it is now.")
+            changed = f"{address_of(dataset)} has changed since {run_address(run)} was trained on it"
+            notify(f"{changed}. Using it as it is now.")
     header = store_of(dataset).header  # the network may know fewer actions than the environment has
     actions_only = replace(before.schema, action_space=header.schema.action_space, encoding=header.schema.encoding)
     check_match(actions_only, dataset.path, before.schema, run.path, header.inferred)

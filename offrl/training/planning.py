@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from offrl.data import cache, mapping, spaces
-from offrl.data.dataset import Dataset, mean_return, sources_of, store_of
+from offrl.data.dataset import Dataset, mean_return, source_of, sources_of, store_of
 from offrl.data.header import Schema
 from offrl.data.incoming import EnvFacts
-from offrl.data.opening import as_dataset, as_path, is_store
+from offrl.data.opening import as_dataset, find_source, is_store
 from offrl.data.writer import check_destination
 from offrl.engines.choose import check_runs_on
 from offrl.envs.make import EnvLike, Envs, facts_about
 from offrl.errors import OffrlError, whole_number
-from offrl.files import PathLike
+from offrl.files import PathLike, is_url
 from offrl.learners.learner import LearnerSettings
 from offrl.learners.registry import Algorithm
 from offrl.nets.devices import resolve_device
@@ -145,8 +145,10 @@ def _holdout(loop: LoopSettings, using: Materials, steps: int) -> float:
 
 def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> Dataset:
     """A file that is not a store is read with the spaces and time limit of `env`."""
-    needs_env = env is not None and not isinstance(data, Dataset) and not is_store(as_path(data))
-    return as_dataset(data, facts_about(env, env_args) if needs_env else None)
+    if isinstance(data, Dataset):
+        return data
+    source = find_source(data)
+    return as_dataset(source, None if env is None or is_store(source.path) else facts_about(env, env_args))
 
 
 def _mean_return(dataset: Dataset) -> float:
@@ -158,9 +160,10 @@ def _mean_return(dataset: Dataset) -> float:
 
 def _data_record(dataset: Dataset, out: Path) -> dict[str, Any]:
     path, facts = dataset.path.resolve(), store_of(dataset).header.provenance[0].get("reading", {}).get("env")
+    url = source_of(dataset).url
     record: dict[str, Any] = {
-        "path": str(path),
-        "relative": os.path.relpath(path, out.resolve()),
+        "path": url or str(path),
+        "relative": url or os.path.relpath(path, out.resolve()),
         "fingerprint": dataset.fingerprint,
     }
     record["return_mean"] = _mean_return(dataset)  # for reports, once the data is gone
@@ -174,6 +177,11 @@ def find_data(run: Path, record: dict[str, Any], remedy: str, given: Dataset | P
     facts = EnvFacts.from_json(record["read_with"]) if "read_with" in record else None
     if given is not None:
         return as_dataset(given, facts)
+    if is_url(record["path"]):
+        try:
+            return as_dataset(record["path"], facts)
+        except OffrlError as error:
+            raise OffrlError(f"{error}\n{run} was trained on that data. If it has moved: {remedy}") from None
     if not (found := [as_dataset(path, facts) for path in dict.fromkeys(paths) if path.exists()]):
         raise OffrlError(f"{run} was trained on {record['path']}, which is gone. {remedy}")
     return max(found, key=lambda dataset: dataset.fingerprint == record["fingerprint"])

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from offrl.data.source import as_source
 from offrl.errors import OffrlError, unknown
 from offrl.files import PathLike
 from offrl.learners.registry import Algorithm, find_algorithm
@@ -26,14 +26,17 @@ class Run:
     """
 
     def __init__(self, path: PathLike, parts: Mapping[str, Any] | None = None) -> None:
-        self.path = Path(path)
-        self._plan, self._checkpoints, self._parts = (Plan.read(self.path), Checkpoints(self.path), dict(parts or {}))
+        self._source = as_source(path, needs="run.json")
+        self.path = self._source.path  # in the cache, if it was opened by URL
+        with self._source.named_in_errors():
+            self._plan = Plan.read(self.path)
+        self._checkpoints, self._parts = Checkpoints(self.path), dict(parts or {})
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return f"<Run {self.path}: {self._plan.algo}, {self._plan.mode}>"
+        return f"<Run {run_address(self)}: {self._plan.algo}, {self._plan.mode}>"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -56,7 +59,7 @@ class Run:
         plan, index = self._plan, self._checkpoints.index()
         counts = self._checkpoints.counts(self._checkpoints.find("last"))
         return {
-            "run": str(self.path),
+            "run": run_address(self),
             **{name: getattr(plan, name) for name in ("algo", "mode", "engine", "device", "seed")},
             **{name: counts[name] for name in ("updates", "steps", "eval_return")},
             "finished": index["finished"],
@@ -67,6 +70,7 @@ class Run:
 
 
 def open_run(path: PathLike) -> Run:
+    """The run in a folder, or at an `s3://` URL."""
     return as_run(path)
 
 
@@ -80,6 +84,20 @@ def as_run(run: Run | PathLike) -> Run:
 
 def plan_of(run: Run) -> Plan:
     return run._plan
+
+
+def url_of(run: Run) -> str | None:
+    return run._source.url
+
+
+def run_address(run: Run) -> str:
+    """The URL if it came from one, or else its path."""
+    return run._source.address
+
+
+def origin_record(run: Run, checkpoint: int) -> dict[str, Any]:
+    """What a run that goes on from this one notes about it."""
+    return {"run": str(run.path.resolve()), "checkpoint": checkpoint} | ({"url": url} if (url := url_of(run)) else {})
 
 
 def parts_for(run: Run, given: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offrl import files
-from offrl.data.dataset import Dataset, reading_of
+from offrl.data.dataset import Dataset, address_of, reading_of
 from offrl.data.editing import copy_store
 from offrl.data.exporting import check_export, export, format_for
 from offrl.data.importing import tell
 from offrl.data.incoming import Reading, ReadOptions
-from offrl.data.opening import as_path, import_into, is_store
+from offrl.data.opening import find_source, import_into, is_store
+from offrl.data.source import Source
 from offrl.data.writer import check_destination
 from offrl.envs.make import EnvLike, facts_about
 from offrl.errors import OffrlError, unknown
@@ -48,34 +49,36 @@ def convert(
     date_format encoding sheet`). `info(data)["reading"]` tells how it was read, and rows that gave no transition raise
     an `OffrlWarning`. Nothing is written unless all of the source can be read.
     """
+    files.check_writable(dst, save_mapping)
     dst, how = Path(dst), _options(mapping, options)
-    source: Any = as_path(src) if isinstance(src, str | os.PathLike) else src
     target = format_for(dst, to)
     if target is None:
         check_destination(dst, overwrite=overwrite)
     else:
         check_export(dst, target, overwrite)
+    found = find_source(src) if isinstance(src, str | os.PathLike) else None
+    source: Any = found.path if found else src
     for output in [dst, *([Path(save_mapping)] if save_mapping else [])]:
         files.check_apart(output, source.path if isinstance(source, Dataset) else source)
     if save_mapping:
         files.check_free(Path(save_mapping), overwrite)
 
     if isinstance(source, Dataset) or (isinstance(source, Path) and is_store(source)):
-        data = source if isinstance(source, Dataset) else Dataset(source)
+        data = source if isinstance(source, Dataset) else Dataset(found or source)
         if needless := [
             name for name, value in (how.given() | {"env": env, "save_mapping": save_mapping}).items() if value
         ]:
             raise OffrlError(
-                f"{data.path} is a store, which describes itself. Leave out --{needless[0].replace('_', '-')}."
+                f"{address_of(data)} is a store, which describes itself. Leave out --{needless[0].replace('_', '-')}."
             )
         if target is None:
             return copy_store(data, dst, compress=compress, overwrite=overwrite)
     else:
         owner = source if isinstance(source, Path) else "The DataFrame"
-        with Reading(owner, how, facts_about(env, env_args), dst.parent) as reading:
+        origin = found or Source(dst)
+        with origin.named_in_errors(), Reading(owner, how, facts_about(env, env_args), dst.parent) as reading:
             store = dst if target is None else reading.scratch / "data.h5"
             import_into(store, source, reading, compress=compress, overwrite=overwrite, progress=progress)
-            origin = source if isinstance(source, Path) else dst
             data = Dataset(dst) if target is None else Dataset(store, origin)  # an open HDF5 store outlives its file
         tell(data)
         if save_mapping:

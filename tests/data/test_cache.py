@@ -1,6 +1,7 @@
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -111,3 +112,16 @@ def test_the_limit_of_an_enclosing_cgroup_counts(tmp_path, monkeypatch, line, li
     monkeypatch.setattr(memory_limit, "PROC", tmp_path)
     monkeypatch.setattr(memory_limit, "CGROUPS", tmp_path)
     assert memory_limit.available_memory() == 12345
+
+
+def test_those_who_want_an_entry_at_once_share_one_that_is_made_once(tmp_path):
+    path, made = cache.cache_folder() / ("a" * 32) / "0.bin", []
+
+    def write(draft):
+        made.append(draft.write_bytes(b"abc"))
+        time.sleep(0.1)
+
+    with ThreadPoolExecutor(4) as pool:
+        inodes = set(pool.map(lambda _: cache.add(path, tmp_path, write, os.stat).st_ino, range(4)))
+    assert (made, inodes) == ([3], {path.stat().st_ino})
+    assert list(cache.cache_folder().iterdir()) == [path.parent]

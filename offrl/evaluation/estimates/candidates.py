@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from offrl.data.dataset import Dataset, sources_of, store_of
+from offrl.data.dataset import Dataset, address_of, sources_of, store_of
 from offrl.data.editing import in_terms_of
 from offrl.data.header import Schema
 from offrl.errors import OffrlError
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.matching import check_match
-from offrl.training.run import Run, as_run, load_model, plan_of
+from offrl.training.run import Run, as_run, load_model, plan_of, run_address
 from offrl.training.validation import held_out
 from offrl.training.values.decisions import Decisions
 from offrl.training.values.logged import Logged
@@ -31,7 +31,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return f"{self.run.path} at {self.checkpoint}" if self.run else RANDOM[0]
+        return f"{run_address(self.run)} at {self.checkpoint}" if self.run else RANDOM[0]
 
     def decisions(self, logged: Logged, parts: Mapping[str, Any]) -> Decisions:
         if self.run is None:
@@ -114,7 +114,7 @@ def held_out_by(runs: Sequence[Run], data: Dataset) -> np.ndarray:
     for run in runs:
         plan = plan_of(run)
         if (plan.data or {}).get("fingerprint") != data.fingerprint or (own := held_out(plan, len(chosen))) is None:
-            raise OffrlError(f"{run.path} held out no episodes of {data.path}. Leave out --held-out.")
+            raise OffrlError(f"{run_address(run)} held out no episodes of {address_of(data)}. Leave out --held-out.")
         chosen &= own
     if chosen.sum() < 2:
         raise OffrlError(

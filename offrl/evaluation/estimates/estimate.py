@@ -13,7 +13,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 from offrl import files
-from offrl.data.dataset import Dataset, store_of
+from offrl.data.dataset import Dataset, address_of, store_of
 from offrl.data.opening import as_dataset
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.evaluation.estimates.candidates import (
@@ -31,7 +31,7 @@ from offrl.progress import show_progress
 from offrl.replay.table import map_store
 from offrl.settings import declared
 from offrl.training.planning import default_threads
-from offrl.training.run import Run, plan_of
+from offrl.training.run import Run, plan_of, run_address, url_of
 from offrl.training.threads import Threads
 from offrl.training.values.logged import Logged
 
@@ -58,14 +58,14 @@ def estimate(
     episodes count that the runs held out. `fqe` has the fitted network's settings; `parts` are as for `load_policy`.
 
     Returns `estimates`, best first, and the logging policy's `behaviour`. An estimate that is not `usable` ranks last.
-    Each run's folder keeps its estimates, for `report`.
+    Each run's folder keeps its estimates, for `report`, unless the run was opened by URL.
     """
     candidates, seed, settings = find_candidates(runs, checkpoint), whole_number("seed", seed, 0), _settings(fqe or {})
     refits = None if refits is None else whole_number("refits", refits, 3)
     gamma = shared_gamma(runs_of(candidates)) if gamma is None else declared(FQESettings)["gamma"].parse(gamma)
     data = as_dataset(data)
     if store_of(data).header.episodes < 2:
-        raise OffrlError(f"{data.path} has fewer than 2 episodes, and intervals come from resampling episodes.")
+        raise OffrlError(f"{address_of(data)} has fewer than 2 episodes, and intervals come from resampling episodes.")
     if Candidate(None) in candidates and not isinstance(data.action_space, Discrete):
         raise OffrlError("The random policy can be estimated only for discrete actions. Leave it out.")
     chosen = held_out_by(runs_of(candidates), data) if held_out else None
@@ -80,10 +80,10 @@ def estimate(
         behaviour = scorer.behaviour()
 
     entries = _ranked(candidates, scores, scorer, None if held_out else data)
-    about = {"data": str(data.path), "gamma": gamma, "episodes": len(logged.lengths)}
+    about = {"data": address_of(data), "gamma": gamma, "episodes": len(logged.lengths)}
     for run in runs_of(candidates):
         context = about | {"fingerprint": data.fingerprint, "behaviour": behaviour}
-        _keep(run, [entry | context for entry in entries if entry["run"] == str(run.path)])
+        _keep(run, [entry | context for entry in entries if entry["run"] == run_address(run)])
     return about | {"estimates": entries, "behaviour": behaviour}
 
 
@@ -131,7 +131,7 @@ def _ranked(
             warnings.append(f"It cannot be told apart from {candidates[rivals[0] if i == best else best].name}{more}.")
         entries.append(
             {
-                "run": str(candidate.run.path) if candidate.run else candidate.name,
+                "run": run_address(candidate.run) if candidate.run else candidate.name,
                 "checkpoint": candidate.checkpoint,
                 **figures[i].to_json(),
                 "estimator": headline,
@@ -147,10 +147,16 @@ def _ranked(
 
 def _keep(run: Run, entries: list[dict[str, Any]]) -> None:
     """In place of earlier estimates of the same checkpoints on the same data."""
+    if url := url_of(run):
+        notify(f"{url} is read-only, so reports will lack these estimates. To keep them, estimate before publishing.")
+        return
     path, key, latest = run.path / "estimates.json", itemgetter("checkpoint", "fingerprint", "gamma"), {}
     with suppress(KeyError, OSError, TypeError, ValueError):
         latest = {key(entry): entry for entry in json.loads(path.read_bytes())["estimates"]}
     try:
+        files.check_writable(path)
         files.write_json(path, {"estimates": list((latest | {key(entry): entry for entry in entries}).values())})
     except OSError as error:
         notify(f"Cannot write {path}: {error.strerror}. Reports will lack these estimates.")
+    except OffrlError as error:
+        notify(f"{error} Reports will lack these estimates.")

@@ -4,9 +4,9 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from offrl.data.source import Source
 from offrl.errors import OffrlError
 from offrl.evaluation.report.charts import COLOURS, GREY
 from offrl.evaluation.report.intervals import Interval, interval_rows
@@ -25,7 +25,7 @@ class Estimate:
     warnings: list[str]
 
 
-def estimate_sections(runs: Sequence[Path]) -> list[Section]:
+def estimate_sections(runs: Sequence[Source]) -> list[Section]:
     """One section, or none if no run has an estimate."""
     comparable: dict[tuple[str, float, float | None], list[Estimate]] = {}
     for estimate in (estimate for run in runs for estimate in _read(run)):
@@ -57,15 +57,15 @@ def _ranking(estimates: list[Estimate]) -> Html:
     )
 
 
-def _read(run: Path) -> Iterator[Estimate]:
-    path = run / "estimates.json"
+def _read(run: Source) -> Iterator[Estimate]:
+    path = run.path / "estimates.json"
     if not path.exists():
         return
     try:
         for entry in json.loads(path.read_bytes())["estimates"]:
             usable, estimator = bool(entry["usable"]), ESTIMATORS.get(entry["estimator"], entry["estimator"])
             detail = f"{'' if usable else 'not usable: '}checkpoint {entry['checkpoint']}, {estimator}"
-            policy = _interval(str(run), detail, COLOURS[0] if usable else GREY, entry)
+            policy = _interval(run.address, detail, COLOURS[0] if usable else GREY, entry)
             yield Estimate(
                 str(entry["data"]),
                 str(entry["fingerprint"]),

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from offrl.data.source import Source, as_source
 from offrl.errors import OffrlError
+from offrl.files import PathLike
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.plan import Plan
 
@@ -26,7 +28,7 @@ class Trait:
 
 @dataclass(frozen=True)
 class History:
-    path: Path
+    folder: Source
     plan: Plan
     metrics: pd.DataFrame  # by the run's own clock
     is_finished: bool
@@ -76,18 +78,25 @@ class History:
             traits["data"] = Trait(data_name(plan.data), plan.data["fingerprint"])
         if plan.source:
             # Runs that were fine-tuned from several seeds of one experiment belong together.
-            run, checkpoint = plan.source["run"], plan.source["checkpoint"]
+            run, checkpoint = _origin(plan.source), plan.source["checkpoint"]
             origin = {name: trait.identity for name, trait in self.source.traits().items()} if self.source else run
             traits["from"] = Trait(f"{Path(run).name} at {checkpoint}", json.dumps([origin, checkpoint]))
         return traits
 
 
-def read_history(path: Path, descendants: Sequence[Path] = ()) -> History:
-    plan, source, line = Plan.read(path), None, [*descendants, path.resolve()]
-    if plan.source and (origin := Path(plan.source["run"])) not in line:  # --overwrite can make a circle
+def read_history(run: PathLike, descendants: Sequence[str] = ()) -> History:
+    folder = as_source(run, needs="run.json")
+    path = folder.path
+    plan, source, line = Plan.read(path), None, [*descendants, folder.url or str(path.resolve())]
+    if plan.source and (origin := _origin(plan.source)) not in line:  # --overwrite can make a circle
         with suppress(OffrlError):
             source = read_history(origin, line)
-    return History(path, plan, _metrics(path / "metrics.csv"), bool(Checkpoints(path).index().get("finished")), source)
+    is_finished = bool(Checkpoints(path).index().get("finished"))
+    return History(folder, plan, _metrics(path / "metrics.csv"), is_finished, source)
+
+
+def _origin(record: dict[str, Any]) -> str:
+    return str(record.get("url") or record["run"])
 
 
 def env_name(plan: Plan) -> str | None:

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from offrl import files
 from offrl.data.dataset import Dataset
-from offrl.data.formats.detect import locate
-from offrl.data.opening import open_to_look
+from offrl.data.opening import find_source, open_to_look
+from offrl.data.source import Source
 from offrl.data.writer import check_outside_stores
 from offrl.errors import OffrlError
 from offrl.evaluation.report.datasets import dataset_section
@@ -16,14 +16,15 @@ from offrl.evaluation.report.markup import Section, counted
 from offrl.evaluation.report.page import page
 from offrl.files import PathLike
 
-Source: TypeAlias = Dataset | PathLike
+Subject: TypeAlias = Dataset | PathLike
 
 
-def report(sources: Source | Iterable[Source], out: PathLike, *, overwrite: bool = False) -> Path:
+def report(sources: Subject | Iterable[Subject], out: PathLike, *, overwrite: bool = False) -> Path:
     """Write one HTML file that needs no network and no script, and return its path.
 
-    A source is a run, a dataset, or a folder, which stands for all runs under it.
+    A source is a run, a dataset, or a folder, which stands for all runs under it. Each can be a URL.
     """
+    files.check_writable(out)
     out = Path(out)
     _check_out(out, overwrite)
     runs, data = _sorted(sources)
@@ -52,28 +53,39 @@ def _check_out(out: Path, overwrite: bool) -> None:
     files.check_free(out, overwrite)
 
 
-def _sorted(sources: Source | Iterable[Source]) -> tuple[list[Path], dict[Path, Source]]:
+def _sorted(sources: Subject | Iterable[Subject]) -> tuple[list[Source], dict[Path, Subject]]:
     """The run folders, and the datasets by their paths. What is named twice counts once."""
-    runs: dict[Path, Path] = {}
-    data: dict[Path, Source] = {}
-    for source in sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]:
+    runs: dict[Path, Source] = {}
+    data: dict[Path, Subject] = {}
+    given = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    for source in (each for one in given for each in _expanded(one)):
         if isinstance(source, Dataset):
             data[source.path.resolve()] = source
             continue
         if not isinstance(source, str | os.PathLike):
             raise OffrlError(f"A source must be a run, a dataset or a path, not {type(source).__name__}.")
-        files.recover(path := locate(Path(source)))
+        local = find_source(source)
+        files.recover(path := local.path)
         if not path.exists():
             raise OffrlError(f"{path} does not exist. Pass a run folder, a folder of runs or a dataset.")
         if found := list(_runs_under(path)):
-            runs |= {run.resolve(): run for run in found}
+            runs |= {run.resolve(): local if run == path else Source(run, hold=local.hold) for run in found}
         elif path.is_dir() and not any(entry.is_file() for entry in path.rglob("*")):
             raise OffrlError(f"{path} holds no runs and no data. Pass the --out of `offrl train`, or a dataset.")
         else:
-            data[path.resolve()] = path
+            data[path.resolve()] = local
     if not runs and not data:
         raise OffrlError("There is nothing to report on. Pass at least one run or dataset.")
     return list(runs.values()), data
+
+
+def _expanded(source: Subject) -> list[Subject]:
+    """The URL of a folder of runs stands for theirs."""
+    if isinstance(source, Dataset) or not files.is_url(source):
+        return [source]
+    from offrl.data.buckets.listing import runs_under
+
+    return [*runs_under(source)] or [source]
 
 
 def _runs_under(path: Path) -> Iterator[Path]:

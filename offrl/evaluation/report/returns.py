@@ -76,6 +76,6 @@ def _trained_on(run: History) -> float | None:
     if "return_mean" in record:
         return float(record["return_mean"])
     with suppress(OffrlError):
-        if (data := find_data(run.path, record, "")).fingerprint == record["fingerprint"]:
+        if (data := find_data(run.folder.path, record, "")).fingerprint == record["fingerprint"]:
             return mean_return(data)
     return None

@@ -1,9 +1,9 @@
 """The sections about runs: one for each task, and one for estimates."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from offrl.data.dataset import Dataset
+from offrl.data.source import Source
 from offrl.evaluation.report.charts import COLOURS
 from offrl.evaluation.report.curves import learning_curves, training_curves
 from offrl.evaluation.report.estimates import estimate_sections
@@ -13,10 +13,10 @@ from offrl.evaluation.report.markup import Html, Section, cautions, counted, fol
 from offrl.evaluation.report.returns import data_returns, final_returns
 
 
-def run_sections(paths: Sequence[Path], datasets: Sequence[Dataset]) -> list[Section]:
-    tasks = grouped([read_history(path) for path in paths])
+def run_sections(runs: Sequence[Source], datasets: Sequence[Dataset]) -> list[Section]:
+    tasks = grouped([read_history(run) for run in runs])
     sections = [Section(f"Runs on {name}", _task(groups, datasets)) for name, groups in tasks.items()]
-    return sections + estimate_sections(paths)
+    return sections + estimate_sections(runs)
 
 
 def _task(groups: list[Group], datasets: Sequence[Dataset]) -> Html:
@@ -27,7 +27,7 @@ def _task(groups: list[Group], datasets: Sequence[Dataset]) -> Html:
     if evaluated:
         returns, remarks = data_returns(evaluated, datasets)
         remarks += [
-            f"The run that {run.path} was fine-tuned from is gone, so its curve starts at the switch."
+            f"The run that {run.folder.address} was fine-tuned from is gone, so its curve starts at the switch."
             for group in evaluated
             for run in group.runs
             if run.start and not run.source
@@ -66,4 +66,4 @@ def _row(group: Group, run: History) -> list[str]:
     scores = run.own("eval_return")
     returns = [number(scores.iloc[-1]), number(scores.max())] if len(scores) else ["", ""]
     state = "saved by an Agent" if run.plan.mode == "agent" else "finished" if run.is_finished else "unfinished"
-    return [str(run.path), group.label, str(run.plan.seed), state, *counts, *returns]
+    return [run.folder.address, group.label, str(run.plan.seed), state, *counts, *returns]

@@ -1,0 +1,1 @@
+"""Object storage. Nothing here is imported until a URL is used."""

@@ -1,0 +1,95 @@
+"""Putting a finished store or run into a bucket."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from offrl import files
+from offrl.data.backend import backend_for
+from offrl.data.buckets.urls import Url, is_plain, parse
+from offrl.data.checking import check
+from offrl.data.dataset import Dataset, source_of
+from offrl.data.journal import journal_path
+from offrl.data.opening import STORE_SUFFIXES, is_store
+from offrl.data.source import as_source
+from offrl.errors import OffrlError, notify
+from offrl.files import PathLike
+from offrl.progress import show_progress
+
+
+def publish(src: Dataset | PathLike, url: str, *, overwrite: bool = False, progress: bool = True) -> dict[str, Any]:
+    """Verify a store or a finished run, and upload it to `s3://BUCKET/NAME`. A store's NAME keeps its suffix.
+
+    Readers see what was there before until all of it has arrived. If it is interrupted, call it again.
+    Returns the `url`, the `kind` (`"store"` or `"run"`), and the counts of `files` and `bytes`.
+    """
+    if not isinstance(src, Dataset | str | os.PathLike):
+        raise OffrlError(f"src must be a store or a run, or its path, not {type(src).__name__}.")
+    target = parse(url)
+    from offrl.data.buckets import upload  # needs the extra
+
+    source = source_of(src) if isinstance(src, Dataset) else as_source(src)
+    files.recover(path := source.path)
+    with source.named_in_errors(), files.no_writer(path):
+        kind = _kind(path, target)
+        upload.check_free(target, path.is_dir(), overwrite)
+        paths = _of_run(path) if kind == "run" else _of_store(path)
+        size = sum(file.stat().st_size for file in paths.values())
+        with show_progress("publish", size, progress) as report:
+            if path.is_dir():
+                upload.upload_folder(paths, target, overwrite, lambda sent: report(sent, "bytes"))
+            else:
+                upload.upload_file(path, target, overwrite, lambda sent: report(sent, "bytes"))
+    return {"url": str(target), "kind": kind, "files": len(paths), "bytes": size}
+
+
+def _kind(path: Path, target: Url) -> str:
+    """Readers tell a store's format by the end of its URL."""
+    if not path.exists():
+        raise OffrlError(f"{path} does not exist. Pass a store or a run folder.")
+    names_store = target.name.lower().endswith(STORE_SUFFIXES)
+    if (path / "run.json").is_file():
+        if names_store:
+            raise OffrlError(f"{path} is a run, and {target} is named like a store. Choose another name.")
+        return "run"
+    if not is_store(path):
+        raise OffrlError(f"{path} is neither a store nor a run. Make a store of it with `offrl convert`.")
+    if not (names_store and backend_for(Path(target.name)) is backend_for(path)):
+        raise OffrlError(f"A published store keeps its format. End the URL in {path.suffix}, unlike {target}.")
+    return "store"
+
+
+def _of_store(path: Path) -> dict[str, Path]:
+    if journal_path(path.resolve()).exists():
+        raise OffrlError(f"The last write to {path} was interrupted. Publish a copy, which `offrl convert` makes.")
+    check(Dataset(path))
+    return _visible_files(path) if path.is_dir() else {path.name: path}
+
+
+def _of_run(path: Path) -> dict[str, Path]:
+    from offrl.training.checkpoints import Checkpoints  # imports torch, which stores do not need
+    from offrl.training.folder import OWN_ENTRIES
+    from offrl.training.plan import Plan
+
+    Plan.read(path)
+    if not (checkpoints := Checkpoints(path)).index().get("finished"):
+        raise OffrlError(f"{path} is not finished. Finish it with `offrl resume`, and publish it then.")
+    named = [checkpoints.find(name) for name in ("last", "best") if name in checkpoints.index()]
+    for number in {*named, *checkpoints.numbers()}:
+        checkpoints.weights(number)
+    found = _visible_files(path)
+    if others := sorted({name.partition("/")[0] for name in found} - set(OWN_ENTRIES)):
+        notify(f"Leaving out what is in {path} and is no part of the run: {', '.join(others)}.")
+    return {name: file for name, file in found.items() if name.partition("/")[0] not in others}
+
+
+def _visible_files(folder: Path) -> dict[str, Path]:
+    """Hidden ones are drafts and locks."""
+    found: dict[str, Path] = {}
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = (Path(parent, name) for name in names if not name.startswith("."))
+        found |= {str(path.relative_to(folder)): path for path in paths}
+    if odd := [name for name in found if not is_plain(name)]:
+        raise OffrlError(f"{folder} holds {odd[0]!r}, which cannot be an object's name. Delete or rename it.")
+    return dict(sorted(found.items()))
