@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/offrl demo --out runs/demo --overwrite
 
 test: install
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 gpu: install
 	$(BIN)/pytest -q tests/cuda

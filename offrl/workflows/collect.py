@@ -23,6 +23,9 @@ from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import show_progress
 from offrl.seeds import derive_seed
+from offrl.workflows.collect_spread import collect_spread
+from offrl.workflows.crew import gather_crew, plain
+from offrl.workflows.workers import Job, Result
 
 if TYPE_CHECKING:
     from offrl.training.policy import Policy
@@ -38,6 +41,8 @@ def collect(
     epsilon: float = 0.0,
     noise: float = 0.0,
     num_envs: int | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
     env_args: Mapping[str, Any] | None = None,
     seed: int = 0,
     compress: bool | None = None,
@@ -53,6 +58,9 @@ def collect(
 
     `epsilon` is the chance of a random action instead. `noise` is the deviation of Gaussian noise on continuous
     actions, as a share of half their range. After Ctrl-C or an error, what was collected is kept.
+
+    `workers` processes share the steps, each with `num_envs` environments: here, or on the Ray cluster at the address
+    `ray`, where the default is one for each CPU. They take `env` and `policy` by name only.
     """
     out, steps, seed = Path(out), whole_number("steps", steps), whole_number("seed", seed, 0)
     if not (0 <= epsilon <= 1 and 0 <= noise < math.inf):
@@ -61,9 +69,55 @@ def collect(
     # The same seed must not log the same episodes twice into one store.
     stream = derive_seed(seed, "collect", len(Dataset(out)) if append and out.exists() else 0)
 
-    with Envs(env, env_args) as envs, deferred_interrupts() as interrupted:
-        stepper = _stepper(envs, num_envs, stream)
-        behave, name = _behaviour(policy, checkpoint, stepper, envs, epsilon, noise, derive_seed(stream, "actions"))
+    request: dict[str, Any] = {
+        "env": env,
+        "env_args": dict(env_args or {}),
+        "steps": steps,
+        "num_envs": num_envs,
+        "seed": seed,
+    }
+    request |= {"policy": policy, "checkpoint": checkpoint, "epsilon": float(epsilon), "noise": float(noise)}
+    storing = {"compress": compress, "append": append, "overwrite": overwrite}
+
+    if ray is None and (workers is None or whole_number("workers", workers) == 1):
+        rows = _collect_here(out, request, stream, storing, progress)
+    else:
+        request = _for_workers(request, out if append and out.exists() else None)
+        with gather_crew(workers, ray) as crew:
+            rows = collect_spread(crew, out, request, stream, storing, progress)
+    if rows < steps:
+        kept = f"{out} keeps the {rows:,} transitions collected. Add to it with --append."
+        raise KeyboardInterrupt(kept if rows else "Nothing was collected yet.")
+    return Dataset(out)
+
+
+def fill_part(job: Job) -> Result:
+    """A worker's job. It adds what a lost worker had not committed, which `append` does with new seeds."""
+    part = Path(job.pop("path"))
+    if left := job.pop("steps") - (len(Dataset(part)) if part.exists() else 0):
+        collect(out=part, steps=left, append=True, progress=False, **job)
+    return {}
+
+
+def _for_workers(request: dict[str, Any], appended_to: Path | None) -> dict[str, Any]:
+    request = {name: plain(name, value) for name, value in request.items()}
+    if isinstance(policy := request["policy"], str) and policy != "random" and Path(policy).exists():
+        request["policy"] = str(Path(policy).absolute())
+    if appended_to:  # a store that will not take the episodes must say so before they are collected
+        with (
+            Envs(request["env"], request["env_args"]) as envs,
+            Writer(appended_to, envs.schema(), source={}, expected_rows=1, env=envs.record, append=True),
+        ):
+            pass
+    return request
+
+
+def _collect_here(out: Path, request: dict[str, Any], stream: int, storing: dict[str, Any], progress: bool) -> int:
+    """Returns how many rows `out` gained."""
+    steps = request["steps"]
+    with Envs(request["env"], request["env_args"]) as envs, deferred_interrupts() as interrupted:
+        stepper = _stepper(envs, request["num_envs"], stream)
+        behave, name = _behaviour(request, stepper, envs, derive_seed(stream, "actions"))
         actions, propensity = behave(stepper.state)
         if propensity is None and isinstance(stepper.schema.action_space, Discrete):
             notify(
@@ -71,10 +125,9 @@ def collect(
                 "To record them, return (action, probability), with 1.0 if it always takes that action."
             )
         schema = replace(stepper.schema, has_propensity=propensity is not None)
-        source = {"made_by": "collect", "policy": name, "epsilon": float(epsilon), "noise": float(noise), "seed": seed}
-        options: dict[str, Any] = {"env": envs.record, "compress": compress, "append": append, "overwrite": overwrite}
+        source = {"made_by": "collect", "policy": name} | {key: request[key] for key in ("epsilon", "noise", "seed")}
         with (
-            Writer(out, schema, source=source, expected_rows=steps, **options) as writer,
+            Writer(out, schema, source=source, expected_rows=steps, env=envs.record, **storing) as writer,
             show_progress("collect", steps, progress) as report,
         ):
             recorder, left = Recorder(writer, stepper.lanes), steps
@@ -93,9 +146,7 @@ def collect(
                     actions, propensity = behave(stepper.state)
             finally:
                 recorder.finish()
-    if left:
-        raise KeyboardInterrupt(f"{out} keeps the {steps - left:,} transitions collected. Add to it with --append.")
-    return Dataset(out)
+    return steps - left
 
 
 def _stepper(envs: Envs, num_envs: int | None, seed: int) -> Stepper:
@@ -108,10 +159,9 @@ def _stepper(envs: Envs, num_envs: int | None, seed: int) -> Stepper:
     return VectorStepper(vector, seed) if vector else SerialStepper(envs.take(count), seed)
 
 
-def _behaviour(
-    policy: Any, checkpoint: str | int, stepper: Stepper, envs: Envs, epsilon: float, noise: float, seed: int
-) -> tuple[Behaviour, str]:
+def _behaviour(request: dict[str, Any], stepper: Stepper, envs: Envs, seed: int) -> tuple[Behaviour, str]:
     """The logging policy, and a name for the store's provenance."""
+    policy = request["policy"]
     if isinstance(policy, str) and policy == "random":
         return RandomBehaviour(stepper.schema, stepper.lanes, seed), policy
     name = getattr(policy, "__name__", type(policy).__name__)
@@ -122,8 +172,8 @@ def _behaviour(
     if callable(policy):
         behave = function_behaviour(policy, stepper.schema)
     else:
-        behave, name = _trained_behaviour(policy, checkpoint, stepper, envs)
-    return exploring(behave, stepper.schema, stepper.lanes, epsilon, noise, seed), name
+        behave, name = _trained_behaviour(policy, request["checkpoint"], stepper, envs)
+    return exploring(behave, stepper.schema, stepper.lanes, request["epsilon"], request["noise"], seed), name
 
 
 def _trained_behaviour(policy: Any, checkpoint: str | int, stepper: Stepper, envs: Envs) -> tuple[Behaviour, str]:

@@ -1,11 +1,8 @@
-"""A grid of settings across seeds, on local processes."""
+"""A grid of settings across seeds, on local processes or a Ray cluster."""
 
 import itertools
 import json
-import os
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
@@ -27,9 +24,9 @@ from offrl.settings import read_config
 from offrl.training.planning import open_data
 from offrl.training.settings import parse, resolve
 from offrl.training.train import train
-from offrl.workflows.workers import Worker
+from offrl.workflows.crew import Crew, gather_crew, plain
+from offrl.workflows.workers import Job, Result
 
-ATTEMPTS = 3  # at a run whose worker dies
 NOT_SHARED = ("seed", "save_data", "overwrite", "callback")
 
 
@@ -54,6 +51,7 @@ def sweep(
     grid: Mapping[str, Sequence[Any]] | None = None,
     seeds: int = 3,
     workers: int | None = None,
+    ray: str | None = None,
     by: str | None = None,
     progress: bool = True,
     **options: Any,
@@ -64,6 +62,7 @@ def sweep(
     only what is missing, so the grid and the seeds can grow. A run that fails is reported, and stops no other.
 
     `by` is `"return"` or `"estimate"`, of the last checkpoint. The default is the return, if runs are evaluated.
+    `workers` defaults to one for each core, of this machine or of the Ray cluster at the address `ray`.
     """
     if by not in (None, "return", "estimate"):
         raise unknown("way to rank", by, ["return", "estimate"])
@@ -78,7 +77,8 @@ def sweep(
         raise OffrlError("Runs with eval_every=0 have no return to be ranked by. Pass --by estimate, or evaluate them.")
     identity = {"algo": algo} | shared
     if "data" in shared:
-        identity["data"] = open_data(shared["data"], shared.get("env"), shared.get("env_args")).fingerprint
+        data = open_data(shared["data"], shared.get("env"), shared.get("env_args"))
+        identity["data"], shared["data"] = data.fingerprint, str(data.path.absolute())
     runs: list[dict[str, Any]] = [
         {"path": str(out / _folder_name(point, seed)), "settings": point, "seed": seed}
         for seed in range(whole_number("seeds", seeds))
@@ -87,19 +87,17 @@ def sweep(
     jobs = [
         {
             "algo": algo,
-            "path": run["path"],
+            "path": str(Path(run["path"]).absolute()),
             "options": shared | run["settings"] | {"seed": run["seed"]},
             "by": by,
             "gamma": gamma,
         }
         for run in runs
     ]
-    count = min((os.cpu_count() or 1) if workers is None else whole_number("workers", workers), len(jobs))
-    with files.sole_writer(out):
+    cpus, gpus = whole_number("threads", shared.get("threads", 1)), str(shared.get("device")).startswith("cuda")
+    with gather_crew(workers, ray, cpus=cpus, gpus=int(gpus)) as crew, files.sole_writer(out):
         _claim(out, identity)
-        results = _work(jobs, count, progress)
-        for note in dict.fromkeys(note for result in results for note in result.get("notes", ())):
-            notify(note)
+        results = _work(crew, jobs, out, progress)
         for run, result in zip(runs, results, strict=True):
             run |= {"status": "failed" if "error" in result else "finished"}
             run |= {name: result.get(name) for name in ("by", "score", "error")}
@@ -117,20 +115,13 @@ def _shared(algorithm: Algorithm, grid: Mapping[str, Any], options: Mapping[str,
         raise OffrlError(f"{stray[0]} cannot be the same for all runs of this sweep. {remedy}.")
     arguments, given = signature(train).parameters, dict(options)
     given = read_config(given.pop("config", None)) | given
+    if isinstance(given.get("data"), Dataset):
+        given["data"] = given["data"].path
     shared = parse(algorithm, {name: value for name, value in given.items() if name not in arguments})
     for name in given.keys() & arguments.keys():
-        value = given[name].path if isinstance(given[name], Dataset) else given[name]
-        value = (
-            str(value)
-            if isinstance(value, os.PathLike | torch.device)
-            else value.item()
-            if isinstance(value, np.generic)
-            else value
-        )
-        if not isinstance(value, str | int | float | dict | None):
-            raise OffrlError(f"A sweep's workers take plain values, such as a path or an id, and {name} is not one.")
+        value = plain(name, str(given[name]) if isinstance(given[name], torch.device) else given[name])
         shared |= {} if value in (arguments[name].default, {}) else {name: value}
-    return dict(json.loads(json.dumps(shared)))
+    return dict(plain("settings", shared))
 
 
 def _points(algorithm: Algorithm, grid: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -167,37 +158,14 @@ def _claim(out: Path, identity: dict[str, Any]) -> None:
     files.write_json(path, identity)
 
 
-def _work(jobs: list[dict[str, Any]], count: int, progress: bool) -> list[dict[str, Any]]:
-    results: dict[int, dict[str, Any]] = {}
-    waiting, crew = enumerate(jobs), [Worker("offrl.workflows.sweep_job") for _ in range(count)]
-
-    def keep_busy(worker: Worker, stopping: threading.Event) -> None:
-        try:
-            for number, job in waiting:
-                result = None
-                for _ in range(ATTEMPTS):
-                    if result is None and not stopping.is_set():
-                        result = worker.run(job)
-                results[number] = result or {"error": f"Its worker kept dying, last with status {worker.status}."}
-        finally:
-            worker.close()
-
-    with (
-        deferred_interrupts() as stopping,
-        show_progress("sweep", len(jobs), progress) as report,
-        ThreadPoolExecutor(count) as pool,
-    ):
-        threads = [pool.submit(keep_busy, worker, stopping) for worker in crew]
-        while not all(thread.done() for thread in threads) and not stopping.wait(0.1):
-            report(min(len(results), len(jobs) - 1), "")
+def _work(crew: Crew, jobs: list[Job], out: Path, progress: bool) -> list[Result]:
+    with deferred_interrupts() as stopping, show_progress("sweep", len(jobs), progress) as report:
+        task = "offrl.workflows.sweep_job:finish_run"
+        results = crew.work(task, jobs, out, stopping, lambda done: report(min(done, len(jobs) - 1), ""))
         if stopping.is_set():
-            for worker in crew:
-                worker.stop()
             raise KeyboardInterrupt("Repeat the command to finish the sweep.")
-        for thread in threads:
-            thread.result()
         report(len(jobs), "")
-    return [results[number] for number in range(len(jobs))]
+    return results
 
 
 def _ranked(points: list[dict[str, Any]], runs: list[dict[str, Any]]) -> pd.DataFrame:

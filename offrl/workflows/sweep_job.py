@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from offrl import files
 from offrl.evaluation.estimates.estimate import estimate
@@ -11,10 +10,10 @@ from offrl.training.planning import find_data
 from offrl.training.resume import resume
 from offrl.training.run import Run, plan_of
 from offrl.training.train import train
-from offrl.workflows.workers import serve
+from offrl.workflows.workers import Job, Result
 
 
-def finish_run(job: dict[str, Any]) -> dict[str, Any]:
+def finish_run(job: Job) -> Result:
     """Start it, resume it or leave it as it is; then score its last checkpoint."""
     path, options = Path(job["path"]), job["options"]
     if not (path / "run.json").exists():
@@ -35,7 +34,3 @@ def finish_run(job: dict[str, Any]) -> dict[str, Any]:
         kept.parent.mkdir(exist_ok=True)
         files.write_json(kept, found["value"] if found["usable"] else None)
     return {"by": "estimate", "score": json.loads(kept.read_bytes())}
-
-
-def main(answers: int) -> None:
-    serve(finish_run, answers)

@@ -1,0 +1,93 @@
+"""Sharing jobs out among workers, here or on a Ray cluster, and giving a lost worker's job to a new one."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offrl.errors import OffrlError, notify, whole_number
+from offrl.workflows.cluster import Cluster, connected
+from offrl.workflows.workers import SECONDS_BETWEEN_LOOKS, Job, LocalWorker, Result, Worker
+
+ATTEMPTS = 3  # at a job whose worker dies
+
+
+def plain(name: str, value: Any) -> Any:
+    """An argument as a worker will get it."""
+
+    def convert(part: Any) -> Any:
+        if isinstance(part, os.PathLike):
+            return os.fspath(part)
+        if isinstance(part, np.generic):
+            return part.item()
+        raise OffrlError(
+            f"Workers take plain values, and {name} holds a {type(part).__name__}. "
+            "Name it by a path, an id, module:Id or module:function."
+        )
+
+    return json.loads(json.dumps(value, default=convert))
+
+
+@dataclass(frozen=True)
+class Crew:
+    size: int
+    cluster: Cluster | None
+
+    def work(
+        self, task: str, jobs: Sequence[Job], folder: Path, stopping: threading.Event, watch: Callable[[int], None]
+    ) -> list[Result]:
+        """Each job's result. The jobs write in `folder`. `watch` is told now and then how many are over."""
+        results: dict[int, Result] = {}
+        waiting, failures = enumerate(jobs), []
+
+        def keep_busy(worker: Worker) -> None:
+            try:
+                with closing(worker):
+                    for number, job in waiting:
+                        results[number] = _persist(worker, job, stopping)
+            except Exception as error:  # not the job's fault, so the others would meet it too
+                failures.append(error)
+                stopping.set()
+
+        with self.cluster.workers(task, folder) if self.cluster else nullcontext(lambda: LocalWorker(task)) as hire:
+            # As daemons, so that a second Ctrl-C need not wait for them.
+            threads = [threading.Thread(target=keep_busy, args=[hire()], daemon=True) for _ in jobs[: self.size]]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive():
+                    watch(len(results))
+                    thread.join(SECONDS_BETWEEN_LOOKS)
+        if failures:
+            raise failures[0]
+        ordered = [results[number] for number in range(len(jobs))]
+        for note in dict.fromkeys(note for result in ordered for note in result.get("notes", ())):
+            notify(note)
+        return ordered
+
+
+@contextmanager
+def gather_crew(workers: int | None, ray: str | None, *, cpus: int = 1, gpus: int = 0) -> Iterator[Crew]:
+    """By default, as many workers as fit, if each takes `cpus` and on a cluster `gpus`."""
+    size = None if workers is None else whole_number("workers", workers)
+    if ray is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        yield Crew(size or max(cores // cpus, 1), None)
+        return
+    with connected(ray, cpus, gpus) as cluster:
+        yield Crew(size or cluster.room(), cluster)
+
+
+def _persist(worker: Worker, job: Job, stopping: threading.Event) -> Result:
+    for _ in range(ATTEMPTS):
+        if stopping.is_set():
+            return {"error": "It was stopped."}
+        if "lost" not in (result := worker.run(job, stopping)):
+            return result
+    return {"error": f"Its worker died {ATTEMPTS} times. The last one {result['lost']}."}
