@@ -35,6 +35,10 @@ def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "", lik
     return OffrlError(f'Unknown {kind} "{name}".{guess} {remedy}')
 
 
+def missing_extra(cause: str, extra: str) -> OffrlError:
+    return OffrlError(f'{cause}. In a clone of offrl, run `pip install ".[{extra}]"`.')
+
+
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """`value` as an int, or an error if it is not a whole number of at least `least`."""
     if isinstance(value, float) and value.is_integer():

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.s3_server import bucket, s3_server  # noqa: F401
+
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):

@@ -29,11 +29,10 @@ def cli() -> None:
     """Offline reinforcement learning: collect datasets, train from them, fine-tune online."""
 
 
-for _command in (*data.COMMANDS, convert.convert, estimate.estimate, report.report, *runs.COMMANDS, *shipping.COMMANDS):
+for _command in (*data.COMMANDS, *runs.COMMANDS, *shipping.COMMANDS):
     cli.add_command(_command)
-cli.add_command(cache.cache)
-cli.add_command(publish.publish)
-cli.add_command(sweep.sweep)
+for _command in (cache.cache, convert.convert, estimate.estimate, publish.publish, report.report, sweep.sweep):
+    cli.add_command(_command)
 
 
 def _fail(message: str, status: int) -> NoReturn:

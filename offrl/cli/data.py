@@ -54,7 +54,9 @@ def describe(info: dict[str, Any]) -> str:
 @options.checkpoint
 @click.option("--epsilon", type=float, default=0.0, help="Chance of a random action instead of the policy's.")
 @click.option("--noise", type=float, default=0.0, help="Noise on continuous actions, as a share of half their range.")
-@click.option("--num-envs", type=int, help="Environments to step together.")
+@click.option("--num-envs", type=int, help="Environments that each process steps together.")
+@click.option("--workers", type=int, help="Processes that share the steps. Default: 1, or a cluster's CPUs.")
+@options.ray
 @options.env_args
 @options.seed
 @click.option("--compress/--no-compress", default=None, help="Default: compress images only.")

@@ -37,6 +37,7 @@ env_args = click.option(
 )
 checkpoint = click.option("--checkpoint", default="last", show_default=True, metavar="last|best|N", help="Of the run.")
 seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same result.")
+ray = click.option("--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at HOST:PORT, or auto.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 quiet = click.option("--quiet", "progress", is_flag=True, flag_value=False, default=True, help="Show no progress.")
 

@@ -33,7 +33,7 @@ def _describe(result: dict[str, Any]) -> str:
 @click.option("--grid", multiple=True, metavar="K=V1,V2", callback=_grid, help="A setting's values; hidden as 64x64.")
 @click.option("--seeds", type=int, default=3, show_default=True, help="Runs of each combination.")
 @click.option("--workers", type=int, help="Runs at a time. Default: one for each core.")
-@click.option("--ray", metavar="ADDRESS", help="Run on the Ray cluster at HOST:PORT, or auto.")
+@options.ray
 @click.option("--by", metavar="return|estimate", help="What to rank by. Default: the return, if runs are evaluated.")
 @click.option("--updates", type=int, help="Offline gradient updates. Default: 20000.")
 @click.option("--epochs", type=float, help="Passes over the dataset, instead of --updates.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.copying import stored_blocks
-from offrl.data.dataset import Dataset, store_of
+from offrl.data.dataset import Dataset, address_of, store_of
 from offrl.data.header import damaged
 from offrl.data.opening import open_to_look
 from offrl.data.spaces import Columns
@@ -28,7 +28,7 @@ def check(data: Dataset | PathLike) -> dict[str, Any]:
         store.verify(name)
     warnings = suspicions(store, _sound_blocks(store))
     counts = {"transitions": len(dataset), "episodes": store.header.episodes}
-    return {"path": str(dataset.path), **counts, "warnings": warnings}
+    return {"path": address_of(dataset), **counts, "warnings": warnings}
 
 
 def _sound_blocks(store: Store) -> Iterator[tuple[int, Columns]]:

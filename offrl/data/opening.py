@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offrl.data import cache
+from offrl.data.backend import SUFFIXES
 from offrl.data.dataset import Dataset, summary
 from offrl.data.episodes import UnclearEndingError
 from offrl.data.formats.detect import find_reader, locate
@@ -16,7 +17,7 @@ from offrl.data.source import Source, as_source
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike, is_url, size_on_disk
 
-STORE_SUFFIXES = (".h5", ".hdf5", ".zarr")
+STORE_SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
 LARGE_LOG_BYTES = 32 << 20
 
 

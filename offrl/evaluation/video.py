@@ -13,11 +13,10 @@ from PIL import GifImagePlugin, Image
 
 from offrl import files
 from offrl.data.writer import check_outside_stores
-from offrl.errors import OffrlError, notify
+from offrl.errors import OffrlError, missing_extra, notify
 
 MOST_FRAMES = 10_000
 FASTEST_GIF = 50  # frames a second: browsers slow down anything faster
-INSTALL = 'Install the video extra: pip install ".[video]" in a clone of offrl.'
 
 Encoder: TypeAlias = Generator[None, Image.Image | None, None]
 """Is sent frames of one size, and then None, at which it completes its file."""
@@ -87,7 +86,7 @@ def _frame(env: gym.Env, name: str) -> Image.Image:
         pixels = np.asarray(env.render())
     except Exception as error:
         if isinstance(error, gym.error.DependencyNotInstalled | ImportError) and "pygame" in str(error):
-            raise OffrlError(f"Drawing {name} needs pygame. {INSTALL}") from error
+            raise missing_extra(f"Drawing {name} needs pygame", "video") from error
         cause = str(error).rstrip(".") or type(error).__name__
         raise OffrlError(f"Cannot draw {name}: {cause}. Fix that, or leave out --video.") from error
     if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
@@ -137,4 +136,4 @@ def _ffmpeg() -> str:
 
         return str(imageio_ffmpeg.get_ffmpeg_exe())
     except (ImportError, RuntimeError) as error:
-        raise OffrlError(f"An .mp4 needs the ffmpeg of imageio-ffmpeg; a .gif does not. {INSTALL}") from error
+        raise missing_extra("An .mp4 needs the ffmpeg of imageio-ffmpeg; a .gif does not", "video") from error

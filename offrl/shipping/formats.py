@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, missing_extra
 from offrl.shipping.graph import Graph
 
 Runner: TypeAlias = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -23,9 +23,7 @@ OPSET = 18
 
 def require_onnx() -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
-        raise OffrlError(
-            f"Writing ONNX needs {', '.join(missing)}. Run `pip install 'offrl[onnx]'`, or export to a .pt2 file."
-        )
+        raise missing_extra(f"Writing ONNX needs {', '.join(missing)}; a .pt2 file does not", "onnx")
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from offrl.training.metrics import MetricsFile
 from offrl.training.model import Model
 from offrl.training.plan import Plan
 from offrl.training.planning import check_engine, check_goes_online, default_threads
-from offrl.training.run import Run, as_run, plan_of
+from offrl.training.run import Run, as_run, origin_record, plan_of
 from offrl.training.settings import RolloutSettings, Settings, resolve, split_parts
 from offrl.training.threads import Threads
 from offrl.training.updater import Updater
@@ -84,7 +84,7 @@ class Agent:
     ) -> "Agent":
         """An agent that starts from any run's weights and normalisers, as `finetune` does, with an empty buffer."""
         run, agent = as_run(run), cls.__new__(cls)
-        source = {"run": str(run.path.resolve()), "checkpoint": Checkpoints(run.path).find(checkpoint)}
+        source = origin_record(run, Checkpoints(run.path).find(checkpoint))
         agent._build(
             *warm_start(run, algo, settings, OPEN_ENDED), plan_of(run).schema, steps, seed, device, engine, source
         )

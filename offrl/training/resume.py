@@ -6,13 +6,13 @@ from typing import Any
 from offrl.data.dataset import Dataset
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify
-from offrl.files import PathLike
+from offrl.files import PathLike, check_writable
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.launch import Materials, launch
 from offrl.training.matching import check_match
 from offrl.training.meeting import meet
 from offrl.training.planning import find_data
-from offrl.training.run import Run, algorithm_of, as_run, check_parts, parts_for, plan_of
+from offrl.training.run import Run, algorithm_of, as_run, check_parts, parts_for, plan_of, run_address
 from offrl.training.trackers import Tracker
 
 
@@ -39,8 +39,9 @@ def resume(
                 f"{run.path} was saved by an Agent, which has no loop to resume. Use Agent.load or finetune."
             )
         if Checkpoints(run.path).index().get("finished"):
-            notify(f"{run.path} is finished already. To train it further, use `offrl finetune`.")
+            notify(f"{run_address(run)} is finished already. To train it further, use `offrl finetune`.")
             return run
+        check_writable(run.path)
         dataset = None
         if plan.data is not None:
             dataset = find_data(run.path, plan.data, "Pass --data.", data)

@@ -6,14 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from offrl.errors import OffrlError
+from offrl.errors import missing_extra
 
 Tracker: TypeAlias = Callable[[dict[str, Any]], object]
 
 
 def require_tensorboard() -> None:
     if find_spec("tensorboard") is None:
-        raise OffrlError("tensorboard=true needs TensorBoard. Run `pip install tensorboard`.")
+        raise missing_extra("tensorboard=true needs TensorBoard", "tensorboard")
 
 
 @contextmanager

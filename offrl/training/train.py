@@ -12,7 +12,7 @@ import torch
 from offrl.data.dataset import Dataset, store_of
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, unknown, whole_number
-from offrl.files import PathLike
+from offrl.files import PathLike, check_writable
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
 from offrl.settings import read_config
 from offrl.training.launch import Materials, launch
@@ -62,6 +62,7 @@ def train(
 
     Under torchrun, ranks that pass the same `out` share each batch of an offline run, and each gets the run back.
     """
+    check_writable(out, save_data)
     with meet(out) as ranks, ExitStack() as stack:
         device, progress = own_device(device, ranks), progress and ranks.leads
         algorithm = find_algorithm(algo)

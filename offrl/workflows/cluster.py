@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from offrl.errors import OffrlError, notify
+from offrl.errors import OffrlError, missing_extra, notify
 from offrl.workflows.workers import SECONDS_BETWEEN_LOOKS, Job, LocalWorker, Result, Worker
 
 SECONDS_TO_CONNECT = 20
@@ -55,7 +55,7 @@ def connected(address: str, cpus: int, gpus: int) -> Iterator[Cluster]:
     try:
         import ray
     except ImportError:
-        raise OffrlError('--ray needs Ray. In a clone of offrl, run `pip install ".[ray]"`.') from None
+        raise missing_extra("--ray needs Ray", "ray") from None
     if ray.is_initialized():
         yield Cluster(ray, cpus, gpus)
         return

@@ -19,7 +19,7 @@ from offrl.envs.make import EnvLike, Envs, import_named
 from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_budget
 from offrl.errors import OffrlError, notify, whole_number
-from offrl.files import PathLike
+from offrl.files import PathLike, is_url
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import show_progress
 from offrl.seeds import derive_seed
@@ -181,7 +181,7 @@ def _trained_behaviour(policy: Any, checkpoint: str | int, stepper: Stepper, env
     from offrl.training.matching import check_match
     from offrl.training.policy import Policy, load_policy, model_of
 
-    if isinstance(policy, str) and not Path(policy).exists():
+    if isinstance(policy, str) and not (is_url(policy) or Path(policy).exists()):
         raise OffrlError(f'Unknown policy "{policy}". Use random, a run folder or module:function.')
     model = model_of(policy if isinstance(policy, Policy) else load_policy(policy, checkpoint))
     check_match(model.schema, "The policy", stepper.schema, envs.name, model.inferred)

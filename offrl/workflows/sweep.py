@@ -14,7 +14,7 @@ import torch
 from scipy import stats
 
 from offrl import files
-from offrl.data.dataset import Dataset
+from offrl.data.dataset import Dataset, address_of, source_of
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
@@ -68,6 +68,7 @@ def sweep(
         raise unknown("way to rank", by, ["return", "estimate"])
     if not isinstance(algo, str):
         raise OffrlError("A sweep's workers cannot be sent code. Name a built-in algorithm, or call train in a loop.")
+    files.check_writable(out)
     out, algorithm, grid = Path(out), find_algorithm(algo), dict(grid or {})
     shared, points = _shared(algorithm, grid, options), _points(algorithm, grid)
     settings = {name: value for name, value in shared.items() if name not in signature(train).parameters}
@@ -78,7 +79,7 @@ def sweep(
     identity = {"algo": algo} | shared
     if "data" in shared:
         data = open_data(shared["data"], shared.get("env"), shared.get("env_args"))
-        identity["data"], shared["data"] = data.fingerprint, str(data.path.absolute())
+        identity["data"], shared["data"] = data.fingerprint, source_of(data).url or str(data.path.absolute())
     runs: list[dict[str, Any]] = [
         {"path": str(out / _folder_name(point, seed)), "settings": point, "seed": seed}
         for seed in range(whole_number("seeds", seeds))
@@ -116,7 +117,7 @@ def _shared(algorithm: Algorithm, grid: Mapping[str, Any], options: Mapping[str,
     arguments, given = signature(train).parameters, dict(options)
     given = read_config(given.pop("config", None)) | given
     if isinstance(given.get("data"), Dataset):
-        given["data"] = given["data"].path
+        given["data"] = address_of(given["data"])
     shared = parse(algorithm, {name: value for name, value in given.items() if name not in arguments})
     for name in given.keys() & arguments.keys():
         value = plain(name, str(given[name]) if isinstance(given[name], torch.device) else given[name])

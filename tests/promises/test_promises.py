@@ -4,7 +4,9 @@ The files in v1/ are never rewritten. interface.txt only gains lines: this file,
 """
 
 import inspect
+import json
 import shutil
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,23 @@ def test_a_run_of_format_1_acts_as_it_did(tmp_path):
     rows = [{"x": 0.5, "city": "Oslo"}, {"x": 2.5, "city": "Rome"}]
     assert offrl.load_policy(run).act(rows).tolist() == ["go", "stop"]
     assert (run.summary()["updates"], run.metrics["updates"].tolist()) == (100, [100])
+
+
+def test_a_stopped_run_of_format_1_resumes(tmp_path):
+    folder = shutil.copytree(HERE / "v1", tmp_path / "v1")
+    before = offrl.open_run(folder / "stopped").metrics
+    run = offrl.resume(folder / "stopped", progress=False)
+    assert (before["clock"].tolist(), run.metrics["clock"].tolist()) == ([10, 20, 30], [10, 20, 30, 40, 50])
+    assert run.metrics["loss"][:3].equals(before["loss"]) and run.summary()["finished"]
+
+
+def test_a_store_published_in_format_1_opens(bucket):
+    store, edition = HERE / "v1" / "log.zarr", f"v1-{'0' * 32}"
+    contents = {str(path.relative_to(store)): path.read_bytes() for path in store.rglob("*") if path.is_file()}
+    listed = {name: {"size": len(part), "sha256": sha256(part).hexdigest()} for name, part in contents.items()}
+    bucket.copy_in(store, f"log.zarr/{edition}")
+    bucket.put("log.zarr/offrl.json", json.dumps({"format_version": 1, "edition": edition, "files": listed}))
+    assert offrl.open_dataset(f"{bucket.url}/log.zarr").transitions()["reward"].tolist() == [0, 1, 2]
 
 
 def parameters(name, function):

@@ -18,6 +18,8 @@ from offrl.training.checkpoints import Checkpoints
 from tests.toys import drift_data, one_step_data, weights_of
 from tests.training.parallel_script import MATCHED, RESUMED, train
 
+pytestmark = pytest.mark.xdist_group("torchrun")  # they share one launch
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from offrl.data.buckets.urls import Url
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, missing_extra
 
 try:
     from aiohttp import ClientError as TransportError
@@ -20,7 +20,7 @@ try:
     from fsspec.callbacks import Callback
     from s3fs import S3FileSystem
 except ImportError:
-    raise OffrlError("s3:// URLs need s3fs. Run `pip install 'offrl[s3]'`.") from None
+    raise missing_extra("s3:// URLs need s3fs", "s3") from None
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")

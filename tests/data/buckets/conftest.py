@@ -5,7 +5,6 @@ import pytest
 
 import offrl
 from tests.counting import counting_rows
-from tests.s3_server import bucket, s3_server  # noqa: F401
 
 
 @pytest.fixture(scope="session")

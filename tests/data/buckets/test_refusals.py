@@ -67,7 +67,10 @@ def test_only_urls_need_the_extra(bucket, stores):
         f"print(len(offrl.open_dataset('{stores['old.h5'].path}'))); offrl.cli.main(['info', '{bucket.url}/d.h5'])"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
-    assert (result.stdout, result.stderr) == ("25\n", "Error: s3:// URLs need s3fs. Run `pip install 'offrl[s3]'`.\n")
+    assert (result.stdout, result.stderr) == (
+        "25\n",
+        'Error: s3:// URLs need s3fs. In a clone of offrl, run `pip install ".[s3]"`.\n',
+    )
 
 
 @pytest.mark.parametrize(
