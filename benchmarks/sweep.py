@@ -15,7 +15,7 @@ from harness import conclude, print_table
 
 import offrl
 
-REPEATS = 3
+REPEATS = 5
 
 
 def sweep(data, out, **where):

@@ -1,6 +1,7 @@
 """Nested state with arrays in it, as a JSON file and a safetensors file. Nothing is pickled."""
 
 import json
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ def write_packed(stem: Path, state: Any) -> None:
     safetensors.numpy.save_file(arrays, stem.with_suffix(".safetensors"))
     files.sync(stem.with_suffix(".safetensors"))
     files.write_file(stem.with_suffix(".json"), text.encode())
+    shutil.copymode(stem.with_suffix(".json"), stem.with_suffix(".safetensors"))  # safetensors keeps out other users
 
 
 def read_packed(stem: Path) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
+from scipy.special import stdtrit
 
 from offrl import files
 from offrl.data.dataset import Dataset, address_of, source_of
@@ -175,15 +175,9 @@ def _ranked(points: list[dict[str, Any]], runs: list[dict[str, Any]]) -> pd.Data
     for point in points:
         own = [run for run in runs if run["settings"] == point]
         scores = np.array([run["score"] for run in own if run["score"] is not None])
-        mean = scores.mean() if len(scores) else np.nan
-        half = stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores) if len(scores) > 1 else np.nan
-        figures = {
-            "score": mean,
-            "low": mean - half,
-            "high": mean + half,
-            "scored": len(scores),
-            "missing": len(own) - len(scores),
-        }
+        mean = scores.mean() if (count := len(scores)) else np.nan
+        half = stdtrit(count - 1, 0.975) * scores.std(ddof=1) / count**0.5 if count > 1 else np.nan
+        figures = {"score": mean, "low": mean - half, "high": mean + half, "scored": count, "missing": len(own) - count}
         cells = {name: _text(value) if isinstance(value, tuple) else value for name, value in point.items()}
         rows.append(cells | figures | {"by": next((run["by"] for run in own if run["by"]), None)})
     rows.sort(key=lambda row: (row["missing"] > 0, -np.nan_to_num(row["score"], nan=-np.inf)))

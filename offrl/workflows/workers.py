@@ -3,6 +3,7 @@
 They are started as programs, so nothing is pickled and the caller's script is not imported again.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -13,6 +14,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -79,8 +81,7 @@ class LocalWorker:
 def serve(task: str, descriptor: int, parent: int) -> None:
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_stop_when_orphaned, args=[parent], daemon=True).start()
-    module, function = task.split(":")
-    work, answers = getattr(importlib.import_module(module), function), os.fdopen(descriptor, "w")
+    work, answers = _load(task), os.fdopen(descriptor, "w")
     with suppress(KeyboardInterrupt, BrokenPipeError):
         for job in map(json.loads, sys.stdin):
             with warnings.catch_warnings(record=True) as caught:
@@ -93,6 +94,16 @@ def serve(task: str, descriptor: int, parent: int) -> None:
                     result = {"error": f"{type(error).__name__}: {error}"}
             notes = [str(warning.message) for warning in caught if issubclass(warning.category, OffrlWarning)]
             print(json.dumps(result | {"notes": notes}), file=answers, flush=True)
+
+
+def _load(task: str) -> Callable[[Job], Result]:
+    """What is imported stays until the end, and searching it for garbage would add a second to a worker's life."""
+    module, function = task.split(":")
+    gc.disable()
+    work = getattr(importlib.import_module(module), function)
+    gc.freeze()
+    gc.enable()
+    return work
 
 
 def _stop_when_orphaned(parent: int) -> None:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -6,6 +8,7 @@ import pytest
 
 import offrl
 from offrl.cli import main
+from offrl.workflows.sweep import _ranked
 from tests.toys import weights_of
 
 OPTIONS = {"updates": 60, "hidden": [8], "batch_size": 16, "gamma": 0.5, "progress": False}
@@ -82,3 +85,19 @@ def test_a_bad_sweep_is_refused_before_it_begins(tmp_path, options, message):
     with pytest.raises(offrl.OffrlError, match=message):
         offrl.sweep("dqn", out=tmp_path / "grid", steps=9, **options)
     assert not any(tmp_path.iterdir())
+
+
+def test_intervals_are_student_s_and_a_setting_with_a_missing_seed_ranks_last():
+    scores = {0.1: [1, 2, 3], 0.2: [9, 9, None], 0.3: [4, 4, 4]}
+    runs = [{"settings": {"lr": lr}, "score": score, "by": "return"} for lr in scores for score in scores[lr]]
+    table = _ranked([{"lr": lr} for lr in scores], runs)
+    assert table["lr"].tolist() == [0.3, 0.1, 0.2]
+    assert table.loc[1, ["low", "high"]].tolist() == pytest.approx([2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5], abs=1e-3)
+
+
+def test_a_worker_starts_without_the_slowest_imports(tmp_path):
+    data = offrl.collect("CartPole-v1", tmp_path / "d.h5", 50, progress=False)
+    code = "import sys, offrl.workflows.sweep_job; offrl.train('cql', data=sys.argv[1], out=sys.argv[2], updates=1)"
+    command = [sys.executable, "-c", f"{code}; print(*sys.modules)", data.path, tmp_path / "run"]
+    loaded = set(subprocess.check_output(command, text=True).split())
+    assert "torch" in loaded and not loaded & {"sympy", "scipy.signal", "scipy.stats", "ray", "s3fs"}

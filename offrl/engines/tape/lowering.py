@@ -308,6 +308,12 @@ def _mse(p: Program, out: Tensor, a: Tensor, target: Tensor, reduction: int = ME
     _reduced(p, out, error, error, reduction)
 
 
+@rule("mse_loss_backward")  # PyTorch's decomposition of it imports sympy, which would slow every start
+def _mse_backward(p: Program, out: Tensor, gradient: Tensor, a: Tensor, target: Tensor, reduction: int) -> None:
+    slope = p.map(Op.MUL, p.map(Op.SUB, a, target), 2 / out.numel() if reduction == MEAN else 2)
+    p.map(Op.MUL, slope, gradient, out=out)
+
+
 @rule("huber_loss")
 def _huber(p: Program, out: Tensor, a: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> None:
     error = p.map(Op.SUB, a, target)

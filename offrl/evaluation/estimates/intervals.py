@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 RESAMPLES = 400  # for estimators that need no fit
 
@@ -21,7 +21,7 @@ class Interval:
         count = len(self.draws)
         if not np.isfinite([self.value, *self.draws]).all():
             return math.nan, math.nan
-        half = stats.t.ppf(0.975, count - 1) * self.draws.std(ddof=1) * math.sqrt(1 + 1 / count)
+        half = stdtrit(count - 1, 0.975) * self.draws.std(ddof=1) * math.sqrt(1 + 1 / count)
         low, high = np.percentile(self.draws, [2.5, 97.5]) if count >= 100 else (self.value, self.value)
         return float(min(self.value - half, low)), float(max(self.value + half, high))
 

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 from gymnasium.spaces import Discrete
-from scipy.signal import lfilter
 
 from offrl.data import limits
 from offrl.data.spaces import Columns
 from offrl.errors import OffrlError
+from offrl.nets.returns import decayed_sums
 from offrl.replay.table import Table
 from offrl.replay.windows import Windows
 
@@ -76,7 +76,9 @@ class Logged:
     @cached_property
     def typical_value(self) -> tuple[float, float]:
         """Roughly, the mean and the spread of the logging policy's values."""
-        onward = lfilter([1], [1, -self.gamma], self.reward[::-1])[::-1]  # it runs on into later episodes
+        backwards = self.reward[::-1, None].astype(float)
+        sums = decayed_sums(backwards, np.full_like(backwards, self.gamma), np.zeros(1))
+        onward = sums[::-1, 0]  # it runs on into later episodes
         left = self.gamma ** (self.lengths[self.episode] - self.step)
         average = self.reward.mean() / (1 - self.gamma * (1 - self.terminated.mean()))
         tails = np.where(self.terminated[self.lasts], 0, average) - np.append(onward[self.firsts[1:]], 0)
