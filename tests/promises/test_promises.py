@@ -13,6 +13,7 @@ import pytest
 
 import offrl
 from offrl.cli import cli
+from offrl.learners.registry import ALGORITHMS
 
 HERE = Path(__file__).parent
 
@@ -79,7 +80,7 @@ def interface():
                 yield from parameters(f"{name}.{member}", value) if inspect.isfunction(value) else ()
     for name, command in cli.commands.items():
         yield from (f"offrl {name} {flag}" for option in command.params for flag in option.opts + option.secondary_opts)
-    for algo in ("dqn", "cql", "bcq", "td3", "td3bc", "iql", "bc", "ppo"):
+    for algo in ALGORITHMS:
         yield from (f"setting {algo} {name}" for name in offrl.list_settings(algo))
 
 
