@@ -35,8 +35,8 @@ def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "", lik
     return OffrlError(f'Unknown {kind} "{name}".{guess} {remedy}')
 
 
-def missing_extra(cause: str, extra: str) -> OffrlError:
-    return OffrlError(f'{cause}. In a clone of offrl, run `pip install ".[{extra}]"`.')
+def missing_extra(cause: str, packages: str, extra: str) -> OffrlError:
+    return OffrlError(f"{cause}. Run `pip install {packages}`, or install offrl with its {extra} extra.")
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

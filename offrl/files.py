@@ -1,11 +1,13 @@
 """Changing files so that a crash leaves the old state or the new one, never a mixture."""
 
+import errno
 import fcntl
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,6 +16,7 @@ from offrl.errors import OffrlError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+SECONDS_TO_APPEAR = 10.0
 DOWNLOAD_MARK = ".offrl-download"  # holds the URL that its folder has a copy of
 _SCHEMES = "s3|s3a|gs|gcs|az|abfss?|hf|https?"
 
@@ -139,6 +142,16 @@ def drafting(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
+def comes_true(condition: Callable[[], bool]) -> bool:
+    """Whether it holds now or soon. A network file system takes a while to show what another machine wrote."""
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
 def check_free(path: Path, overwrite: bool) -> None:
     check_writable(path)
     if path.exists() and not overwrite:
@@ -194,9 +207,12 @@ def file_lock(path: Path, mode: int) -> Iterator[None]:
 
 
 def _is_at(descriptor: int, path: Path) -> bool:
-    with suppress(FileNotFoundError):
+    try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
-    return False
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return False
+        raise
 
 
 @contextmanager

@@ -47,7 +47,7 @@ def find_source(data: object) -> Source:
         raise OffrlError(
             f"data must be a Dataset or a path, not {type(data).__name__}. See `convert` and `from_arrays`."
         )
-    return as_source(data) if isinstance(data, Source) or is_url(data) else Source(locate(Path(data)))
+    return as_source(data if isinstance(data, Source) or is_url(data) else locate(Path(data)))
 
 
 def open_dataset(path: PathLike) -> Dataset:

@@ -1,5 +1,6 @@
 """What a path or a URL names, as files on this machine."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -43,7 +44,16 @@ def as_source(given: PathLike, needs: str | None = None) -> Source:
     if isinstance(given, Source):
         return given
     if not is_url(given):
-        return Source(Path(given))
+        return Source(_unless_published(Path(given)))
     from offrl.data.buckets.download import download
 
     return download(given, needs)
+
+
+def _unless_published(path: Path) -> Path:
+    if os.path.isfile(path / "offrl.json") and any(path.glob("v[0-9]*-*/")):
+        raise OffrlError(
+            f"{path} is a copy of what was published. Use its s3:// URL, or move the `edition` folder that its "
+            f"offrl.json names to a place of its own, as {path.name}."
+        )
+    return path

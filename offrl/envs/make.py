@@ -170,9 +170,17 @@ def _registered(name: str) -> str:
 def _record(name: str, args: dict[str, Any], module: str | None = None) -> EnvRecord | None:
     """None if the arguments cannot be saved: the id alone would name another environment."""
     try:
-        return EnvRecord(name, json.loads(json.dumps(args, allow_nan=False)), module)
+        saved = json.loads(json.dumps(args, allow_nan=False))
     except (TypeError, ValueError):
         return None
+    return EnvRecord(name, saved, module) if has_text_keys(args) else None
+
+
+def has_text_keys(value: Any) -> bool:
+    """JSON silently makes text of any other key."""
+    if isinstance(value, Mapping):
+        return all(isinstance(key, str) and has_text_keys(part) for key, part in value.items())
+    return all(map(has_text_keys, value)) if isinstance(value, list | tuple) else True
 
 
 def _record_of(env: gym.Env | VectorEnv) -> EnvRecord | None:

@@ -86,7 +86,7 @@ def _frame(env: gym.Env, name: str) -> Image.Image:
         pixels = np.asarray(env.render())
     except Exception as error:
         if isinstance(error, gym.error.DependencyNotInstalled | ImportError) and "pygame" in str(error):
-            raise missing_extra(f"Drawing {name} needs pygame", "video") from error
+            raise missing_extra(f"Drawing {name} needs pygame", "'gymnasium[classic-control]'", "video") from error
         cause = str(error).rstrip(".") or type(error).__name__
         raise OffrlError(f"Cannot draw {name}: {cause}. Fix that, or leave out --video.") from error
     if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
@@ -136,4 +136,4 @@ def _ffmpeg() -> str:
 
         return str(imageio_ffmpeg.get_ffmpeg_exe())
     except (ImportError, RuntimeError) as error:
-        raise missing_extra("An .mp4 needs the ffmpeg of imageio-ffmpeg; a .gif does not", "video") from error
+        raise missing_extra("An .mp4 needs ffmpeg; a .gif does not", "imageio-ffmpeg", "video") from error

@@ -23,7 +23,7 @@ OPSET = 18
 
 def require_onnx() -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
-        raise missing_extra(f"Writing ONNX needs {', '.join(missing)}; a .pt2 file does not", "onnx")
+        raise missing_extra("Writing ONNX needs more packages; a .pt2 file does not", " ".join(missing), "onnx")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Making a run folder, so that a start that fails costs nothing that was there."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,10 @@ from offrl.training.metrics import has_progress
 from offrl.training.plan import Plan
 
 OWN_ENTRIES = ("estimates.json", "run.json", "metrics.csv", "checkpoints", "tensorboard", ".DS_Store")
+RUN_FILE = re.compile(  # of a finished run
+    r"run\.json|estimates\.json|metrics\.csv|tensorboard/events\.out\.tfevents[^/]*"
+    r"|checkpoints/(index\.json|features\.json|\d+/(checkpoint\.json|weights\.safetensors))"
+)
 LEFTOVERS = (".draft", ".draft-journal", ".lock", ".replaced")  # of the hidden files that a killed writer leaves
 
 

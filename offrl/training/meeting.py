@@ -9,17 +9,20 @@ import json
 import math
 import multiprocessing
 import os
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from torch import distributed as dist
 
+from offrl import files
 from offrl.errors import DivergedError, OffrlError, OffrlWarning, notify
 from offrl.nets.ranks import ALONE, LostRankError, Ranks
 
@@ -29,7 +32,7 @@ _ECHO = "Another rank reports this too."
 _current: ContextVar[tuple[str, Ranks] | None] = ContextVar("meeting", default=None)
 
 if "TORCHELASTIC_RUN_ID" in os.environ:  # tells the processes that a rank starts, such as a sweep's, from the rank
-    os.environ.setdefault("OFFRL_RANK_PID", str(os.getpid()))
+    os.environ.setdefault("_OFFRL_RANK_PID", str(os.getpid()))
 
 
 @contextmanager
@@ -48,6 +51,10 @@ def meet(run: object) -> Iterator[Ranks]:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = _find_others(folder, rank, size)
     ranks = Ranks(rank, size, store) if store else ALONE
+    if store and not _is_on_shared_storage(folder, ranks):
+        notify(f"Training alone, because {folder} is not the same folder for all ranks. To share a run, share that.")
+        ranks.close()
+        store, ranks = None, ALONE
     token = _current.set((folder, ranks))
     try:
         with warnings.catch_warnings():
@@ -90,7 +97,7 @@ def _is_a_rank() -> bool:
     return (
         {"TORCHELASTIC_RUN_ID", "RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
         and os.environ.get("WORLD_SIZE", "1") != "1"
-        and os.environ.get("OFFRL_RANK_PID") == str(os.getpid())
+        and os.environ.get("_OFFRL_RANK_PID") == str(os.getpid())
         and multiprocessing.parent_process() is None
         and _patience() > 0
     )
@@ -113,16 +120,39 @@ def _find_others(folder: str, rank: int, size: int) -> Any:
         store.set(f"{call}/folder/{rank}", folder)
         # In a script that is known to train together, rank 0 may be busy with the last run's results.
         patience = math.inf if rank and _verdict(store, call - 1) == "together" else _patience()
-        verdict = _await_verdict(store, call, size, patience)
+        if (verdict := _await_verdict(store, call, size, patience)) != "together":
+            _take_alone(store, folder, rank)
     except dist.DistError as error:
         notify(f"Training alone, because torchrun does not answer: {str(error).splitlines()[0]}")
         return None
     return dist.PrefixStore(str(call), store) if verdict == "together" else None
 
 
+def _take_alone(store: Any, folder: str, rank: int) -> None:
+    """A rank that missed the others must not train their run again, or replace it."""
+    if (first := int(store.compare_set(f"alone/{folder}", "", str(rank)))) != rank:
+        raise OffrlError(
+            f"Rank {first} has taken {folder} alone, because the ranks did not come to it together. Raise "
+            "OFFRL_RANK_WAIT if they arrive far apart, and set it to 0 around calls that not all ranks make."
+        )
+
+
+def _is_on_shared_storage(folder: str, ranks: Ranks) -> bool:
+    """Machines may each have a folder of that name. Rank 0 leaves a token beside it, for the others to find."""
+    with ExitStack() as stack:
+        token = None
+        with suppress(OSError):  # writing the run will say what is wrong
+            if ranks.leads:
+                place = next(filter(Path.is_dir, Path(folder).parents), Path(folder))
+                token = stack.enter_context(tempfile.NamedTemporaryFile(dir=place, prefix=".shared-")).name
+        token = ranks.gather(token)[0]
+        return not ranks.any(token is not None and not files.comes_true(Path(token).exists))
+
+
 def _await_verdict(store: Any, call: int, size: int, patience: float) -> str:
     """The first rank that can tell decides for all: "together", "apart", or "absent" if some rank does not come."""
     keys, start = [f"{call}/folder/{rank}" for rank in range(size)], time.monotonic()
+    has_told = False
     while not (verdict := _verdict(store, call)):
         someone_exited, waited = store.check(["exited"]), time.monotonic() - start
         folders = [store.get(key) for key in keys if store.check([key])]
@@ -131,6 +161,9 @@ def _await_verdict(store: Any, call: int, size: int, patience: float) -> str:
         elif someone_exited:
             store.compare_set(f"{call}/verdict", "", "absent")
         elif waited < patience:
+            if patience == math.inf and waited > _patience() and not has_told:
+                notify("Still waiting for the other ranks. If they make no such call, set OFFRL_RANK_WAIT=0 around it.")
+                has_told = True
             time.sleep(min(0.002 + waited / 10, 0.5))
         elif store.compare_set(f"{call}/verdict", "", "absent") == b"absent":
             notify(

@@ -1,7 +1,6 @@
 """Data-parallel training: every rank draws the same batches, learns from its share of each, and averages gradients."""
 
 import os
-import time
 import zlib
 from collections.abc import Hashable
 from contextlib import suppress
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl import files
 from offrl.data.spaces import Columns
 from offrl.errors import OffrlError
 from offrl.learners.learner import Learner
@@ -22,8 +22,6 @@ from offrl.training.model import Model
 from offrl.training.plan import Plan
 from offrl.training.settings import Settings
 from offrl.training.updater import Updater
-
-SECONDS_TO_APPEAR = 10.0  # for a new folder, on a network file system
 
 
 def own_device(name: str | torch.device, ranks: Ranks) -> str | torch.device:
@@ -76,11 +74,9 @@ def check_shared(out: Path, ranks: Ranks) -> None:
     """Every rank reads the run folder, to resume it and to return it."""
     if ranks.size == 1:
         return
-    written, deadline = ranks.gather(_mark(out))[0], time.monotonic() + SECONDS_TO_APPEAR
-    while _mark(out) != written:
-        if time.monotonic() > deadline:
-            raise OffrlError(f"Rank {ranks.rank} does not see the {out} of rank 0. Put it on storage that all share.")
-        time.sleep(0.1)
+    written = ranks.gather(_mark(out))[0]
+    if not files.comes_true(lambda: _mark(out) == written):
+        raise OffrlError(f"Rank {ranks.rank} does not see the {out} of rank 0. Put it on storage that all share.")
 
 
 def _mark(out: Path) -> list[int] | None:

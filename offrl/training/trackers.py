@@ -13,7 +13,7 @@ Tracker: TypeAlias = Callable[[dict[str, Any]], object]
 
 def require_tensorboard() -> None:
     if find_spec("tensorboard") is None:
-        raise missing_extra("tensorboard=true needs TensorBoard", "tensorboard")
+        raise missing_extra("tensorboard=true needs TensorBoard", "tensorboard", "tensorboard")
 
 
 @contextmanager

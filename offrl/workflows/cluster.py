@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from offrl import files
 from offrl.errors import OffrlError, missing_extra, notify
 from offrl.workflows.workers import SECONDS_BETWEEN_LOOKS, Job, LocalWorker, Result, Worker
 
 SECONDS_TO_CONNECT = 20
 SECONDS_BEFORE_A_NOTE = 30
+SECONDS_BETWEEN_KNOCKS = 5
 _REMEDY = "Start one with `ray start --head`, and pass the address that it prints."
 
 
@@ -45,7 +47,10 @@ class Cluster:
     def workers(self, task: str, folder: Path) -> Iterator[Callable[[], Worker]]:
         """A way to make workers, each of which proves that its node sees this very `folder`."""
         host = self.ray.remote(num_cpus=self.cpus, num_gpus=self.gpus, max_concurrency=2)(_Host)
-        with tempfile.NamedTemporaryFile(dir=folder.absolute(), prefix=".shared-") as token:
+        with (
+            _watching_the_head(self.ray.get_runtime_context().gcs_address),
+            tempfile.NamedTemporaryFile(dir=folder.absolute(), prefix=".shared-") as token,
+        ):
             yield lambda: _RayWorker(self.ray, lambda: host.remote(task, os.getcwd()), token.name)
 
 
@@ -55,7 +60,7 @@ def connected(address: str, cpus: int, gpus: int) -> Iterator[Cluster]:
     try:
         import ray
     except ImportError:
-        raise missing_extra("--ray needs Ray", "ray") from None
+        raise missing_extra("--ray needs Ray", "ray", "ray") from None
     if ray.is_initialized():
         yield Cluster(ray, cpus, gpus)
         return
@@ -97,6 +102,28 @@ def _knock(address: str) -> None:
         raise OffrlError(f'--ray takes the head node\'s HOST:PORT, or auto, not "{address}".') from None
     except OSError as error:
         raise OffrlError(f"Cannot reach a Ray cluster at {address}: {error.strerror or error}. {_REMEDY}") from None
+
+
+@contextmanager
+def _watching_the_head(address: str) -> Iterator[None]:
+    """Without its head, Ray ends this process and gives no remedy. The head may also come back in time."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        try:
+            while not is_over.wait(SECONDS_BETWEEN_KNOCKS):
+                _knock(address)
+        except OffrlError:
+            notify(
+                f"The Ray head at {address} does not answer. Unless it is back within a minute, Ray ends this process. "
+                "What was saved is kept: repeat the command once the cluster is up."
+            )
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 class _RayWorker:
@@ -156,7 +183,7 @@ class _Host:
         node = f"The Ray node {socket.gethostname()}"
         if version("offrl") != expected:
             return f"{node} has offrl {version('offrl')}. Install {expected} there, as here."
-        if not Path(token).exists():
+        if not files.comes_true(Path(token).exists):
             return f"{node} does not see {Path(token).parent}. Write to storage that every node mounts at that path."
         return None
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from offrl.data.buckets.urls import parse
 from offrl.data.dataset import Dataset
 from offrl.data.spaces import Columns
 from offrl.data.writer import Writer, check_destination
@@ -24,7 +25,7 @@ from offrl.interrupts import deferred_interrupts
 from offrl.progress import show_progress
 from offrl.seeds import derive_seed
 from offrl.workflows.collect_spread import collect_spread
-from offrl.workflows.crew import gather_crew, plain
+from offrl.workflows.crew import gather_crew, plain, received, sendable
 from offrl.workflows.workers import Job, Result
 
 if TYPE_CHECKING:
@@ -93,23 +94,25 @@ def collect(
 
 def fill_part(job: Job) -> Result:
     """A worker's job. It adds what a lost worker had not committed, which `append` does with new seeds."""
-    part = Path(job.pop("path"))
+    part, env_args = Path(job.pop("path")), received(job.pop("env_args"))
     if left := job.pop("steps") - (len(Dataset(part)) if part.exists() else 0):
-        collect(out=part, steps=left, append=True, progress=False, **job)
+        collect(out=part, steps=left, env_args=env_args, append=True, progress=False, **job)
     return {}
 
 
 def _for_workers(request: dict[str, Any], appended_to: Path | None) -> dict[str, Any]:
-    request = {name: plain(name, value) for name, value in request.items()}
-    if isinstance(policy := request["policy"], str) and policy != "random" and Path(policy).exists():
-        request["policy"] = str(Path(policy).absolute())
+    sent = {name: sendable(value) if name == "env_args" else plain(name, value) for name, value in request.items()}
+    if is_url(policy := sent["policy"]):
+        sent["policy"] = str(parse(policy))  # which refuses one that holds a secret
+    elif isinstance(policy, str) and policy != "random" and Path(policy).exists():
+        sent["policy"] = str(Path(policy).absolute())
     if appended_to:  # a store that will not take the episodes must say so before they are collected
         with (
             Envs(request["env"], request["env_args"]) as envs,
             Writer(appended_to, envs.schema(), source={}, expected_rows=1, env=envs.record, append=True),
         ):
             pass
-    return request
+    return sent
 
 
 def _collect_here(out: Path, request: dict[str, Any], stream: int, storing: dict[str, Any], progress: bool) -> int:

@@ -23,6 +23,10 @@ from offrl.workflows.crew import Crew
 PLAN = "collect.json"
 
 
+class _UnseenError(OffrlError):
+    """The parts may hold more than they show."""
+
+
 def collect_spread(
     crew: Crew, out: Path, request: dict[str, Any], stream: int, storing: dict[str, Any], progress: bool
 ) -> int:
@@ -36,10 +40,14 @@ def collect_spread(
             with files.sole_writer(out), show_progress("collect", steps, progress) as report:
                 results = crew.work("offrl.workflows.collect:fill_part", jobs, folder, stopping, _watch(parts, report))
                 report(_rows(parts), "")
-        except OffrlError:
-            if not _rows(parts):
+            for part, job, result in zip(parts, jobs, results, strict=True):
+                if "error" not in result:
+                    _await_part(part, job["steps"])
+        except OffrlError as error:
+            if not _rows(parts) and not isinstance(error, _UnseenError):
                 files.discard(folder)
-            raise
+                raise
+            raise OffrlError(f"{error} What was collected waits in {folder}: repeat the command to finish.") from None
         source = {"seed": request["seed"], "workers": len(parts), "parts": plan["mark"]}
         rows = _join([Store(part) for part in parts if part.exists()], out, source, storing)
         files.discard(folder)
@@ -81,6 +89,12 @@ def _unfinished(folder: Path, out: Path, request: dict[str, Any]) -> dict[str, A
 
 def _rows(parts: list[Path]) -> int:
     return sum(Store(part).header.rows for part in parts if part.exists())
+
+
+def _await_part(part: Path, rows: int) -> None:
+    """One that does not show all of its rows here yet must not be joined and deleted."""
+    if not files.comes_true(lambda: _rows([part]) == rows):
+        raise _UnseenError(f"A worker has finished {part}, and this machine does not see all of it.")
 
 
 def _watch(parts: list[Path], report: Report) -> Callable[[int], None]:

@@ -1,16 +1,18 @@
 """Sharing jobs out among workers, here or on a Ray cluster, and giving a lost worker's job to a new one."""
 
+import ast
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from offrl.envs.make import has_text_keys
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.workflows.cluster import Cluster, connected
 from offrl.workflows.workers import SECONDS_BETWEEN_LOOKS, Job, LocalWorker, Result, Worker
@@ -32,6 +34,23 @@ def plain(name: str, value: Any) -> Any:
         )
 
     return json.loads(json.dumps(value, default=convert))
+
+
+def sendable(env_args: Mapping[str, Any]) -> str:
+    """As a Python literal, for `received`. JSON would make lists of tuples, and text of every key."""
+    with suppress(SyntaxError, ValueError):
+        if ast.literal_eval(text := repr(dict(env_args))) == env_args:
+            return text
+    sent = json.dumps(plain("env_args", env_args))
+    if not has_text_keys(env_args):
+        raise OffrlError("env_args has both keys that are not text and values that are not literals. Change either.")
+    return sent
+
+
+def received(env_args: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        return dict(json.loads(env_args))
+    return dict(ast.literal_eval(env_args))
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def _of_store(path: Path) -> dict[str, Path]:
 
 def _of_run(path: Path) -> dict[str, Path]:
     from offrl.training.checkpoints import Checkpoints  # imports torch, which stores do not need
-    from offrl.training.folder import OWN_ENTRIES
+    from offrl.training.folder import RUN_FILE
     from offrl.training.plan import Plan
 
     Plan.read(path)
@@ -78,9 +78,9 @@ def _of_run(path: Path) -> dict[str, Path]:
     for number in {*named, *checkpoints.numbers()}:
         checkpoints.weights(number)
     found = _visible_files(path)
-    if others := sorted({name.partition("/")[0] for name in found} - set(OWN_ENTRIES)):
-        notify(f"Leaving out what is in {path} and is no part of the run: {', '.join(others)}.")
-    return {name: file for name, file in found.items() if name.partition("/")[0] not in others}
+    if others := [name for name in found if not RUN_FILE.fullmatch(name)]:
+        notify(f"Leaving out what is in {path} and is no part of the run: {', '.join(others[:10])}.")
+    return {name: file for name, file in found.items() if RUN_FILE.fullmatch(name)}
 
 
 def _visible_files(folder: Path) -> dict[str, Path]:

@@ -15,6 +15,7 @@ from scipy.special import stdtrit
 
 from offrl import files
 from offrl.data.dataset import Dataset, address_of, source_of
+from offrl.envs.make import has_text_keys
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
@@ -24,7 +25,7 @@ from offrl.settings import read_config
 from offrl.training.planning import open_data
 from offrl.training.settings import parse, resolve
 from offrl.training.train import train
-from offrl.workflows.crew import Crew, gather_crew, plain
+from offrl.workflows.crew import Crew, gather_crew, plain, sendable
 from offrl.workflows.workers import Job, Result
 
 NOT_SHARED = ("seed", "save_data", "overwrite", "callback")
@@ -76,9 +77,11 @@ def sweep(
     gamma, silent = max(one.learner.gamma for one in resolved), [one.loop.eval_every == 0 for one in resolved]
     if any(silent) and (by == "return" or (by is None and not all(silent))):
         raise OffrlError("Runs with eval_every=0 have no return to be ranked by. Pass --by estimate, or evaluate them.")
-    identity = {"algo": algo} | shared
+    identity, env_args = {"algo": algo} | shared, options.get("env_args") or shared.get("env_args", {})
+    if not has_text_keys(env_args):
+        raise OffrlError("A run could not be resumed with env_args whose keys are not all text. Make them text.")
     if "data" in shared:
-        data = open_data(shared["data"], shared.get("env"), shared.get("env_args"))
+        data = open_data(shared["data"], shared.get("env"), env_args)
         identity["data"], shared["data"] = data.fingerprint, source_of(data).url or str(data.path.absolute())
     runs: list[dict[str, Any]] = [
         {"path": str(out / _folder_name(point, seed)), "settings": point, "seed": seed}
@@ -90,6 +93,8 @@ def sweep(
             "algo": algo,
             "path": str(Path(run["path"]).absolute()),
             "options": shared | run["settings"] | {"seed": run["seed"]},
+            "env_args": sendable(env_args),
+            "fingerprint": identity.get("data"),
             "by": by,
             "gamma": gamma,
         }

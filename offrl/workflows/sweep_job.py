@@ -4,33 +4,49 @@ import json
 from pathlib import Path
 
 from offrl import files
+from offrl.errors import OffrlError
 from offrl.evaluation.estimates.estimate import estimate
 from offrl.training.checkpoints import Checkpoints
-from offrl.training.planning import find_data
+from offrl.training.planning import find_data, open_data
 from offrl.training.resume import resume
 from offrl.training.run import Run, plan_of
 from offrl.training.train import train
+from offrl.workflows.crew import received
 from offrl.workflows.workers import Job, Result
 
 
 def finish_run(job: Job) -> Result:
     """Start it, resume it or leave it as it is; then score its last checkpoint."""
-    path, options = Path(job["path"]), job["options"]
+    path, options = Path(job["path"]), job["options"] | {"env_args": received(job["env_args"])}
     if not (path / "run.json").exists():
+        if "data" in options:
+            options["data"] = open_data(options["data"], options.get("env"), options["env_args"])
+            _check_data(options["data"].fingerprint, job)
         train(job["algo"], out=path, progress=False, **options)
     elif not Checkpoints(path).index().get("finished"):
         resume(path, env=options.get("env"), progress=False)
     run = Run(path)
+    if record := plan_of(run).data:
+        _check_data(record["fingerprint"], job)
     if job["by"] != "estimate" and (played := run.summary()["eval_return"]) is not None:
         return {"by": "return", "score": played}
-    if job["by"] == "return" or (record := plan_of(run).data) is None:
+    if job["by"] == "return" or record is None:
         return {"by": "return", "score": None}
     kept = path.parent / "scores" / f"{path.name},at={job['gamma']}.json"  # the run's own estimates may be anyone's
     if not kept.exists():
         data, held_out = find_data(path, record, "Put it back."), bool(run.settings.get("holdout"))
+        _check_data(data.fingerprint, job)
         (found,) = estimate(run, data, gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False)[
             "estimates"
         ]
         kept.parent.mkdir(exist_ok=True)
         files.write_json(kept, found["value"] if found["usable"] else None)
     return {"by": "estimate", "score": json.loads(kept.read_bytes())}
+
+
+def _check_data(fingerprint: str, job: Job) -> None:
+    """It may have been replaced meanwhile, or a node may have an old copy."""
+    if fingerprint != job["fingerprint"]:
+        raise OffrlError(
+            f"This run found other data at {job['options']['data']} than the sweep began with. Restore it."
+        )

@@ -72,7 +72,7 @@ def test_an_environment_s_id_is_enough_if_pygame_is_there(tmp_path, monkeypatch,
     with pytest.raises(offrl.OffrlError, match='render_mode="rgb_array"'):
         offrl.evaluate(run, env=gym.make("CartPole-v1"), video=tmp_path / "b.gif")
     monkeypatch.setitem(sys.modules, "pygame", None)
-    with pytest.raises(offrl.OffrlError, match="needs pygame. In a clone of offrl, run `pip install"):
+    with pytest.raises(offrl.OffrlError, match="needs pygame. Run `pip install"):
         offrl.evaluate(run, env="CartPole-v1", video=tmp_path / "b.gif")
 
 
@@ -96,6 +96,6 @@ def test_a_missing_or_failing_ffmpeg_is_reported(run, tmp_path, monkeypatch):
     with pytest.raises(offrl.OffrlError, match="ffmpeg failed"):
         offrl.evaluate(run, env=Drawn, episodes=1, video=tmp_path / "a.mp4")
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    with pytest.raises(offrl.OffrlError, match=r"pip install .*\[video\]"):
+    with pytest.raises(offrl.OffrlError, match="pip install imageio-ffmpeg"):
         offrl.evaluate(run, env=Drawn, video=tmp_path / "a.mp4")
     assert not any(tmp_path.iterdir())

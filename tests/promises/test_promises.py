@@ -5,6 +5,7 @@ The files in v1/ are never rewritten. interface.txt only gains lines: this file,
 
 import inspect
 import json
+import re
 import shutil
 from hashlib import sha256
 from pathlib import Path
@@ -80,6 +81,8 @@ def interface():
                 yield from parameters(f"{name}.{member}", value) if inspect.isfunction(value) else ()
     for name, command in cli.commands.items():
         yield from (f"offrl {name} {flag}" for option in command.params for flag in option.opts + option.secondary_opts)
+    for source in Path(offrl.__file__).parent.rglob("*.py"):
+        yield from (f"variable {name}" for name in re.findall(r'environ\.get\("(OFFRL_\w+)"', source.read_text()))
     for algo in ALGORITHMS:
         yield from (f"setting {algo} {name}" for name in offrl.list_settings(algo))
 

@@ -123,5 +123,5 @@ def test_other_files_are_left_alone(box_run, tmp_path):
 
 def test_a_missing_extra_names_the_remedy(box_run, tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "find_spec", lambda name: None)
-    with pytest.raises(offrl.OffrlError, match=r'pip install "\.\[onnx\]"'):
+    with pytest.raises(offrl.OffrlError, match="pip install onnx"):
         offrl.export(box_run, tmp_path / "p.onnx")

@@ -15,10 +15,12 @@ from torch import distributed as dist
 from torch import nn
 
 import offrl
+from offrl import files
 from offrl.cli import main
 from offrl.learners.bc import BC
 from offrl.learners.dqn import DQN
 from offrl.training import parallel
+from offrl.training.meeting import meet
 from tests.toys import SMALL, Drift
 
 RANK = int(os.environ.get("RANK", 0))
@@ -90,7 +92,7 @@ def full_disk(row):
 
 
 def unshared():
-    with patch.object(parallel, "SECONDS_TO_APPEAR", 0.0), patch.object(parallel, "_mark", lambda out: [RANK]):
+    with patch.object(files, "SECONDS_TO_APPEAR", 0.0), patch.object(parallel, "_mark", lambda out: [RANK]):
         train("unshared")
 
 
@@ -99,6 +101,22 @@ def only_on_rank_0():
         with patch.dict(os.environ, OFFRL_RANK_WAIT="0.2"):
             train("solo", engine="eager")
     dist.barrier()
+
+
+def on_own_disks():
+    """Rank 1 stands for another machine, by not finding the token and not writing."""
+    with patch.object(files, "comes_true", lambda condition: RANK == 0), meet("own-disk") as ranks:
+        return ranks.size
+
+
+def out_of_step():
+    if RANK == 0:
+        train("base", engine="eager")
+    with patch.dict(os.environ, OFFRL_RANK_WAIT="0.2" if RANK == 0 else "60"):
+        try:
+            return train("meant-to-be-shared", engine="eager", overwrite=True).summary()
+        finally:
+            dist.barrier()
 
 
 def cases():
@@ -127,8 +145,10 @@ def cases():
     yield "command", lambda: command("train bc --data discrete.h5 --updates 2 --out dqn")
     yield "apart", lambda: train(f"apart-{RANK}", seed=RANK, engine="eager").summary()
     dist.init_process_group("gloo")
+    yield "out of step", out_of_step
     yield "solo", only_on_rank_0
     yield "own group", lambda: followed("whole", **RESUMED)
+    yield "own disks", on_own_disks
     yield "own group works", lambda: [dist.all_reduce(total := torch.ones(())), total.item()][1]
 
 

@@ -150,6 +150,16 @@ def test_a_rank_that_nobody_joins_trains_alone(outcomes):
     assert weights_of(offrl.open_run("solo")) == weights_of(offrl.open_run("apart-0"))
 
 
+def test_a_rank_that_missed_the_others_does_not_replace_their_run(outcomes):
+    late, first = outcomes["out of step"]
+    assert first["result"]["finished"] and "Rank 1 has taken" in late["error"]
+
+
+def test_ranks_whose_machines_each_have_that_folder_train_alone(outcomes):
+    for outcome in outcomes["own disks"]:
+        assert outcome["result"] == 1 and "not the same folder for all ranks" in outcome["notes"][0]
+
+
 def test_a_process_group_of_the_script_is_left_working(outcomes):
     assert [outcome["result"]["finished"] for outcome in outcomes["own group"]] == [True, True]
     assert [outcome["result"] for outcome in outcomes["own group works"]] == [2, 2]
@@ -158,9 +168,9 @@ def test_a_process_group_of_the_script_is_left_working(outcomes):
 @pytest.mark.parametrize(
     "more",
     [
-        {"OFFRL_RANK_PID": str(os.getpid())},
-        {"TORCHELASTIC_RUN_ID": "a", "OFFRL_RANK_PID": str(os.getppid())},
-        {"TORCHELASTIC_RUN_ID": "a", "OFFRL_RANK_PID": str(os.getpid()), "OFFRL_RANK_WAIT": "0"},
+        {"_OFFRL_RANK_PID": str(os.getpid())},
+        {"TORCHELASTIC_RUN_ID": "a", "_OFFRL_RANK_PID": str(os.getppid())},
+        {"TORCHELASTIC_RUN_ID": "a", "_OFFRL_RANK_PID": str(os.getpid()), "OFFRL_RANK_WAIT": "0"},
     ],
     ids=["another launcher", "the child of a rank", "told not to wait"],
 )

@@ -22,7 +22,8 @@ class Marked(gym.Env):
     observation_space = gym.spaces.Box(0, LENGTH, (2,), np.float64)
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, folder=None, at=0, node=None, pause=0):
+    def __init__(self, folder=None, at=0, node=None, pause=0, rewards=None):
+        self._rewards = rewards or {}
         self._folder, self._at, self._node, self._pause, self._steps = folder and Path(folder), at, node, pause, 0
         if folder:
             recorder.SECONDS_BETWEEN_COMMITS = 0
@@ -41,7 +42,7 @@ class Marked(gym.Env):
         if (is_over := self._obs[1] == LENGTH) and self._folder:
             with (self._folder / "finished").open("a") as file:
                 file.write(f"{self._obs[0]}\n")
-        return self._obs, float(action), bool(is_over), False, {}
+        return self._obs, float(self._rewards.get((0, action), action)), bool(is_over), False, {}
 
     def _spring(self):
         try:

@@ -8,6 +8,7 @@ import pytest
 
 import offrl
 from benchmarks.cluster import LoopbackCluster, free_port, kill
+from offrl import files
 from offrl.workflows import cluster as ray_side
 from offrl.workflows.crew import gather_crew
 from tests.toys import weights_of
@@ -81,7 +82,14 @@ def test_a_cluster_without_what_a_worker_needs_is_refused(cluster, tmp_path, mon
         ray.shutdown()
 
 
-def test_a_node_that_lacks_the_shared_folder_objects(tmp_path):
+def test_a_lost_head_is_told_with_the_remedy(monkeypatch, wait_until):
+    monkeypatch.setattr(ray_side, "SECONDS_BETWEEN_KNOCKS", 0.01)
+    with pytest.warns(match="repeat the command") as notes, ray_side._watching_the_head(f"127.0.0.1:{free_port()}"):
+        wait_until(lambda: len(notes))
+
+
+def test_a_node_that_lacks_the_shared_folder_objects(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SECONDS_TO_APPEAR", 0)
     host = ray_side._Host("", ".")
     assert f"does not see {tmp_path}. Write to storage" in host.objection(str(tmp_path / "token"), offrl.__version__)
     (tmp_path / "token").touch()
@@ -96,5 +104,5 @@ def test_no_cluster_and_no_ray_get_a_remedy_and_leave_nothing(tmp_path, monkeypa
     refused(f"127.0.0.1:{free_port()}", "Cannot reach a Ray cluster .* refused. Start one with `ray start --head`")
     refused("127.0.0.1", "takes the head node's HOST:PORT")
     monkeypatch.setitem(sys.modules, "ray", None)
-    refused("auto", r"pip install .*\[ray\]")
+    refused("auto", "pip install ray")
     assert not any(tmp_path.iterdir())

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 import offrl
 from offrl import files
+from offrl.workflows.crew import received, sendable
 from tests.workflows.marked import ENV, finished_marks, marks_of
 
 
@@ -74,6 +76,7 @@ def test_parts_that_were_joined_just_before_a_crash_are_not_joined_again(tmp_pat
     [
         (gym.make("CartPole-v1"), {}, "env holds a TimeLimit"),
         (ENV, {"policy": lambda obs: 0}, "policy holds a function"),
+        (ENV, {"policy": "s3://key:secret@my-bucket/run"}, "^A URL must not hold credentials"),
         (ENV, {"workers": 0}, "workers must be a whole number"),
         ("CartPol-v1", {}, 'Did you mean "CartPole-v1"'),
         ("CartPole-v1", {"append": True, "overwrite": False}, "Cannot append"),
@@ -82,8 +85,34 @@ def test_parts_that_were_joined_just_before_a_crash_are_not_joined_again(tmp_pat
 def test_a_bad_request_leaves_the_store_as_it_was(tmp_path, env, options, message):
     before = collect(tmp_path / "d.h5", 10, workers=1).fingerprint
     with pytest.raises(offrl.OffrlError, match=message):
-        offrl.collect(env, tmp_path / "d.h5", 10**12, **{"workers": 2, "overwrite": True} | options)
+        offrl.collect(env, tmp_path / "d.h5", 10**5, **{"workers": 2, "overwrite": True} | options)
     assert offrl.open_dataset(tmp_path / "d.h5").fingerprint == before and len(list(tmp_path.iterdir())) == 1
+
+
+def test_arguments_reach_the_workers_environments_unchanged(tmp_path):
+    data = collect(tmp_path / "d.h5", 20, env_args={"rewards": {(0, 0): 7, (0, 1): 7}})
+    assert offrl.info(data)["reward_sum"] == 140
+    assert received(sendable({"a": {1: (2, None)}})) == {"a": {1: (2, None)}}
+    assert received(sendable({"a": Path("b"), "c": math.inf})) == {"a": "b", "c": math.inf}
+    with pytest.raises(offrl.OffrlError, match="keys that are not text"):
+        sendable({"a": {1: math.inf}})
+
+
+def test_an_environment_whose_arguments_json_would_change_is_not_recorded(tmp_path):
+    for rewards, recorded in [({"1": 1}, "Marked-v0"), ({1: 1}, None)]:
+        data = collect(tmp_path / "d.h5", 5, workers=1, env_args={"rewards": rewards}, overwrite=True)
+        assert offrl.info(data)["env"] == recorded
+
+
+def test_a_finished_part_that_does_not_show_yet_is_not_deleted(tmp_path, monkeypatch):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(offrl.OffrlError, match="does not see all .* repeat the command"),
+    ):
+        patch.setattr(files, "SECONDS_TO_APPEAR", 0)
+        patch.setattr(Path, "exists", lambda path: path.name != "1.h5" and os.path.exists(path))
+        collect(tmp_path / "d.h5", 20)
+    assert len(set(marks_of(collect(tmp_path / "d.h5", 20)))) == 4
 
 
 def test_someone_else_s_folder_is_not_taken_for_parts(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 import offrl
 from offrl.cli import main
 from offrl.workflows.sweep import _ranked
+from offrl.workflows.sweep_job import finish_run
 from tests.toys import weights_of
 
 OPTIONS = {"updates": 60, "hidden": [8], "batch_size": 16, "gamma": 0.5, "progress": False}
@@ -77,6 +78,7 @@ def test_a_lost_worker_s_run_resumes_to_the_same_weights(tmp_path, monkeypatch, 
         ({"grid": {"rl": [1]}}, 'Unknown setting "rl"'),
         ({"grid": {"lr": 1}}, "list of values"),
         ({"env": len}, "plain values"),
+        ({"env_args": {"a": {1: 2}}}, "keys are not all text"),
         ({"seed": 1}, "seed cannot"),
         ({"grid": {"eval_every": [0, 5]}}, "no return to be ranked by"),
     ],
@@ -101,3 +103,15 @@ def test_a_worker_starts_without_the_slowest_imports(tmp_path):
     command = [sys.executable, "-c", f"{code}; print(*sys.modules)", data.path, tmp_path / "run"]
     loaded = set(subprocess.check_output(command, text=True).split())
     assert "torch" in loaded and not loaded & {"sympy", "scipy.signal", "scipy.stats", "ray", "s3fs"}
+
+
+def test_a_run_that_finds_other_data_than_the_sweep_s_fails(tmp_path):
+    data = offrl.collect("CartPole-v1", tmp_path / "d.h5", 50, progress=False)
+    job = {"algo": "bc", "path": tmp_path / "run", "env_args": "{}", "fingerprint": "older", "by": "return"}
+    job["options"] = {"data": data.path, "updates": 1, "eval_every": 0}
+    with pytest.raises(offrl.OffrlError, match="found other data"):
+        finish_run(job)
+    assert not (tmp_path / "run").exists()
+    assert finish_run(job | {"fingerprint": data.fingerprint})["by"] == "return"
+    with pytest.raises(offrl.OffrlError, match="found other data"):
+        finish_run(job)

@@ -1,6 +1,8 @@
 """Requests to an S3 server through s3fs, with short waits and errors that hold no secret."""
 
+import math
 import os
+import random
 import re
 import time
 from collections import deque
@@ -20,7 +22,7 @@ try:
     from fsspec.callbacks import Callback
     from s3fs import S3FileSystem
 except ImportError:
-    raise missing_extra("s3:// URLs need s3fs", "s3") from None
+    raise missing_extra("s3:// URLs need s3fs", "s3fs", "s3") from None
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -30,7 +32,8 @@ UPLOAD_SILENCE_SECONDS = 20.0  # the wait for an answer begins while a slow line
 BLOCK_BYTES = 8 << 20
 AT_ONCE = 8  # requests
 
-_PAUSES = (0.1, 0.2, 0.4, 0.8)
+_PAUSES, TRANSFER_PAUSES = (0.1, 0.2, 0.4, 0.8), (2, 4, 8, 16)  # seconds between tries
+_JITTER = random.SystemRandom()  # the shared generator belongs to the caller
 _LOST = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, TransportError, TimeoutError)
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 _SET_CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
@@ -62,7 +65,7 @@ def get(url: Url, **options: Any) -> tuple[bytes, str]:
         finally:
             response["Body"].close()
 
-    return _request(url, lambda s3: sync(s3.loop, read, s3))
+    return _request(url, lambda s3: sync(s3.loop, read, s3), transfers="Range" in options)
 
 
 def objects_under(url: Url) -> dict[str, dict[str, Any]]:
@@ -123,7 +126,7 @@ def _file_system(uploads: bool, *identity: object) -> Any:
     config = {
         "connect_timeout": SILENCE_SECONDS,
         "read_timeout": UPLOAD_SILENCE_SECONDS if uploads else SILENCE_SECONDS,
-        "retries": {"mode": "standard", "total_max_attempts": 2 if uploads else 1},  # a part must not fail the file
+        "retries": {"mode": "standard", "total_max_attempts": 5 if uploads else 1},  # a part must not fail the file
         "response_checksum_validation": "when_required",  # some servers send a whole object's with a part of it
     }
     anonymous = os.environ.get("OFFRL_S3_ANONYMOUS", "").lower() not in ("", "0", "false", "no")
@@ -133,10 +136,15 @@ def _file_system(uploads: bool, *identity: object) -> Any:
     return s3
 
 
-def _request(url: Url, send: Callable[[Any], Value], uploads: bool = False) -> Value:
-    """The libraries' messages can quote keys, signatures and the endpoint, so they are never passed on."""
+def _request(url: Url, send: Callable[[Any], Value], uploads: bool = False, transfers: bool = False) -> Value:
+    """A transfer comes after the server has answered, so it outlasts an outage that a first contact does not.
+
+    The libraries' messages can quote keys, signatures and the endpoint, so they are never passed on.
+    """
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "OFFRL_S3_")))
     pauses, give_up = list(_PAUSES), time.monotonic() + 1.5 * SILENCE_SECONDS
+    if uploads or transfers:
+        pauses, give_up = [*_PAUSES, *TRANSFER_PAUSES], math.inf
     while True:
         try:
             return send(_file_system(uploads, os.getpid(), *settings))
@@ -147,7 +155,7 @@ def _request(url: Url, send: Callable[[Any], Value], uploads: bool = False) -> V
             if type(error) is OffrlError:
                 _file_system.cache_clear()  # the remedy may be a change to the AWS files
             raise error
-        time.sleep(pauses.pop(0))
+        time.sleep(pauses.pop(0) * _JITTER.uniform(1, 1.5))
 
 
 def _explained(url: Url, error: BaseException) -> tuple[OffrlError, bool]:

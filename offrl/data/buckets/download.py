@@ -37,7 +37,8 @@ def download(given: PathLike, needs: str | None) -> Source:
         try:
             return _copy(url, objects)
         except (ChangedError, DeniedError, MissingError) as error:
-            if objects == (objects := objects_of(url)):
+            before, objects = objects, objects_of(url)
+            if objects == before:
                 raise OffrlError(f"Cannot download all of {url}: {error}") from None
         except OSError as error:
             raise OffrlError(
@@ -94,7 +95,7 @@ def _fetch_rest(url: Url, copies: dict[Path, Object]) -> None:
     if total - done > shutil.disk_usage(cache.cache_folder()).free:
         raise OSError(f"it needs {(total - done) / 1e9:,.1f} GB, which the disk does not have")
 
-    def fetch(block: tuple[Path, int]) -> tuple[Path, bytes]:
+    def fetch(block: tuple[Path, int]) -> tuple[Path, int, bytes]:
         path, start = block
         found = copies[path]
         stop = min(start + client.BLOCK_BYTES, found.size)
@@ -102,7 +103,7 @@ def _fetch_rest(url: Url, copies: dict[Path, Object]) -> None:
         content, etag = client.get(found.url, Range=f"bytes={start}-{stop - 1}", **condition)
         if len(content) != stop - start or (found.etag or etag).strip('"') != etag.strip('"'):
             raise ChangedError(f"{found.url} is not the object that was listed. Publish or upload it again.")
-        return path, content
+        return path, start, content
 
     blocks = ((path, start) for path in copies for start in range(starts[path], copies[path].size, client.BLOCK_BYTES))
     is_shown = total - done >= FEWEST_BYTES_TO_SHOW and sys.stderr.isatty()
@@ -110,8 +111,9 @@ def _fetch_rest(url: Url, copies: dict[Path, Object]) -> None:
         show_progress(f"download {url.name}", total >> 20, is_shown) as report,
         closing(client.in_parallel(fetch, blocks)) as fetched,
     ):
-        for path, content in fetched:
-            with path.open("ab") as file:
+        for path, start, content in fetched:
+            with path.open("r+b") as file:
+                file.seek(start)  # where there are no locks, other processes write the same bytes there
                 done += file.write(content)
             report(done >> 20, "MiB")
 

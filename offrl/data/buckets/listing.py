@@ -79,8 +79,9 @@ def _uploaded(url: Url) -> dict[str, Object]:
     if MANIFEST in found:  # it was published just now, or else this says why it cannot be read
         read_manifest(url / MANIFEST)
         return _published(url)
+    folders = {name[:place] for name in found for place, letter in enumerate(name) if letter == "/"}
     return {
         name: Object(url / name, entry["Size"], entry["ETag"], None)
         for name, entry in found.items()
-        if not is_of_edition(name)
+        if not is_of_edition(name) and (entry["Size"] or name not in folders)  # some tools mark a folder so
     }

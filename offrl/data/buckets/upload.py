@@ -30,9 +30,13 @@ Sent = Callable[[int], object]
 
 
 def check_free(url: Url, is_folder: bool, overwrite: bool) -> None:
-    names, is_object = [name for name in client.objects_under(url) if not is_of_edition(name)], _head(url) is not None
-    is_taken = MANIFEST in names if is_folder else is_object
-    is_foreign = is_object or (names and not is_taken) if is_folder else names
+    names = [name for name in client.objects_under(url) if not is_of_edition(name)]
+    is_object = _head(url) is not None
+    if is_folder:
+        is_taken = MANIFEST in names
+        is_foreign = is_object or (bool(names) and not is_taken)
+    else:
+        is_taken, is_foreign = is_object, bool(names)
     if is_foreign:
         raise OffrlError(f"{url} holds other objects, which offrl will not replace. Choose another name.")
     if is_taken and not overwrite:

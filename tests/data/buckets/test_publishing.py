@@ -160,7 +160,8 @@ def test_a_run_from_a_url_is_published_and_used_by_url(bucket, tmp_path):
     assert json.loads((out / "run.json").read_text())["data"]["path"] == data
     (out / ".env").write_text(SECRET)
     (out / "notes.txt").write_text(SECRET)
-    with pytest.warns(OffrlWarning, match="Leaving out .*notes.txt"):
+    (out / "checkpoints/more.txt").write_text(SECRET)
+    with pytest.warns(OffrlWarning, match="Leaving out .*checkpoints/more.txt, notes.txt"):
         publish(run, url)
     offrl.cache(clear=True)
 

@@ -158,3 +158,36 @@ def test_processes_that_want_a_log_at_once_download_and_convert_it_once(bucket, 
     mapped = {process.communicate()[0].strip() for process in processes}
     (status,) = map(os.stat, cache.cache_folder().glob("converted/*.h5"))
     assert (mapped, bucket.downloaded()) == ({str((status.st_dev, status.st_ino))}, len(LOG))
+
+
+def test_a_download_outlasts_more_failures_than_a_first_contact(bucket, stores, monkeypatch):
+    monkeypatch.setattr(client, "_PAUSES", (0,) * 4)
+    monkeypatch.setattr(client, "TRANSFER_PAUSES", (0,) * 4)
+    bucket.copy_in(stores["old.h5"].path, "d.h5")
+    bucket.disturb("GET .*d.h5", 503, times=8)
+    assert len(offrl.open_dataset(f"{bucket.url}/d.h5")) == 25
+
+
+def test_empty_objects_that_mark_folders_are_passed_over(bucket, stores):
+    bucket.copy_in(stores["old.zarr"].path, "d.zarr")
+    bucket.put("d.zarr/reward", b"")
+    assert offrl.check(f"{bucket.url}/d.zarr")["path"] == f"{bucket.url}/d.zarr"
+
+
+def test_processes_without_locks_do_not_spoil_each_other_s_download(bucket, stores, start):
+    bucket.copy_in(stores["old.h5"].path, "d.h5")
+    bucket.disturb("GET .*d.h5", "stall", times=9)  # one process asks for 8 blocks at a time
+    code = "import contextlib; from offrl.data import cache; cache.sole_maker = contextlib.nullcontext"
+    processes = [start(f"{code}; print(len(offrl.open_dataset('{bucket.url}/d.h5')))", block=8192) for _ in "12"]
+    while bucket.control("stalled") < 9:
+        assert all(process.poll() is None for process in processes)
+    bucket.calm(answer=True)
+    assert [process.communicate(timeout=120)[0] for process in processes] == ["25\n"] * 2
+
+
+def test_a_local_copy_of_a_published_folder_says_what_it_is(tmp_path):
+    (tmp_path / f"d.zarr/v1-{'0' * 32}").mkdir(parents=True)
+    (tmp_path / "d.zarr/offrl.json").touch()
+    for open_it in (offrl.open_dataset, offrl.open_run):
+        with pytest.raises(offrl.OffrlError, match="a copy of what was published"):
+            open_it(tmp_path / "d.zarr")

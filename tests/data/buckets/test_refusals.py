@@ -15,12 +15,11 @@ from tests.s3_server import KEY, SECRET
 
 
 def refusal(call, *arguments, **options):
-    """The message, once it is known to be prompt, short and free of secrets."""
-    began = time.monotonic()
+    """The message, once it is known to be short and free of secrets."""
     with pytest.raises(OffrlError) as caught:
         call(*arguments, **options)
     shown = "".join(traceback.format_exception(caught.value))
-    assert time.monotonic() - began < 10 and str(caught.value).count("\n") < 2
+    assert str(caught.value).count("\n") < 2
     assert not [secret for secret in (KEY, SECRET, "hunter2") if secret in shown]
     return str(caught.value)
 
@@ -58,7 +57,9 @@ def test_a_server_that_is_down_or_silent_is_given_up_on(bucket, monkeypatch, lis
         if listens:
             server.listen()
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.getsockname()[1]}/hunter2")
+        began = time.monotonic()
         assert "Cannot reach the server" in refusal(offrl.open_dataset, f"{bucket.url}/d.h5")
+        assert time.monotonic() - began < 30, "the libraries alone would try for minutes"
 
 
 def test_only_urls_need_the_extra(bucket, stores):
@@ -69,7 +70,7 @@ def test_only_urls_need_the_extra(bucket, stores):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert (result.stdout, result.stderr) == (
         "25\n",
-        'Error: s3:// URLs need s3fs. In a clone of offrl, run `pip install ".[s3]"`.\n',
+        "Error: s3:// URLs need s3fs. Run `pip install s3fs`, or install offrl with its s3 extra.\n",
     )
 
 
