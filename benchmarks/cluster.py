@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ import psutil
 
 OWN_SETTINGS = {
     "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(),  # one for all clusters, as a process keeps the first that it reads
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or the head reports that statistics are off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # every process keeps to 127.0.0.1
@@ -42,12 +44,13 @@ class LoopbackCluster(ExitStack):
             self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
             # A head that lacks this file asks the clouds' metadata services where it is, even with statistics off.
             (self._folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0")
-            own = {"RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_TMPDIR": str(self._folder)}
-            self.enter_context(patch.dict(os.environ, OWN_SETTINGS | own))
+            self.enter_context(patch.dict(os.environ, OWN_SETTINGS, RAY_TMPDIR=str(self._folder)))
             port = free_port()
             self.address = f"127.0.0.1:{port}"
-            ports = [f"--port={port}", f"--ray-client-server-port={free_port()}"]
-            self._start("head", "--head", "--include-dashboard=false", *ports)
+            ports = [f"--port={port}"]
+            if find_spec("grpc"):  # Ray then serves clients too, and its usual port may be taken
+                ports.append(f"--ray-client-server-port={free_port()}")
+            self.head = self._start("head", "--head", "--include-dashboard=false", *ports)
             undo.pop_all()
         return self
 
@@ -72,10 +75,12 @@ class LoopbackCluster(ExitStack):
 
 def kill(node):
     """As a power cut would: every process of the node, with no time to save anything."""
-    if node.poll() is None:
-        root = psutil.Process(node.pid)
-        processes = [root, *root.children(recursive=True)]
-        for process in reversed(processes):
+    if node.returncode is None:
+        processes = psutil.Process(node.pid).children(recursive=True)
+        for process in psutil.process_iter():  # those whose parent has died are still in the node's session
+            with suppress(ProcessLookupError):
+                processes += [process] if os.getsid(process.pid) == node.pid else []
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         node.wait()

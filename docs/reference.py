@@ -21,7 +21,7 @@ CLI = """\
   progress off.
 - Nothing is replaced without `--overwrite`. The same `--seed` gives the same result.
 - An error is a line or two with the cause and the remedy. The exit status is then 1, or 2 for a mistyped command,
-  or 130 after Ctrl-C.
+  or 130 after Ctrl-C, and stdout is empty.
 - DATA is a store, a table or another tool's dataset. RUN is a run folder. Either can be an [`s3://` URL](buckets.md).
 
 | Variable | Sets |

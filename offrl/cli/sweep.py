@@ -20,11 +20,14 @@ def _grid(context: click.Context, option: click.Parameter, texts: tuple[str, ...
 
 def _describe(result: dict[str, Any]) -> str:
     def cell(name: str, value: Any) -> Any:
-        return "" if value is None else f"{value:.4g}" if name in ("score", "low", "high") else value
+        return "" if value is None else f"{value:.4g}" if name in ("score", "low", "high", "logged") else value
 
-    rows = [tuple(result["table"][0]), *(tuple(cell(*pair) for pair in row.items()) for row in result["table"])]
-    failures = [f"Failed: {run['path']}: {run['error']}" for run in result["runs"] if run["error"]]
-    return "\n".join([options.table(rows), *failures])
+    table, best = result["table"], result["table"][0]
+    hidden = ["runs", "failure", *([] if any(row["by"] == "estimate" for row in table) else ["logged", "warned"])]
+    names = tuple(name for name in best if name not in hidden)
+    lines = [options.table([names, *(tuple(cell(name, row[name]) for name in names) for row in table)])]
+    lines += [f"Best: {result['path']}/{best['runs']}"] if best["scored"] else []
+    return "\n".join([*lines, *(f"Failed: {run['path']}: {run['error']}" for run in result["runs"] if run["error"])])
 
 
 @click.command(epilog="Example: offrl sweep cql --data data.zarr --out runs/lr --grid lr=3e-4,1e-3 --seeds 5")
@@ -46,5 +49,5 @@ def sweep(grid: dict[str, list[str]], **arguments: Any) -> dict[str, Any]:
     """Train ALGO with every combination of the --grid settings, across seeds, and rank them."""
     result = offrl.sweep(grid=grid, **with_settings(arguments))
     if all(run["error"] for run in result.runs):
-        raise offrl.OffrlError(f"Every run failed. {result.runs[0]['error']}")
+        raise offrl.OffrlError(f"Every run failed. {result.path / 'results.csv'} has the causes.")
     return {"path": str(result.path), "runs": result.runs, "table": json.loads(result.table.to_json(orient="records"))}

@@ -1,5 +1,6 @@
 """Reading a store's columns, with every chunk checked against its checksum."""
 
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ class Store:
         self._hold = hold  # keeps a download in the cache
         files.recover(path)
         if not path.exists():
-            raise OffrlError(f"{path} does not exist. Check the path, or make it with `offrl collect`.")
+            raise OffrlError(f"{path} does not exist{_how_to_get(path)}")
         self.path = path
         self.backend = backend_for(path)
         self._zeros_verified: set[str] = set()
@@ -129,3 +130,16 @@ class Store:
         if len(rows) == self.header.length(name):
             self.verify(name, [rows])
         return rows
+
+
+def parts_folder(path: Path) -> Path:
+    """Where several workers collect a store."""
+    return path.with_name(f"{path.name}.parts")
+
+
+def _how_to_get(path: Path) -> str:
+    if parts_folder(path).is_dir():
+        return " yet: its collection is unfinished. Wait for `offrl collect`, or repeat it if it was killed."
+    if re.search(r"-v\d+$", path.name):
+        return ". Check the path. If it is a Minari dataset's id, run `minari download` first."
+    return ". Check the path, or make it with `offrl collect`."

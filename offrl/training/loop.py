@@ -1,6 +1,7 @@
 """The one loop: rounds of a phase, and between them logging, evaluation and checkpoints as they fall due."""
 
 import math
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from offrl.training.folder import drop_previous
 from offrl.training.metrics import Gauges, MetricsFile
 from offrl.training.model import Model
 from offrl.training.phases import Phase
+from offrl.training.plan import Plan
 from offrl.training.settings import LoopSettings
 from offrl.training.trackers import Tracker
 from offrl.training.updater import Updater
@@ -94,7 +96,7 @@ class Loop:
                 stops = is_interrupted()
                 self._pause(phase, log=log, evaluate=evaluate, save=save, stops=stops)
                 if stops and not self._is_finished:
-                    advice = f"Go on from checkpoint {self._clock} with `offrl resume {self._folder}`."
+                    advice = f"Go on from checkpoint {self._clock} with `{_resume_command(self._folder)}`."
                     raise KeyboardInterrupt(advice if self._clock else "Nothing was trained yet.")
                 shown = [
                     name
@@ -165,6 +167,14 @@ class Loop:
         self._gauges = Gauges(self._model.device, seconds)
         self._gauges.mark(**self._counts())
         torch.set_rng_state(torch.tensor(state["torch_rng"]))
+
+
+def _resume_command(folder: Path) -> str:
+    """A run never gets a module imported, so the command must name it."""
+    plan = Plan.read(folder)
+    env = plan.env if plan.steps or plan.evaluates else None
+    options = ["--env", f"{env.module}:{env.id}"] if env and env.module else []
+    return shlex.join(["offrl", "resume", str(folder), *options])
 
 
 def _interval(every: int | None, total: int, times: int) -> int:

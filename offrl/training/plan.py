@@ -46,6 +46,8 @@ class Plan:
     @staticmethod
     def read(folder: Path) -> "Plan":
         path = folder / "run.json"
+        if (folder / "sweep.json").is_file() and not path.is_file():
+            raise OffrlError(f"{folder} is a sweep. Name one of the runs in it; results.csv ranks them.")
         if not path.is_file():
             cause = "it has no run.json" if folder.exists() else "it does not exist"
             raise OffrlError(f"{folder} is not a run folder: {cause}. Pass the --out of `offrl train`.")

@@ -22,7 +22,8 @@ from offrl.workflows.workers import SECONDS_BETWEEN_LOOKS, Job, LocalWorker, Res
 
 SECONDS_TO_CONNECT = 20
 SECONDS_BEFORE_A_NOTE = 30
-SECONDS_BETWEEN_KNOCKS = 5
+SECONDS_BETWEEN_KNOCKS = 3
+KNOCK_PAUSES = (0, 1, 2)  # seconds before each try
 _REMEDY = "Start one with `ray start --head`, and pass the address that it prints."
 
 
@@ -47,11 +48,9 @@ class Cluster:
     def workers(self, task: str, folder: Path) -> Iterator[Callable[[], Worker]]:
         """A way to make workers, each of which proves that its node sees this very `folder`."""
         host = self.ray.remote(num_cpus=self.cpus, num_gpus=self.gpus, max_concurrency=2)(_Host)
-        with (
-            _watching_the_head(self.ray.get_runtime_context().gcs_address),
-            tempfile.NamedTemporaryFile(dir=folder.absolute(), prefix=".shared-") as token,
-        ):
-            yield lambda: _RayWorker(self.ray, lambda: host.remote(task, os.getcwd()), token.name)
+        head = _Head(self.ray.get_runtime_context().gcs_address)
+        with tempfile.NamedTemporaryFile(dir=folder.absolute(), prefix=".shared-") as token:
+            yield lambda: _RayWorker(self.ray, head, lambda: host.remote(task, os.getcwd()), token.name)
 
 
 @contextmanager
@@ -88,6 +87,13 @@ def _connect(ray: Any, address: str) -> None:
         thread.join(SECONDS_TO_CONNECT)
     if thread.is_alive():
         raise OffrlError(f"No Ray cluster answered at {address} in {SECONDS_TO_CONNECT} seconds. {_REMEDY}")
+    if errors and type(errors[0]).__name__ == "AuthenticationError":
+        raise OffrlError(
+            f"Cannot join a Ray cluster at {address}: if one is there, it does not accept this machine's token. Copy "
+            "~/.ray/auth_token from its head, or set RAY_AUTH_MODE=disabled if it has none."
+        )
+    if errors and address == "auto" and isinstance(errors[0], ConnectionError):
+        raise OffrlError(f"No Ray cluster runs on this machine. {_REMEDY}")
     if errors:
         raise OffrlError(f"Cannot join the Ray cluster at {address}. {' '.join(str(errors[0]).split())}")
 
@@ -104,45 +110,47 @@ def _knock(address: str) -> None:
         raise OffrlError(f"Cannot reach a Ray cluster at {address}: {error.strerror or error}. {_REMEDY}") from None
 
 
-@contextmanager
-def _watching_the_head(address: str) -> Iterator[None]:
-    """Without its head, Ray ends this process and gives no remedy. The head may also come back in time."""
-    is_over = threading.Event()
+class _Head:
+    """A request to a head that is gone blocks for a minute, and then Ray ends this process. So ask first."""
 
-    def watch() -> None:
-        try:
-            while not is_over.wait(SECONDS_BETWEEN_KNOCKS):
-                _knock(address)
-        except OffrlError:
-            notify(
-                f"The Ray head at {address} does not answer. Unless it is back within a minute, Ray ends this process. "
-                "What was saved is kept: repeat the command once the cluster is up."
-            )
+    def __init__(self, address: str) -> None:
+        self._address, self._lock = address, threading.Lock()
+        self._seen_at, self._is_gone = time.monotonic(), False
 
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        is_over.set()
+    def is_there(self, seconds_ago: float = 0) -> bool:
+        with self._lock:
+            for pause in () if self._is_gone or time.monotonic() - self._seen_at < seconds_ago else KNOCK_PAUSES:
+                time.sleep(pause)
+                self._is_gone = True
+                with suppress(OffrlError):
+                    _knock(self._address)
+                    self._seen_at, self._is_gone = time.monotonic(), False
+                    break
+            return not self._is_gone
+
+    def check(self, seconds_ago: float = 0) -> None:
+        if not self.is_there(seconds_ago):
+            raise OffrlError(f"The Ray head at {self._address} is gone. Repeat the command when a cluster is up.")
 
 
 class _RayWorker:
-    def __init__(self, ray: Any, start: Callable[[], Any], token: str) -> None:
-        self._ray, self._start, self._token = ray, start, token
+    def __init__(self, ray: Any, head: _Head, start: Callable[[], Any], token: str) -> None:
+        self._ray, self._head, self._start, self._token = ray, head, start, token
         self._host: Any = None
 
     def run(self, job: Job, stopping: threading.Event) -> Result:
         try:
             if self._host is None and not self._settle(stopping):
                 return {"lost": "never started"}
-            answer = self._host.run.remote(json.dumps(job))
+            answer, was_told = self._host.run.remote(json.dumps(job)), False
             while not self._is_ready(answer):
-                if stopping.is_set():
+                if stopping.is_set() and not was_told:
                     self._host.stop.remote()
-                    break
+                    was_told = True
             return dict(json.loads(self._ray.get(answer)))
         except self._ray.exceptions.RayError as error:
             self.close()
+            self._head.check()
             if getattr(error, "actor_init_failed", False):
                 cause = str(error).strip().splitlines()[-1]
                 raise OffrlError(f"A Ray node cannot start offrl ({cause}). Install it on every node.") from None
@@ -150,6 +158,7 @@ class _RayWorker:
 
     def _settle(self, stopping: threading.Event) -> bool:
         """Wait for a place on a node, and check that node."""
+        self._head.check()
         self._host, note_at = self._start(), time.monotonic() + SECONDS_BEFORE_A_NOTE
         answer = self._host.objection.remote(self._token, version("offrl"))
         while not self._is_ready(answer):
@@ -163,11 +172,12 @@ class _RayWorker:
         return True
 
     def _is_ready(self, answer: Any) -> bool:
+        self._head.check(SECONDS_BETWEEN_KNOCKS)
         return bool(self._ray.wait([answer], timeout=SECONDS_BETWEEN_LOOKS)[0])
 
     def close(self) -> None:
         host, self._host = self._host, None
-        if host is not None:
+        if host is not None and self._head.is_there():
             self._ray.kill(host)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -95,7 +96,10 @@ def collect(
 def fill_part(job: Job) -> Result:
     """A worker's job. It adds what a lost worker had not committed, which `append` does with new seeds."""
     part, env_args = Path(job.pop("path")), received(job.pop("env_args"))
-    if left := job.pop("steps") - (len(Dataset(part)) if part.exists() else 0):
+    done = len(Dataset(part)) if part.exists() else 0
+    random.seed(seed := derive_seed(job["seed"], "shared generators", done))  # for the user's policy
+    np.random.seed(seed % 2**32)
+    if left := job.pop("steps") - done:
         collect(out=part, steps=left, env_args=env_args, append=True, progress=False, **job)
     return {}
 

@@ -1,5 +1,6 @@
 """Collecting on several workers. Each fills a store of its own, a part, and one commit joins the parts."""
 
+import hashlib
 import json
 import threading
 import time
@@ -11,16 +12,17 @@ from typing import Any
 
 from offrl import files
 from offrl.data.copying import stored_blocks
-from offrl.data.store import Store
+from offrl.data.store import Store, parts_folder
 from offrl.data.writer import Writer
 from offrl.envs.recorder import SECONDS_BETWEEN_COMMITS
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, notify
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import Report, show_progress
 from offrl.seeds import derive_seed
 from offrl.workflows.crew import Crew
 
 PLAN = "collect.json"
+ROWS_TO_COMPARE = 100
 
 
 class _UnseenError(OffrlError):
@@ -31,7 +33,7 @@ def collect_spread(
     crew: Crew, out: Path, request: dict[str, Any], stream: int, storing: dict[str, Any], progress: bool
 ) -> int:
     """Returns how many rows `out` gained. `request` holds arguments of `collect`, and `storing` those of `Writer`."""
-    folder, steps = out.with_name(f"{out.name}.parts"), request["steps"]
+    folder, steps = parts_folder(out), request["steps"]
     with files.sole_writer(folder), deferred_interrupts() as stopping:
         plan = _unfinished(folder, out, request) or _begin(folder, request, stream, min(crew.size, steps))
         parts = [folder.absolute() / f"{number}{out.suffix}" for number in range(len(plan["shares"]))]
@@ -49,7 +51,9 @@ def collect_spread(
                 raise
             raise OffrlError(f"{error} What was collected waits in {folder}: repeat the command to finish.") from None
         source = {"seed": request["seed"], "workers": len(parts), "parts": plan["mark"]}
-        rows = _join([Store(part) for part in parts if part.exists()], out, source, storing)
+        stores = [Store(part) for part in parts if part.exists()]
+        _tell_of_twins(stores)
+        rows = _join(stores, out, source, storing)
         files.discard(folder)
     _raise_failure(results, out, rows, stopping)
     return rows
@@ -110,6 +114,19 @@ def _watch(parts: list[Path], report: Report) -> Callable[[int], None]:
     return watch
 
 
+def _tell_of_twins(parts: list[Store]) -> None:
+    def beginning(part: Store) -> bytes:
+        columns = (part.read(name, 0, ROWS_TO_COMPARE) for name in part.header.schema.row_types())
+        return hashlib.sha256(b"".join(column.tobytes() for column in columns)).digest()
+
+    beginnings = [beginning(part) for part in parts if part.header.rows >= ROWS_TO_COMPARE]
+    if len(set(beginnings)) < len(beginnings):
+        notify(
+            f"Two workers began with the same {ROWS_TO_COMPARE} transitions. If the policy or the environment seeds a "
+            "generator of its own, every worker has that seed: draw from numpy.random or random instead."
+        )
+
+
 def _join(parts: list[Store], out: Path, source: dict[str, Any], storing: dict[str, Any]) -> int:
     if not parts:
         return 0
@@ -131,5 +148,9 @@ def _join(parts: list[Store], out: Path, source: dict[str, Any], storing: dict[s
 def _raise_failure(results: list[dict[str, Any]], out: Path, rows: int, stopping: threading.Event) -> None:
     errors = [result["error"] for result in results if "error" in result]
     if errors and not stopping.is_set():
-        kept = f" {out} keeps the {rows:,} transitions collected. Add to it with --append." if rows else ""
-        raise OffrlError(f"{len(errors)} of {len(results)} workers failed: {errors[0].rstrip('.')}.{kept}")
+        kept = (
+            f" {out} keeps the {rows:,} transitions collected. Add to it with --append."
+            if rows
+            else " Nothing was collected."
+        )
+        raise OffrlError(f"{len(errors)} of {len(results)} shares of the steps failed: {errors[0].rstrip('.')}.{kept}")

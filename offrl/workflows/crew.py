@@ -104,9 +104,12 @@ def gather_crew(workers: int | None, ray: str | None, *, cpus: int = 1, gpus: in
 
 
 def _persist(worker: Worker, job: Job, stopping: threading.Event) -> Result:
-    for _ in range(ATTEMPTS):
+    for attempt in range(1, ATTEMPTS + 1):
         if stopping.is_set():
             return {"error": "It was stopped."}
         if "lost" not in (result := worker.run(job, stopping)):
             return result
-    return {"error": f"Its worker died {ATTEMPTS} times. The last one {result['lost']}."}
+        if attempt < ATTEMPTS and not stopping.is_set():
+            notify(f"The worker on {job['path']} {result['lost']}. A new one goes on from what was saved.")
+    advice = "Try it without workers to see why, or with fewer if memory is short."
+    return {"error": f"{ATTEMPTS} workers died on it, and the last {result['lost']}. {advice}"}

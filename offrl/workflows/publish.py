@@ -48,7 +48,7 @@ def _kind(path: Path, target: Url) -> str:
     if not path.exists():
         raise OffrlError(f"{path} does not exist. Pass a store or a run folder.")
     names_store = target.name.lower().endswith(STORE_SUFFIXES)
-    if (path / "run.json").is_file():
+    if (path / "run.json").is_file() or (path / "sweep.json").is_file():  # reading it as a run refuses a sweep
         if names_store:
             raise OffrlError(f"{path} is a run, and {target} is named like a store. Choose another name.")
         return "run"

@@ -8,13 +8,12 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import gymnasium as gym
 import pandas as pd
 import torch
-from scipy.special import stdtrit
 
 from offrl import files
-from offrl.data.dataset import Dataset, address_of, source_of
+from offrl.data.dataset import Dataset, address_of, source_of, store_of
 from offrl.envs.make import has_text_keys
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
@@ -26,6 +25,7 @@ from offrl.training.planning import open_data
 from offrl.training.settings import parse, resolve
 from offrl.training.train import train
 from offrl.workflows.crew import Crew, gather_crew, plain, sendable
+from offrl.workflows.sweep_table import folder_name, ranked, tell_cautions
 from offrl.workflows.workers import Job, Result
 
 NOT_SHARED = ("seed", "save_data", "overwrite", "callback")
@@ -37,7 +37,10 @@ class Sweep:
 
     path: Path
     runs: list[dict[str, Any]]
-    """Each with its `path`, `settings`, `seed`, `status` (finished or failed), `error`, `score` and `by`."""
+    """Each with its `path`, `settings`, `seed`, `status` (finished or failed), `error`, `score` and `by`.
+
+    An estimate also has its `warnings`, and in `logged` the logging policy's value.
+    """
     table: pd.DataFrame
     """A row for each setting of the grid, best first: the mean `score` of its seeds, and a 95% interval."""
 
@@ -80,11 +83,12 @@ def sweep(
     identity, env_args = {"algo": algo} | shared, options.get("env_args") or shared.get("env_args", {})
     if not has_text_keys(env_args):
         raise OffrlError("A run could not be resumed with env_args whose keys are not all text. Make them text.")
-    if "data" in shared:
-        data = open_data(shared["data"], shared.get("env"), env_args)
+    data = open_data(shared["data"], shared.get("env"), env_args) if "data" in shared else None
+    _tell_of_ranking(by, data, shared.get("env"))
+    if data is not None:
         identity["data"], shared["data"] = data.fingerprint, source_of(data).url or str(data.path.absolute())
     runs: list[dict[str, Any]] = [
-        {"path": str(out / _folder_name(point, seed)), "settings": point, "seed": seed}
+        {"path": str(out / folder_name(point, seed)), "settings": point, "seed": seed}
         for seed in range(whole_number("seeds", seeds))
         for point in points
     ]
@@ -106,19 +110,21 @@ def sweep(
         results = _work(crew, jobs, out, progress)
         for run, result in zip(runs, results, strict=True):
             run |= {"status": "failed" if "error" in result else "finished"}
-            run |= {name: result.get(name) for name in ("by", "score", "error")}
-        table = _ranked(points, runs)
+            run |= {name: result.get(name) for name in ("by", "score", "error", "logged")}
+            run |= {"warnings": result.get("warnings", [])}
+        table = ranked(points, runs)
         files.write_file(out / "results.csv", table.to_csv(index=False).encode())
-    if failed := [run for run in runs if run["error"]]:
-        notify(f"{len(failed)} of {len(runs)} runs failed. The first is {failed[0]['path']}: {failed[0]['error']}")
+    tell_cautions(runs)
     return Sweep(out, runs, table)
 
 
 def _shared(algorithm: Algorithm, grid: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of every run as plain values, without those that are `train`'s defaults."""
-    if stray := sorted(options.keys() & {*NOT_SHARED, *grid}):
-        remedy = "Pass seeds, to use 0, 1 and so on" if stray[0] == "seed" else "Leave it out"
-        raise OffrlError(f"{stray[0]} cannot be the same for all runs of this sweep. {remedy}.")
+    if stray := sorted(options.keys() & set(NOT_SHARED)):
+        remedy = "Pass --seeds N, to use 0 to N - 1" if stray[0] == "seed" else "Leave it out"
+        raise OffrlError(f"{stray[0]} cannot be the same for all runs of a sweep. {remedy}.")
+    if twice := sorted(options.keys() & grid.keys()):
+        raise OffrlError(f"{twice[0]} is both in the grid and set for all runs. Give it in one place.")
     arguments, given = signature(train).parameters, dict(options)
     given = read_config(given.pop("config", None)) | given
     if isinstance(given.get("data"), Dataset):
@@ -133,19 +139,24 @@ def _shared(algorithm: Algorithm, grid: Mapping[str, Any], options: Mapping[str,
 def _points(algorithm: Algorithm, grid: Mapping[str, Any]) -> list[dict[str, Any]]:
     for name, values in grid.items():
         if name == "seed":
-            raise OffrlError("Seeds are not part of the grid. Pass seeds, to use 0, 1 and so on.")
+            raise OffrlError("Seeds are not part of the grid. Pass --seeds N, to use 0 to N - 1.")
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise OffrlError(f"The grid's {name} must be a list of values, not {values!r}.")
     points = (parse(algorithm, dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values()))
     return list({repr(point): point for point in points}.values())
 
 
-def _text(value: Any) -> str:
-    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
-
-
-def _folder_name(point: Mapping[str, Any], seed: int) -> str:
-    return ",".join([*(f"{name}={_text(point[name])}" for name in sorted(point)), f"seed={seed}"])
+def _tell_of_ranking(by: str | None, data: Dataset | None, env: str | None) -> None:
+    """Before any training, as the remedy is another command."""
+    recorded = store_of(data).header.env if data is not None else None
+    if by == "estimate" and data is None:
+        notify("Runs will have no score, because an estimate needs --data. Leave out --by to rank by return.")
+    elif by == "estimate" or env or data is None or (recorded and recorded.id in gym.registry):
+        return
+    elif recorded or by == "return":
+        name = f"{recorded.module or 'MODULE'}:{recorded.id}" if recorded else "ENV"
+        outcome = "have no score" if by else "be ranked by estimate"
+        notify(f"Runs have no environment, and will {outcome}. For returns, start anew with --env {name}.")
 
 
 def _claim(out: Path, identity: dict[str, Any]) -> None:
@@ -158,6 +169,8 @@ def _claim(out: Path, identity: dict[str, Any]) -> None:
         if changed := sorted(
             name for name in before.keys() | identity.keys() if before.get(name) != identity.get(name)
         ):
+            if changed == ["data"]:
+                raise OffrlError(f"{out} was swept with another dataset, or this one has changed. Use another --out.")
             was, now = (side.get(changed[0], "the default") for side in (before, identity))
             raise OffrlError(f"{out} was swept with another {changed[0]}: {was}, not {now}. Use another --out.")
     out.mkdir(exist_ok=True)
@@ -172,18 +185,3 @@ def _work(crew: Crew, jobs: list[Job], out: Path, progress: bool) -> list[Result
             raise KeyboardInterrupt("Repeat the command to finish the sweep.")
         report(len(jobs), "")
     return results
-
-
-def _ranked(points: list[dict[str, Any]], runs: list[dict[str, Any]]) -> pd.DataFrame:
-    """A setting that lacks a score for some seed ranks after all that do not: its mean is of the lucky ones."""
-    rows: list[dict[str, Any]] = []
-    for point in points:
-        own = [run for run in runs if run["settings"] == point]
-        scores = np.array([run["score"] for run in own if run["score"] is not None])
-        mean = scores.mean() if (count := len(scores)) else np.nan
-        half = stdtrit(count - 1, 0.975) * scores.std(ddof=1) / count**0.5 if count > 1 else np.nan
-        figures = {"score": mean, "low": mean - half, "high": mean + half, "scored": count, "missing": len(own) - count}
-        cells = {name: _text(value) if isinstance(value, tuple) else value for name, value in point.items()}
-        rows.append(cells | figures | {"by": next((run["by"] for run in own if run["by"]), None)})
-    rows.sort(key=lambda row: (row["missing"] > 0, -np.nan_to_num(row["score"], nan=-np.inf)))
-    return pd.DataFrame(rows)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from offrl import files
 from offrl.errors import OffrlError
@@ -25,7 +26,8 @@ def finish_run(job: Job) -> Result:
         train(job["algo"], out=path, progress=False, **options)
     elif not Checkpoints(path).index().get("finished"):
         resume(path, env=options.get("env"), progress=False)
-    run = Run(path)
+    run, checkpoints = Run(path), Checkpoints(path)
+    checkpoints.weights(checkpoints.find("last"))  # a run that is damaged must not win
     if record := plan_of(run).data:
         _check_data(record["fingerprint"], job)
     if job["by"] != "estimate" and (played := run.summary()["eval_return"]) is not None:
@@ -34,14 +36,19 @@ def finish_run(job: Job) -> Result:
         return {"by": "return", "score": None}
     kept = path.parent / "scores" / f"{path.name},at={job['gamma']}.json"  # the run's own estimates may be anyone's
     if not kept.exists():
-        data, held_out = find_data(path, record, "Put it back."), bool(run.settings.get("holdout"))
-        _check_data(data.fingerprint, job)
-        (found,) = estimate(run, data, gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False)[
-            "estimates"
-        ]
         kept.parent.mkdir(exist_ok=True)
-        files.write_json(kept, found["value"] if found["usable"] else None)
-    return {"by": "estimate", "score": json.loads(kept.read_bytes())}
+        files.write_json(kept, _estimated(run, record, job))
+    found = json.loads(kept.read_bytes())
+    return {"by": "estimate"} | (found if isinstance(found, dict) else {"score": found})  # a bare score is valid too
+
+
+def _estimated(run: Run, record: dict[str, Any], job: Job) -> Result:
+    data, held_out = find_data(run.path, record, "Put it back."), bool(run.settings.get("holdout"))
+    _check_data(data.fingerprint, job)
+    result = estimate(run, data, gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False)
+    (found,), behaviour = result["estimates"], result["behaviour"]
+    score, logged = found["value"] if found["usable"] else None, (behaviour["continued"] or behaviour)["value"]
+    return {"score": score, "logged": logged, "warnings": found["warnings"]}
 
 
 def _check_data(fingerprint: str, job: Job) -> None:

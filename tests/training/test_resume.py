@@ -286,3 +286,11 @@ def test_checkpoints_stay_few_and_only_the_last_can_be_resumed(starter, tmp_path
     (folder / ".14.draft").mkdir()  # as a kill would leave it
     assert offrl.resume(tmp_path / "run", env=Drift, callback=look, progress=False).checkpoints == [36, 40]
     assert max(kept) == 3  # with the index
+
+
+def test_the_advice_after_ctrl_c_is_a_command_that_works(tmp_path):
+    env, out = "tests.workflows.marked:Marked-v0", tmp_path / "my run"
+    options = {"steps": 20, "warmup": 10, "hidden": [4], "eval_every": 0, "log_every": 5, "engine": "eager"}
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        offrl.train("dqn", env=env, out=out, callback=lambda row: signal.raise_signal(signal.SIGINT), **options)
+    assert f"`offrl resume '{out}' --env {env}`" in str(stopped.value)

@@ -74,3 +74,14 @@ def marks_of(data):
 def finished_marks(folder):
     """As the environments saw it."""
     return list(map(float, (folder / "finished").read_text().split())) if (folder / "finished").exists() else []
+
+
+OWN_GENERATOR = np.random.default_rng(0)
+
+
+def by_own_generator(obs):
+    return OWN_GENERATOR.integers(4), 0.25
+
+
+def by_numpy(obs):
+    return np.random.randint(4), 0.25

@@ -82,12 +82,6 @@ def test_a_cluster_without_what_a_worker_needs_is_refused(cluster, tmp_path, mon
         ray.shutdown()
 
 
-def test_a_lost_head_is_told_with_the_remedy(monkeypatch, wait_until):
-    monkeypatch.setattr(ray_side, "SECONDS_BETWEEN_KNOCKS", 0.01)
-    with pytest.warns(match="repeat the command") as notes, ray_side._watching_the_head(f"127.0.0.1:{free_port()}"):
-        wait_until(lambda: len(notes))
-
-
 def test_a_node_that_lacks_the_shared_folder_objects(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "SECONDS_TO_APPEAR", 0)
     host = ray_side._Host("", ".")
@@ -106,3 +100,15 @@ def test_no_cluster_and_no_ray_get_a_remedy_and_leave_nothing(tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "ray", None)
     refused("auto", "pip install ray")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_lost_head_is_an_error_that_costs_no_episode(cluster, tmp_path, wait_until, monkeypatch):
+    """The last test here, as it ends the cluster."""
+    monkeypatch.setattr(ray_side, "KNOCK_PAUSES", (0, 0.2))
+    (tmp_path / "trap").write_text("wait")
+    options = {"env_args": {"folder": tmp_path, "at": 23}, "progress": False}
+    with ThreadPoolExecutor() as pool, pytest.raises(offrl.OffrlError, match="Ray head .* is gone.* waits in"):
+        pool.submit(lambda: (wait_until((tmp_path / "sprung").exists), kill(cluster.head)))
+        offrl.collect(ENV, tmp_path / "d.h5", 50, ray=cluster.address, workers=1, **options)
+    data = offrl.collect(ENV, tmp_path / "d.h5", 50, workers=2, **options)
+    assert len(data) == 50 and marks_of(data) == finished_marks(tmp_path)

@@ -40,7 +40,9 @@ def test_a_killed_worker_s_episodes_are_kept_and_none_comes_twice(store_path, tm
 
 def test_a_worker_s_error_is_told_and_costs_no_episode(tmp_path):
     (tmp_path / "trap").write_text("raise")
-    with pytest.raises(offrl.OffrlError, match="1 of 2 workers failed: .*simulator broke.* keeps the 62 transitions"):
+    with pytest.raises(
+        offrl.OffrlError, match="1 of 2 shares of the steps failed: .*simulator broke.* keeps the 62 transitions"
+    ):
         collect(tmp_path / "d.h5", 100, env_args={"folder": tmp_path, "at": 13})
     assert set(finished_marks(tmp_path)) < set(marks_of(offrl.open_dataset(tmp_path / "d.h5")))
 
@@ -57,6 +59,8 @@ def test_stopping_the_command_stops_its_workers_and_loses_nothing(tmp_path, wait
     if number == signal.SIGKILL:
         with pytest.raises(offrl.OffrlError, match="unfinished collection with steps=300. Repeat that command"):
             collect(out, 301, **options)
+        with pytest.raises(offrl.OffrlError, match="does not exist yet: its collection is unfinished"):
+            offrl.info(out)
         collect(out, 300, **options)
     data = offrl.open_dataset(out)
     assert (len(data) == 300) == (number == signal.SIGKILL) and not (tmp_path / "d.h5.parts").exists()
@@ -113,6 +117,19 @@ def test_a_finished_part_that_does_not_show_yet_is_not_deleted(tmp_path, monkeyp
         patch.setattr(Path, "exists", lambda path: path.name != "1.h5" and os.path.exists(path))
         collect(tmp_path / "d.h5", 20)
     assert len(set(marks_of(collect(tmp_path / "d.h5", 20)))) == 4
+
+
+@pytest.mark.filterwarnings("error::offrl.OffrlWarning")
+def test_a_policy_s_shared_generator_is_seeded_for_each_worker_and_a_copied_one_is_told(tmp_path):
+    def lake(policy):
+        options = {"env_args": {"is_slippery": False}, "workers": 2, "overwrite": True, "progress": False}
+        return offrl.collect(
+            "FrozenLake-v1", tmp_path / "d.h5", 200, policy=f"tests.workflows.marked:{policy}", **options
+        )
+
+    assert lake("by_numpy").fingerprint == lake("by_numpy").fingerprint
+    with pytest.warns(offrl.OffrlWarning, match="began with the same 100 transitions"):
+        lake("by_own_generator")
 
 
 def test_someone_else_s_folder_is_not_taken_for_parts(tmp_path):

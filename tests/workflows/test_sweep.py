@@ -1,16 +1,19 @@
 import json
+import re
 import subprocess
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
 
 import offrl
 from offrl.cli import main
-from offrl.workflows.sweep import _ranked
 from offrl.workflows.sweep_job import finish_run
+from offrl.workflows.sweep_table import ranked
 from tests.toys import weights_of
+from tests.workflows.marked import ENV
 
 OPTIONS = {"updates": 60, "hidden": [8], "batch_size": 16, "gamma": 0.5, "progress": False}
 
@@ -38,12 +41,19 @@ def test_a_sweep_ranks_by_estimate_outlives_a_failure_and_finishes_only_what_is_
     action = np.random.default_rng(0).integers(3, size=1200)
     data = offrl.from_arrays(tmp_path / "d.h5", obs=[0, 1] * 600, action=action, reward=action, terminated=[0, 1] * 600)
     options = OPTIONS | {"data": data, "out": tmp_path / "grid", "grid": {"lr": [1e30, 0, 0.05]}, "workers": 1}
-    with pytest.warns(offrl.OffrlWarning, match="2 of 6 runs failed.*diverged"):
+    with pytest.warns(offrl.OffrlWarning) as notes:
         result = offrl.sweep("dqn", seeds=2, **options)
+    told = "\n".join(str(note.message) for note in notes)
+    assert re.search("2 of 6 runs failed.*diverged", told) and "4 of 6 estimates have warnings" in told
+    with pytest.raises(offrl.OffrlError, match="is a sweep. Name one of the runs"):
+        offrl.open_run(result)
     assert [run["status"] for run in result.runs] == ["failed", "finished", "finished"] * 2
     assert result.table[["lr", "scored", "by"]].iloc[0].tolist() == [0.05, 2, "estimate"]
     assert result.table["score"][0] == pytest.approx(3, abs=0.1)
-    assert pd.read_csv(tmp_path / "grid" / "results.csv")["missing"].tolist() == [0, 0, 2]
+    assert result.table["logged"][0] == pytest.approx(1.5, abs=0.3)  # a mean reward of 1, and half of that
+    saved = pd.read_csv(tmp_path / "grid" / "results.csv")
+    assert saved["missing"].tolist() == [0, 0, 2] and saved["failure"][2].startswith("Seed 0: Training diverged")
+    assert saved["warned"].tolist() == [2, 2, 0] and len(list(result.path.glob(saved["runs"][0]))) == 2
     alone = offrl.train("dqn", data=data, out=tmp_path / "alone", lr=0.05, seed=1, **OPTIONS)
     assert weights_of(alone) == weights_of(offrl.open_run(result.runs[5]["path"]))
 
@@ -66,7 +76,9 @@ def test_a_lost_worker_s_run_resumes_to_the_same_weights(tmp_path, monkeypatch, 
         "dqn --env dying:Dying-v0 --steps 200 --set warmup=50 --set eval_every=0 --set checkpoint_every=100 --quiet"
     )
     main(f"sweep {shared} --out grid --grid hidden=8x8 --seeds 1 --json".split())
-    (run,) = json.loads(capsys.readouterr().out)["runs"]
+    printed = capsys.readouterr()
+    (run,) = json.loads(printed.out)["runs"]
+    assert "was ended by SIGKILL. A new one goes on" in printed.err
     assert (run["status"], run["settings"], (tmp_path / "armed").exists()) == ("finished", {"hidden": [8, 8]}, False)
     main(f"train {shared} --out alone --set hidden=8,8".split())
     assert weights_of(offrl.open_run("alone")) == weights_of(offrl.open_run(run["path"]))
@@ -79,6 +91,7 @@ def test_a_lost_worker_s_run_resumes_to_the_same_weights(tmp_path, monkeypatch, 
         ({"grid": {"lr": 1}}, "list of values"),
         ({"env": len}, "plain values"),
         ({"env_args": {"a": {1: 2}}}, "keys are not all text"),
+        ({"lr": 1, "grid": {"lr": [1]}}, "both in the grid and"),
         ({"seed": 1}, "seed cannot"),
         ({"grid": {"eval_every": [0, 5]}}, "no return to be ranked by"),
     ],
@@ -92,7 +105,8 @@ def test_a_bad_sweep_is_refused_before_it_begins(tmp_path, options, message):
 def test_intervals_are_student_s_and_a_setting_with_a_missing_seed_ranks_last():
     scores = {0.1: [1, 2, 3], 0.2: [9, 9, None], 0.3: [4, 4, 4]}
     runs = [{"settings": {"lr": lr}, "score": score, "by": "return"} for lr in scores for score in scores[lr]]
-    table = _ranked([{"lr": lr} for lr in scores], runs)
+    usual = {"seed": 0, "logged": None, "warnings": [], "error": None}
+    table = ranked([{"lr": lr} for lr in scores], [run | usual for run in runs])
     assert table["lr"].tolist() == [0.3, 0.1, 0.2]
     assert table.loc[1, ["low", "high"]].tolist() == pytest.approx([2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5], abs=1e-3)
 
@@ -115,3 +129,19 @@ def test_a_run_that_finds_other_data_than_the_sweep_s_fails(tmp_path):
     assert finish_run(job | {"fingerprint": data.fingerprint})["by"] == "return"
     with pytest.raises(offrl.OffrlError, match="found other data"):
         finish_run(job)
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ({"data": "d.h5"}, "ranked by estimate. For returns, start anew with --env tests.workflows.marked:Marked-v0"),
+        ({"data": "d.h5", "by": "return"}, "will have no score"),
+        ({"env": "CartPole-v1", "steps": 9, "by": "estimate"}, "an estimate needs --data"),
+    ],
+)
+def test_a_ranking_that_will_not_be_as_expected_is_told_before_any_training(tmp_path, monkeypatch, options, note):
+    monkeypatch.chdir(tmp_path)
+    offrl.collect(ENV, "d.h5", 10, progress=False)
+    monkeypatch.delitem(gym.registry, "Marked-v0")
+    with pytest.warns(offrl.OffrlWarning, match=note), pytest.raises(offrl.OffrlError, match="workers must be"):
+        offrl.sweep("dqn", out="grid", workers=0, **options)

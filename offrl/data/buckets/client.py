@@ -169,6 +169,8 @@ def _explained(url: Url, error: BaseException) -> tuple[OffrlError, bool]:
         message = f"Cannot reach the server of {url} ({kind}). Check the network and AWS_ENDPOINT_URL, and try again."
     elif isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
         message = f"No credentials for {url}. Set {_SET_CREDENTIALS}; to read a public bucket, OFFRL_S3_ANONYMOUS=1."
+    elif isinstance(error, ValueError) and "://" not in os.environ.get("AWS_ENDPOINT_URL", "://"):
+        message = "AWS_ENDPOINT_URL is no URL. Begin it with https:// or http://."
     else:
         message = f"Cannot use {url} ({kind}). Check AWS_PROFILE, AWS_ENDPOINT_URL and the files in ~/.aws."
     return OffrlError(message), isinstance(error, _LOST)

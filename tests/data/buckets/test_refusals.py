@@ -31,6 +31,7 @@ def refusal(call, *arguments, **options):
         ("s3://my-bucket/d.h5", {"AWS_ACCESS_KEY_ID": "hunter2"}, "rejects the credentials"),
         ("s3://my-bucket/d.h5", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "OFFRL_S3_ANONYMOUS=1"),
         ("s3://my-bucket/d.h5", {"AWS_PROFILE": "absent"}, "ProfileNotFound"),
+        ("s3://my-bucket/d.h5", {"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "Begin it with https://"),
         (f"s3://{KEY}:{SECRET}@my-bucket/d.h5", {}, "must not hold credentials"),
         ("s3://my-bucket/d.h5?X-Amz-Signature=hunter2", {}, "must not hold credentials"),
         ("https://127.0.0.1/d.h5?X-Amz-Signature=hunter2", {}, "only s3://"),
