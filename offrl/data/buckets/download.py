@@ -58,7 +58,7 @@ def _copy(url: Url, objects: dict[str, Object]) -> Source:
             if not _is_complete(copies, mark):
                 mark.unlink(missing_ok=True)
                 _complete(url, copies)
-                files.write_file(mark, str(url).encode())
+                mark.write_text(str(url))
                 cache.make_room(folder, str(url))
     return Source(folder / url.name, str(url), hold)
 
