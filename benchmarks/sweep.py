@@ -3,6 +3,7 @@
 Times include starting the workers. Then collection, on one worker and on two.
 """
 
+import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,16 +16,17 @@ from harness import conclude, print_table
 
 import offrl
 
-REPEATS = 5
+REPEATS = 9
 
 
 def sweep(data, out, **where):
-    """The seconds that it took, and each run's score and final weights."""
-    started = time.perf_counter()
+    """The seconds that it took and that its workers computed for, and each run's score and final weights."""
+    started, before = time.perf_counter(), os.times()
     result = offrl.sweep("cql", data=data, out=out, grid={"lr": [3e-4, 1e-3]}, seeds=4, progress=False, **where)
     seconds = time.perf_counter() - started
+    busy = os.times().children_user + os.times().children_system - before.children_user - before.children_system
     weights = [Path(run["path"], "checkpoints/20000/weights.safetensors").read_bytes() for run in result.runs]
-    return seconds, [run["score"] for run in result.runs], weights
+    return seconds, busy, [run["score"] for run in result.runs], weights
 
 
 def run_on(node):
@@ -74,13 +76,12 @@ if __name__ == "__main__":
         data = offrl.collect("CartPole-v1", folder / "data.zarr", 100_000, num_envs=32, progress=False)
         offrl.train("cql", data=data, out=folder / "compiles", updates=10, progress=False)
         local = [sweep(data, folder / f"{i}-{workers}", workers=workers) for i in range(REPEATS) for workers in (1, 2)]
-        seconds, *on_nodes = on_ray(data, folder / "ray")
-        collecting = [collect(folder / "collected.zarr", workers) for _ in range(REPEATS) for workers in (1, 2)]
-    times, results = [run[0] for run in local], [list(run[1:]) for run in local]
+        seconds, _, *on_nodes = on_ray(data, folder / "ray")
+        collecting = [collect(folder / "collected.zarr", workers) for _ in range(3) for workers in (1, 2)]
+    times, busy, results = [run[0] for run in local], [run[1] for run in local], [list(run[2:]) for run in local]
     cells, ratio = row("Sweep", times[::2], times[1::2])
-    print_table(
-        ["", "One worker", "Two workers", "Ratio"], [cells, row("Collect", collecting[::2], collecting[1::2])[0]]
-    )
+    others = [row("Its processor time", busy[::2], busy[1::2]), row("Collect", collecting[::2], collecting[1::2])]
+    print_table(["", "One worker", "Two workers", "Ratio"], [cells, *(cells for cells, _ in others)])
     print(f"On two Ray nodes, one of them killed: {seconds:.1f} s")
     conclude(
         {

@@ -6,7 +6,6 @@ from typing import Any
 
 from offrl import files
 from offrl.errors import OffrlError
-from offrl.evaluation.estimates.estimate import estimate
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.planning import find_data, open_data
 from offrl.training.resume import resume
@@ -43,6 +42,8 @@ def finish_run(job: Job) -> Result:
 
 
 def _estimated(run: Run, record: dict[str, Any], job: Job) -> Result:
+    from offrl.evaluation.estimates.estimate import estimate  # other sweeps start sooner without it
+
     data, held_out = find_data(run.path, record, "Put it back."), bool(run.settings.get("holdout"))
     _check_data(data.fingerprint, job)
     result = estimate(run, data, gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False)
