@@ -16,7 +16,7 @@ from harness import conclude, print_table
 
 import offrl
 
-REPEATS = 9
+REPEATS = 5
 
 
 def sweep(data, out, **where):
