@@ -64,7 +64,6 @@ def cache(clear: bool = False) -> dict[str, Any]:
     """
     limit, freed = cache_limit(), 0
     if clear and cache_folder().is_dir():
-        gc.collect()  # a dataset that is no longer reachable must not hold its download
         try:
             with _locked():
                 _remove_abandoned_drafts()
@@ -235,7 +234,9 @@ def _remove(entry: _Entry) -> int:
     """The bytes that were freed, which are none if the entry is held."""
     marker = files.beside(entry.path, _MARK)
     if _is_held(marker):
-        return 0
+        gc.collect()  # a dropped dataset can linger in a cycle, such as a caught error's traceback
+        if _is_held(marker):
+            return 0
     files.remove(entry.path)
     marker.unlink(missing_ok=True)
     with suppress(OSError):  # it holds more

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pickle
@@ -24,6 +25,15 @@ def downloads():
     return [entry for entry in offrl.cache()["entries"] if entry["kind"] == "download"]
 
 
+@pytest.fixture
+def no_automatic_collection():
+    """What only a reference cycle keeps alive stays, as it may for any length of time in a real program."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_automatic_collection")
 @pytest.mark.parametrize("suffix", ["h5", "zarr"])
 def test_a_plain_copy_is_fetched_once_and_again_when_it_changes(bucket, stores, suffix):
     old, new, url = stores[f"old.{suffix}"], stores[f"new.{suffix}"], f"{bucket.url}/a b/d#1.{suffix}"
