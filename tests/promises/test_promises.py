@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,21 @@ from offrl.cli import cli
 from offrl.learners.registry import ALGORITHMS
 
 HERE = Path(__file__).parent
+IMPORTED_BY_RELEASED_LEARNERS = {
+    "offrl.errors": "OffrlError",
+    "offrl.learners.building": "Builder",
+    "offrl.learners.dqn": "DQN",
+    "offrl.learners.learner": "Choice Learner LearnerSettings Progress Task Tensors",
+    "offrl.nets.batch": "Batch",
+    "offrl.nets.distributions": "Categorical Gaussian",
+    "offrl.nets.exploration": "boltzmann epsilon_greedy",
+    "offrl.nets.losses": "LOSSES row_loss",
+    "offrl.nets.networks": "Dueling Target legal pick",
+    "offrl.nets.parameter_noise": "ParameterNoise",
+    "offrl.nets.preprocess": "Normalizer",
+    "offrl.nets.returns": "decayed_sums",
+    "offrl.settings": "setting",
+}
 
 
 @pytest.mark.parametrize("name", ["log.h5", "log.zarr"])
@@ -58,6 +74,11 @@ def test_a_store_published_in_format_1_opens(bucket):
     bucket.copy_in(store, f"log.zarr/{edition}")
     bucket.put("log.zarr/offrl.json", json.dumps({"format_version": 1, "edition": edition, "files": listed}))
     assert offrl.open_dataset(f"{bucket.url}/log.zarr").transitions()["reward"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("module", "names"), IMPORTED_BY_RELEASED_LEARNERS.items())
+def test_a_users_copy_of_a_released_learner_finds_its_imports(module, names):
+    assert set(names.split()) <= vars(import_module(module)).keys()
 
 
 def parameters(name, function):
