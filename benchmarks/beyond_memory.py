@@ -22,9 +22,9 @@ import numpy as np
 from gymnasium.spaces import Box
 
 import offrl
-from offrl.data.header import Schema
-from offrl.data.memory_limit import memory_cgroups
-from offrl.data.writer import Writer
+from offrl.data.schema.schema import Schema
+from offrl.data.store.memory_limit import memory_cgroups
+from offrl.data.store.writer import Writer
 
 OBS, ACTION, EPISODE, ROWS_AT_ONCE = 376, 17, 1000, 10_000  # the sizes of Humanoid-v4
 

@@ -23,9 +23,9 @@ import pyarrow.csv
 from harness import conclude, print_table
 
 import offrl
-import offrl.data.hdf5_backend
-import offrl.data.logs.log
-import offrl.data.zarr_backend
+import offrl.data.store.hdf5_backend
+import offrl.data.store.zarr_backend
+import offrl.data.tables.log
 import offrl.workflows.convert
 
 FEATURES, EPISODE, PIECE = 20, 100, 250_000

@@ -17,8 +17,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from harness import conclude, print_table
 
 import offrl
-from offrl.data import spaces
-from offrl.data.header import Schema
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
 from offrl.learners.registry import ALGORITHMS
 from offrl.replay.windows import delivered_dtype
 

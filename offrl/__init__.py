@@ -10,38 +10,38 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from offrl.data.arrays import from_arrays as from_arrays
     from offrl.data.cache import cache as cache
-    from offrl.data.checking import check as check
+    from offrl.data.checks.check import check as check
     from offrl.data.dataset import Dataset as Dataset
-    from offrl.data.editing import filter as filter
-    from offrl.data.editing import merge as merge
-    from offrl.data.editing import relabel as relabel
-    from offrl.data.editing import split as split
-    from offrl.data.opening import info as info
-    from offrl.data.opening import open_dataset as open_dataset
+    from offrl.data.edit import filter as filter
+    from offrl.data.edit import merge as merge
+    from offrl.data.edit import relabel as relabel
+    from offrl.data.edit import split as split
+    from offrl.data.open import info as info
+    from offrl.data.open import open_dataset as open_dataset
     from offrl.envs.recording import RecordDataset as RecordDataset
     from offrl.errors import DivergedError as DivergedError
     from offrl.errors import OffrlError as OffrlError
     from offrl.errors import OffrlWarning as OffrlWarning
-    from offrl.evaluation.estimates.estimate import estimate as estimate
+    from offrl.evaluation.estimate import estimate as estimate
     from offrl.evaluation.evaluate import evaluate as evaluate
-    from offrl.evaluation.report.report import report as report
     from offrl.learners.learner import Learner as Learner
     from offrl.learners.learner import LearnerSettings as LearnerSettings
+    from offrl.models.policy import Policy as Policy
+    from offrl.models.policy import load_policy as load_policy
+    from offrl.models.settings import list_settings as list_settings
     from offrl.nets.batch import Batch as Batch
     from offrl.nets.networks import Target as Target
     from offrl.replay.loader import Loader as Loader
     from offrl.replay.ring import RingBuffer as RingBuffer
+    from offrl.reports.report import report as report
+    from offrl.runs.run import Run as Run
+    from offrl.runs.run import open_run as open_run
     from offrl.settings import setting as setting
     from offrl.shipping.export import export as export
     from offrl.shipping.predict import predict as predict
     from offrl.training.agent import Agent as Agent
     from offrl.training.finetune import finetune as finetune
-    from offrl.training.policy import Policy as Policy
-    from offrl.training.policy import load_policy as load_policy
     from offrl.training.resume import resume as resume
-    from offrl.training.run import Run as Run
-    from offrl.training.run import open_run as open_run
-    from offrl.training.settings import list_settings as list_settings
     from offrl.training.train import train as train
     from offrl.workflows.collect import collect as collect
     from offrl.workflows.convert import convert as convert
@@ -60,34 +60,34 @@ _HOMES = {
     "Loader": "replay.loader",
     "OffrlError": "errors",
     "OffrlWarning": "errors",
-    "Policy": "training.policy",
+    "Policy": "models.policy",
     "RecordDataset": "envs.recording",
     "RingBuffer": "replay.ring",
-    "Run": "training.run",
+    "Run": "runs.run",
     "Sweep": "workflows.sweep",
     "Target": "nets.networks",
     "cache": "data.cache",
-    "check": "data.checking",
+    "check": "data.checks.check",
     "collect": "workflows.collect",
     "convert": "workflows.convert",
     "demo": "workflows.demo",
-    "estimate": "evaluation.estimates.estimate",
+    "estimate": "evaluation.estimate",
     "evaluate": "evaluation.evaluate",
     "export": "shipping.export",
-    "filter": "data.editing",
+    "filter": "data.edit",
     "finetune": "training.finetune",
     "from_arrays": "data.arrays",
-    "info": "data.opening",
-    "merge": "data.editing",
-    "relabel": "data.editing",
-    "split": "data.editing",
-    "list_settings": "training.settings",
-    "load_policy": "training.policy",
-    "open_dataset": "data.opening",
-    "open_run": "training.run",
+    "info": "data.open",
+    "merge": "data.edit",
+    "relabel": "data.edit",
+    "split": "data.edit",
+    "list_settings": "models.settings",
+    "load_policy": "models.policy",
+    "open_dataset": "data.open",
+    "open_run": "runs.run",
     "predict": "shipping.predict",
     "publish": "workflows.publish",
-    "report": "evaluation.report.report",
+    "report": "reports.report",
     "resume": "training.resume",
     "setting": "settings",
     "sweep": "workflows.sweep",

@@ -1,9 +1,13 @@
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
+import offrl
+from offrl.envs import recorder
 from tests.s3_server import bucket, s3_server  # noqa: F401
+from tests.toys import SMALL, one_step_data
 
 
 @pytest.fixture(autouse=True)
@@ -30,3 +34,32 @@ def samples():
     if not folder.is_dir():
         pytest.skip("the sample files that other software wrote are not in ../shared/samples")
     return folder
+
+
+@pytest.fixture
+def data(tmp_path):
+    return one_step_data(tmp_path / "d.h5")
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Trains a small DQN into a folder of the given name."""
+    usual = SMALL | {"checkpoint_every": 0, "updates_per_step": 1, "train_every": 1}
+    return lambda name="run", algo="dqn", **options: offrl.train(algo, out=tmp_path / name, **(usual | options))
+
+
+@pytest.fixture(autouse=True)
+def usual_commits(monkeypatch):
+    """Puts back what `marked.Marked` changes."""
+    monkeypatch.setattr(recorder, "SECONDS_BETWEEN_COMMITS", recorder.SECONDS_BETWEEN_COMMITS)
+
+
+@pytest.fixture
+def wait_until():
+    def wait(condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.05)
+
+    return wait

@@ -6,14 +6,14 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import offrl
 from offrl.data.dataset import store_of
-from offrl.data.header import Schema
+from offrl.data.schema.schema import Schema
 from offrl.learners.fqe import FQE
 from offrl.learners.registry import find_algorithm
+from offrl.models.model import Model
+from offrl.models.settings import resolve
 from offrl.replay.resident import Resident
 from offrl.replay.table import map_store
 from offrl.replay.windows import Windows
-from offrl.training.model import Model
-from offrl.training.settings import resolve
 from tests.counting import assert_same, counting_rows, samples_of
 
 VECTOR = Box(-1, 1, (3,))

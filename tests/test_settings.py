@@ -2,7 +2,7 @@ import pytest
 
 import offrl
 from offrl.learners.registry import find_algorithm
-from offrl.training.settings import resolve
+from offrl.models.settings import resolve
 
 
 def resolved(**given):

@@ -44,7 +44,7 @@ _HOW = [
 
 
 def _account(info: dict[str, Any]) -> str:
-    from offrl.data.importing import describe_rows
+    from offrl.data.ingest.importing import describe_rows
 
     if not (reading := info["reading"]):
         return describe(info)
@@ -77,9 +77,9 @@ def convert(**arguments: Any) -> dict[str, Any]:
 
     COLS are names or globs, separated by commas, or none.
     """
-    from offrl.data.exporting import format_for
-    from offrl.data.importing import ReadingWarning
-    from offrl.data.opening import find_source, is_store
+    from offrl.data.export import format_for
+    from offrl.data.ingest.importing import ReadingWarning
+    from offrl.data.open import find_source, is_store
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ReadingWarning)

@@ -59,7 +59,7 @@ def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _summary_once(folder: str, call: Callable[[], "offrl.Run"]) -> dict[str, Any]:
     """Of ranks that train together, rank 0 prints the result, and the first to fail prints the error."""
-    from offrl.training.meeting import is_echo, meet
+    from offrl.training.distributed.rendezvous import is_echo, meet
 
     try:
         with meet(folder) as ranks:

@@ -8,13 +8,14 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
-from offrl.data import inference, spaces
 from offrl.data.dataset import Dataset
-from offrl.data.episodes import assemble_arrays
-from offrl.data.header import Schema
-from offrl.data.store import Store
-from offrl.data.values import as_numbers, checked
-from offrl.data.writer import Writer, check_destination
+from offrl.data.ingest import inference
+from offrl.data.ingest.episodes import assemble_arrays
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.values import as_numbers, checked
+from offrl.data.store.reader import Store
+from offrl.data.store.writer import Writer, check_destination
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
 

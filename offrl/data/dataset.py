@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import Space
 
 from offrl import files
-from offrl.data import spaces
-from offrl.data.source import Source, as_source
-from offrl.data.store import Store
+from offrl.data.buckets.location import Source, as_source
+from offrl.data.schema import spaces
+from offrl.data.store.reader import Store
 from offrl.files import PathLike
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.data.spaces import Columns
+from offrl.data.schema.spaces import Columns
 from offrl.engines.capturable import Capturable
 from offrl.engines.engine import Job, UnsupportedError
 from offrl.nets.uploads import Uploader, torch_dtype

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 
-from offrl.data.spaces import Columns
+from offrl.data.schema.spaces import Columns
 from offrl.engines.engine import Job
 from offrl.nets.uploads import Uploader
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from offrl.data.spaces import Columns
+from offrl.data.schema.spaces import Columns
 
 
 @dataclass(frozen=True)

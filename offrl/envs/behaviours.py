@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector.utils import batch_space
 
-from offrl.data import spaces
-from offrl.data.header import Schema
-from offrl.data.spaces import Columns
-from offrl.data.values import BadValueError, as_numbers, checked
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.spaces import Columns
+from offrl.data.schema.values import BadValueError, as_numbers, checked
 from offrl.errors import OffrlError
 from offrl.nets.exploration import draw, uniform
 

@@ -15,8 +15,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 from gymnasium.vector import VectorEnv
 
-from offrl.data.header import EnvRecord, Schema
-from offrl.data.incoming import EnvFacts
+from offrl.data.ingest.incoming import EnvFacts
+from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.envs.steppers import SerialStepper, VectorStepper
 from offrl.errors import OffrlError, unknown
 

@@ -7,9 +7,9 @@ from typing import IO
 
 import numpy as np
 
-from offrl.data.spaces import Columns
-from offrl.data.values import BadValueError
-from offrl.data.writer import Writer
+from offrl.data.schema.spaces import Columns
+from offrl.data.schema.values import BadValueError
+from offrl.data.store.writer import Writer
 from offrl.errors import OffrlError
 
 BUFFER_BYTES = 64 << 20

@@ -15,10 +15,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from offrl.data import spaces
-from offrl.data.header import Schema
-from offrl.data.spaces import Columns
-from offrl.data.writer import Writer, check_destination
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.spaces import Columns
+from offrl.data.store.writer import Writer, check_destination
 from offrl.envs.make import Envs
 from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import Stepper

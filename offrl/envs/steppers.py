@@ -13,9 +13,9 @@ from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from offrl.data import spaces
-from offrl.data.header import Schema
-from offrl.data.spaces import Columns
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
 from offrl.seeds import derive_seed
 

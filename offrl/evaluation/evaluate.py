@@ -11,13 +11,13 @@ from offrl.envs.make import EnvLike, Envs
 from offrl.errors import notify, whole_number
 from offrl.evaluation.video import able_to_render, check_video, filming
 from offrl.files import PathLike, check_writable
+from offrl.models.actor import Actor
+from offrl.models.matching import check_match
+from offrl.models.playing import play
+from offrl.models.threads import Threads
+from offrl.runs.checkpoints import Checkpoints
+from offrl.runs.run import Run, as_run, load_model, plan_of, run_address
 from offrl.seeds import derive_seed
-from offrl.training.actor import Actor
-from offrl.training.checkpoints import Checkpoints
-from offrl.training.matching import check_match
-from offrl.training.playing import play
-from offrl.training.run import Run, as_run, load_model, plan_of, run_address
-from offrl.training.threads import Threads
 
 
 def evaluate(

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from offrl import files
-from offrl.data.writer import check_outside_stores
+from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError, missing_extra, notify
 
 MOST_FRAMES = 10_000

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from offrl.data import spaces
-from offrl.data.header import Schema
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from offrl.data import spaces
+from offrl.data.schema import spaces
 
 
 class Normalizer(nn.Module):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offrl.data.mapping import MappedColumn
+from offrl.data.store.maps import MappedColumn
 from offrl.pointers import as_float32, as_float64, as_int64, as_uint8, compiled, copy_bytes, prefetch
 
 LOOKAHEAD = 48  # rows between asking for memory and reading it

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from offrl.data.dataset import Dataset, store_of
-from offrl.data.opening import as_dataset
-from offrl.data.spaces import Columns
+from offrl.data.open import as_dataset
+from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError, unknown, whole_number
 from offrl.files import PathLike
 from offrl.nets.batch import Batch, assemble

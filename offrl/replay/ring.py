@@ -6,10 +6,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Discrete
 
-from offrl.data import spaces
-from offrl.data.header import Schema
-from offrl.data.mapping import MappedColumn
-from offrl.data.values import as_numbers, checked
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.values import as_numbers, checked
+from offrl.data.store.maps import MappedColumn
 from offrl.errors import OffrlError, whole_number
 from offrl.replay.table import MOST_FRAMES, Table
 

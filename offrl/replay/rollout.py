@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data.spaces import Columns
+from offrl.data.schema.spaces import Columns
 from offrl.nets.returns import decayed_sums
 
 

@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from offrl.data import cache, mapping
-from offrl.data.header import Schema
-from offrl.data.mapping import MappedColumn, map_column
-from offrl.data.memory_limit import available_memory
-from offrl.data.memory_map import expect_random_reads
-from offrl.data.store import Store
+from offrl.data import cache
+from offrl.data.schema.schema import Schema
+from offrl.data.store import maps
+from offrl.data.store.maps import MappedColumn, map_column
+from offrl.data.store.memory_limit import available_memory
+from offrl.data.store.memory_map import expect_random_reads
+from offrl.data.store.reader import Store
 from offrl.errors import OffrlError
 
 MOST_FRAMES = 32  # that can be stacked
@@ -44,7 +45,7 @@ class Table:
 
     def remembered(self, what: Any, compute: Callable[[], Value]) -> Value:
         """A statistic of the rows, as plain values. That of a large store is computed once, and kept in the cache."""
-        if self.store is None or len(self) * self.row_bytes() < mapping.FEWEST_BYTES_TO_REMEMBER:
+        if self.store is None or len(self) * self.row_bytes() < maps.FEWEST_BYTES_TO_REMEMBER:
             return compute()
         return cache.remembered([what, self.store.header.fingerprint(), np.__version__], self.store.path, compute)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from offrl.data.spaces import Columns, Leaf
+from offrl.data.schema.spaces import Columns, Leaf
 from offrl.pointers import as_float32, as_float64, as_uint8, compiled, prefetch
 from offrl.replay.gather import LOOKAHEAD, OFFSET, ROLE, address, describe, gather, rows_of
 from offrl.replay.table import Table

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from offrl.data import spaces
+from offrl.data.schema import spaces
 from offrl.errors import OffrlError
+from offrl.models.model import Model
+from offrl.models.policy import Policy
 from offrl.shipping.formats import Runner
 from offrl.shipping.graph import Graph
-from offrl.training.model import Model
-from offrl.training.policy import Policy
 
 BATCH_SIZES = (1, 2, 7, 64)
 TOLERANCE = 1e-4  # as a share of an output's size; float32 sums in another order differ by about 1e-6

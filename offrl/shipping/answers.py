@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 from gymnasium.spaces import Discrete
 
-from offrl.data import spaces
-from offrl.data.encoding import name_key
-from offrl.data.header import Schema
-from offrl.data.incoming import Reading
-from offrl.data.logs.batches import Rows
-from offrl.data.logs.raw_rows import RowEncoder
-from offrl.data.values import BadValueError, checked
+from offrl.data.ingest.incoming import Reading
+from offrl.data.schema import spaces
+from offrl.data.schema.encoding import name_key
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.values import BadValueError, checked
+from offrl.data.tables.batches import Rows
+from offrl.data.tables.raw_rows import RowEncoder
+from offrl.models.ranges import Features
 from offrl.replay.windows import delivered_dtype
 from offrl.shipping.graph import Graph
-from offrl.training.features import Features
 
 ROWS_AT_ONCE = 4096  # bounds the memory that hidden layers take
 _PREFIXES = {"q_values": "q", "probabilities": "probability"}

@@ -4,9 +4,9 @@ from collections.abc import Container, Iterable
 
 import pyarrow as pa
 
-from offrl.data.incoming import Reading
-from offrl.data.logs.batches import Rows, is_text
-from offrl.data.logs.cells import Numbers, matches, tidy
+from offrl.data.ingest.incoming import Reading
+from offrl.data.tables.batches import Rows, is_text
+from offrl.data.tables.cells import Numbers, matches, tidy
 
 # Digits that a number would not keep, as in 007 or a long id, leave a cell as text.
 _WHOLE = r"^-?(0|[1-9]\d{0,17})$"

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from offrl import files
-from offrl.data import spaces
-from offrl.data.exporting import check_export
-from offrl.data.writer import check_outside_stores
+from offrl.data.export import check_export
+from offrl.data.schema import spaces
+from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError
 from offrl.files import PathLike
+from offrl.runs.checkpoints import Checkpoints
+from offrl.runs.run import Run, as_run, load_model
 from offrl.shipping import agreement, formats
 from offrl.shipping.graph import Graph
-from offrl.training.checkpoints import Checkpoints
-from offrl.training.run import Run, as_run, load_model
 
 
 def export(

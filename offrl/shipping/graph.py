@@ -9,12 +9,12 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from offrl.data import spaces
+from offrl.data.schema import spaces
 from offrl.learners.bc import BC
 from offrl.learners.iql import IQL
 from offrl.learners.ppo import PPO
+from offrl.models.model import Model
 from offrl.nets.actions import ContinuousActions
-from offrl.training.model import Model
 
 
 class Greedy(nn.Module):

@@ -10,23 +10,23 @@ import pandas as pd
 import pyarrow as pa
 
 from offrl import files
-from offrl.data.exporting import check_export
-from offrl.data.incoming import Reading, ReadOptions
-from offrl.data.logs.batches import Rows
-from offrl.data.logs.raw_rows import RowEncoder, expected_names
-from offrl.data.logs.sample import Sample
-from offrl.data.logs.tables import read_table
-from offrl.data.opening import find_source, is_store
-from offrl.data.source import Source
+from offrl.data.buckets.location import Source
+from offrl.data.export import check_export
+from offrl.data.ingest.incoming import Reading, ReadOptions
+from offrl.data.open import find_source, is_store
+from offrl.data.tables.batches import Rows
+from offrl.data.tables.raw_rows import RowEncoder, expected_names
+from offrl.data.tables.readers.open import read_table
+from offrl.data.tables.sample import Sample
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
+from offrl.models.ranges import load_features
+from offrl.runs.checkpoints import Checkpoints
+from offrl.runs.run import Run, as_run, load_model
 from offrl.shipping.answers import Answers, stepped_aside
 from offrl.shipping.carried import Carried
 from offrl.shipping.graph import Graph
 from offrl.shipping.sinks import sink_for
-from offrl.training.checkpoints import Checkpoints
-from offrl.training.features import load_features
-from offrl.training.run import Run, as_run, load_model
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from offrl.data.logs.batches import is_list
-from offrl.data.logs.writing import write_csv_tables
+from offrl.data.tables.batches import is_list
+from offrl.data.tables.writing import write_csv_tables
 from offrl.errors import OffrlError
 from offrl.shipping.carried import as_text
 

@@ -11,29 +11,29 @@ import torch
 from gymnasium import Space
 
 from offrl import files
-from offrl.data import spaces
-from offrl.data.header import Schema
-from offrl.data.spaces import Columns
-from offrl.data.values import BadValueError, as_numbers, checked
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.spaces import Columns
+from offrl.data.schema.values import BadValueError, as_numbers, checked
 from offrl.engines.choose import choose_device
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.learners.learner import Progress
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
-from offrl.training.actor import Actor
-from offrl.training.checkpoints import Checkpoints
+from offrl.models.actor import Actor
+from offrl.models.model import Model
+from offrl.models.settings import RolloutSettings, Settings, resolve, split_parts
+from offrl.models.threads import Threads
+from offrl.models.updater import Updater
+from offrl.runs.checkpoints import Checkpoints
+from offrl.runs.folder import drop_previous, new_folder
+from offrl.runs.metrics import MetricsFile
+from offrl.runs.record import Plan
+from offrl.runs.run import Run, as_run, origin_record, plan_of
 from offrl.training.experience import Experience, ReplayExperience, RolloutExperience
 from offrl.training.explorer import Decision, Explorer
 from offrl.training.finetune import warm_start
-from offrl.training.folder import drop_previous, new_folder
-from offrl.training.metrics import MetricsFile
-from offrl.training.model import Model
-from offrl.training.plan import Plan
-from offrl.training.planning import check_engine, check_goes_online, default_threads
-from offrl.training.run import Run, as_run, origin_record, plan_of
-from offrl.training.settings import RolloutSettings, Settings, resolve, split_parts
-from offrl.training.threads import Threads
-from offrl.training.updater import Updater
+from offrl.training.request import check_engine, check_goes_online, default_threads
 
 OPEN_ENDED = {"lr_end_factor": 1.0}  # an agent may live for any number of steps, so its learning must not fade out
 

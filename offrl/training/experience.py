@@ -4,19 +4,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from offrl.data.header import Schema
-from offrl.data.spaces import Columns
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.spaces import Columns
 from offrl.learners.learner import Progress
+from offrl.models.model import Model
+from offrl.models.settings import ReplaySettings, RolloutSettings
+from offrl.models.updater import Updater
 from offrl.nets.batch import Batch
 from offrl.replay.ring import Ring
 from offrl.replay.rollout import Rollout, minibatches
+from offrl.replay.stream import Source, batches_at_once, learn
 from offrl.replay.table import Table
 from offrl.seeds import derive_seed
 from offrl.training.explorer import Decision
-from offrl.training.model import Model
-from offrl.training.settings import ReplaySettings, RolloutSettings
-from offrl.training.sources import Source, batches_at_once, learn
-from offrl.training.updater import Updater
 
 STEPS_BETWEEN_NORMALIZING = 100
 RECENT_ROWS = 256

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offrl.data.spaces import Columns
+from offrl.data.schema.spaces import Columns
 from offrl.errors import DivergedError
 from offrl.learners.learner import Progress
+from offrl.models.actor import Actor
+from offrl.models.model import Model
 from offrl.nets.batch import Batch
 from offrl.nets.exploration import draw, uniform
 from offrl.seeds import derive_seed
-from offrl.training.actor import Actor
-from offrl.training.model import Model
 
 MOST_STEPS_UNRENEWED = 250  # parameter noise acts with a copy of the weights, which goes stale in a long episode
 

@@ -15,14 +15,14 @@ from offrl.files import PathLike
 from offrl.learners.iql import IQL
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
 from offrl.learners.td3 import TD3
+from offrl.models.matching import check_match
+from offrl.models.model import action_kind, check_action_space
+from offrl.models.settings import Settings, known_settings, parse, resolve, split_parts
+from offrl.runs.checkpoints import Checkpoints
+from offrl.runs.run import Run, algorithm_of, as_run, origin_record, parts_for, plan_of, run_address
 from offrl.settings import read_config
-from offrl.training.checkpoints import Checkpoints
-from offrl.training.launch import Materials, launch
-from offrl.training.matching import check_match
-from offrl.training.model import action_kind, check_action_space
-from offrl.training.planning import Request, check_goes_online, find_data, make_plan, open_data, schema_for
-from offrl.training.run import Run, algorithm_of, as_run, origin_record, parts_for, plan_of, run_address
-from offrl.training.settings import Settings, known_settings, parse, resolve, split_parts
+from offrl.training.build import Materials, launch
+from offrl.training.request import Request, check_goes_online, find_data, make_plan, open_data, schema_for
 from offrl.training.trackers import Tracker
 
 NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return", "actor_warmup", "holdout", "best_by")

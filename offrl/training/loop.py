@@ -10,17 +10,17 @@ import torch
 
 from offrl.errors import DivergedError
 from offrl.interrupts import deferred_interrupts
+from offrl.models.model import Model
+from offrl.models.settings import LoopSettings
+from offrl.models.updater import Updater
 from offrl.nets.ranks import Ranks
 from offrl.progress import show_progress
-from offrl.training.checkpoints import Checkpoints
-from offrl.training.folder import drop_previous
-from offrl.training.metrics import Gauges, MetricsFile
-from offrl.training.model import Model
+from offrl.runs.checkpoints import Checkpoints
+from offrl.runs.folder import drop_previous
+from offrl.runs.metrics import Gauges, MetricsFile
+from offrl.runs.record import Plan
 from offrl.training.phases import Phase
-from offrl.training.plan import Plan
-from offrl.training.settings import LoopSettings
 from offrl.training.trackers import Tracker
-from offrl.training.updater import Updater
 
 
 class Loop:

@@ -10,15 +10,15 @@ from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import Stepper, limit_to_budget
 from offrl.errors import OffrlError, notify
 from offrl.learners.learner import Progress
+from offrl.models.model import Model
+from offrl.models.settings import ReplaySettings
+from offrl.models.updater import Updater
+from offrl.replay.stream import batches_at_once, learn
 from offrl.replay.table import Table
 from offrl.seeds import derive_seed
 from offrl.training.experience import Experience
 from offrl.training.explorer import Explorer
-from offrl.training.model import Model
 from offrl.training.resident import offline_source
-from offrl.training.settings import ReplaySettings
-from offrl.training.sources import batches_at_once, learn
-from offrl.training.updater import Updater
 
 
 class Phase(Protocol):

@@ -5,12 +5,12 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from offrl.data.spaces import Columns
+from offrl.data.schema.spaces import Columns
+from offrl.models.model import Model
+from offrl.models.settings import ReplaySettings
 from offrl.replay.resident import Resident, resident_if_it_fits
+from offrl.replay.stream import Source
 from offrl.replay.table import Table
-from offrl.training.model import Model
-from offrl.training.settings import ReplaySettings
-from offrl.training.sources import Source
 
 
 class ResidentSource(Source):

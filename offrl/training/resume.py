@@ -7,12 +7,12 @@ from offrl.data.dataset import Dataset
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike, check_writable
-from offrl.training.checkpoints import Checkpoints
-from offrl.training.launch import Materials, launch
-from offrl.training.matching import check_match
-from offrl.training.meeting import meet
-from offrl.training.planning import find_data
-from offrl.training.run import Run, algorithm_of, as_run, check_parts, parts_for, plan_of, run_address
+from offrl.models.matching import check_match
+from offrl.runs.checkpoints import Checkpoints
+from offrl.runs.run import Run, algorithm_of, as_run, check_parts, parts_for, plan_of, run_address
+from offrl.training.build import Materials, launch
+from offrl.training.distributed.rendezvous import meet
+from offrl.training.request import find_data
 from offrl.training.trackers import Tracker
 
 

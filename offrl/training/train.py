@@ -14,13 +14,13 @@ from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike, check_writable
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
+from offrl.models.settings import ReplaySettings, find_preset, parse, resolve, split_parts
+from offrl.runs.run import Run
 from offrl.settings import read_config
-from offrl.training.launch import Materials, launch
-from offrl.training.meeting import meet
-from offrl.training.parallel import own_device
-from offrl.training.planning import Request, check_goes_online, make_plan, open_data, schema_for
-from offrl.training.run import Run
-from offrl.training.settings import ReplaySettings, find_preset, parse, resolve, split_parts
+from offrl.training.build import Materials, launch
+from offrl.training.distributed.rendezvous import meet
+from offrl.training.distributed.updater import own_device
+from offrl.training.request import Request, check_goes_online, make_plan, open_data, schema_for
 from offrl.training.trackers import Tracker
 
 MODES = ("online", "offline", "offline-online")

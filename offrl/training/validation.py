@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from offrl.data.editing import draw_episodes
+from offrl.data.edit import draw_episodes
+from offrl.estimators.decisions import Decisions
+from offrl.estimators.fitted import ValueFitter
+from offrl.estimators.logged import Logged
+from offrl.estimators.support import Support, faults
+from offrl.models.model import Model
+from offrl.models.settings import ReplaySettings, Settings
+from offrl.models.updater import Updater
+from offrl.replay.stream import Source
 from offrl.replay.table import Table
+from offrl.runs.record import Plan
 from offrl.seeds import derive_seed
-from offrl.training.model import Model
-from offrl.training.plan import Plan
-from offrl.training.settings import ReplaySettings, Settings
-from offrl.training.sources import Source
-from offrl.training.updater import Updater
-from offrl.training.values.decisions import Decisions
-from offrl.training.values.fitted import ValueFitter
-from offrl.training.values.logged import Logged
-from offrl.training.values.support import Support, faults
 
 ROWS = 2048  # that the losses are measured on
 REFITS = 3

@@ -14,8 +14,8 @@ from gymnasium.spaces import Discrete
 
 from offrl.data.buckets.urls import parse
 from offrl.data.dataset import Dataset
-from offrl.data.spaces import Columns
-from offrl.data.writer import Writer, check_destination
+from offrl.data.schema.spaces import Columns
+from offrl.data.store.writer import Writer, check_destination
 from offrl.envs.behaviours import Behaviour, RandomBehaviour, exploring, function_behaviour
 from offrl.envs.make import EnvLike, Envs, import_named
 from offrl.envs.recorder import Recorder
@@ -25,12 +25,12 @@ from offrl.files import PathLike, is_url
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import show_progress
 from offrl.seeds import derive_seed
+from offrl.workers.pool import gather_crew, plain, received, sendable
+from offrl.workers.process import Job, Result
 from offrl.workflows.collect_spread import collect_spread
-from offrl.workflows.crew import gather_crew, plain, received, sendable
-from offrl.workflows.workers import Job, Result
 
 if TYPE_CHECKING:
-    from offrl.training.policy import Policy
+    from offrl.models.policy import Policy
 
 
 def collect(
@@ -184,9 +184,9 @@ def _behaviour(request: dict[str, Any], stepper: Stepper, envs: Envs, seed: int)
 
 
 def _trained_behaviour(policy: Any, checkpoint: str | int, stepper: Stepper, envs: Envs) -> tuple[Behaviour, str]:
-    from offrl.training.actor import Actor
-    from offrl.training.matching import check_match
-    from offrl.training.policy import Policy, load_policy, model_of
+    from offrl.models.actor import Actor
+    from offrl.models.matching import check_match
+    from offrl.models.policy import Policy, load_policy, model_of
 
     if isinstance(policy, str) and not (is_url(policy) or Path(policy).exists()):
         raise OffrlError(f'Unknown policy "{policy}". Use random, a run folder or module:function.')

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from offrl import files
-from offrl.data.copying import stored_blocks
-from offrl.data.store import Store, parts_folder
-from offrl.data.writer import Writer
+from offrl.data.store.copying import stored_blocks
+from offrl.data.store.reader import Store, parts_folder
+from offrl.data.store.writer import Writer
 from offrl.envs.recorder import SECONDS_BETWEEN_COMMITS
 from offrl.errors import OffrlError, notify
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import Report, show_progress
 from offrl.seeds import derive_seed
-from offrl.workflows.crew import Crew
+from offrl.workers.pool import Crew
 
 PLAN = "collect.json"
 ROWS_TO_COMPARE = 100

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offrl import files
+from offrl.data.buckets.location import Source
 from offrl.data.dataset import Dataset, address_of, reading_of
-from offrl.data.editing import copy_store
-from offrl.data.exporting import check_export, export, format_for
-from offrl.data.importing import tell
-from offrl.data.incoming import Reading, ReadOptions
-from offrl.data.opening import find_source, import_into, is_store
-from offrl.data.source import Source
-from offrl.data.writer import check_destination
+from offrl.data.edit import copy_store
+from offrl.data.export import check_export, export, format_for
+from offrl.data.ingest.importing import tell
+from offrl.data.ingest.incoming import Reading, ReadOptions
+from offrl.data.open import find_source, import_into, is_store
+from offrl.data.store.writer import check_destination
 from offrl.envs.make import EnvLike, facts_about
 from offrl.errors import OffrlError, unknown
 from offrl.files import PathLike

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from offrl.data.opening import info
+from offrl.data.open import info
 from offrl.errors import OffrlError
 from offrl.evaluation.evaluate import evaluate
 from offrl.files import PathLike
+from offrl.runs.run import Run
 from offrl.training.finetune import finetune
-from offrl.training.run import Run
 from offrl.training.train import train
 from offrl.workflows.collect import collect
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from offrl import files
-from offrl.data.backend import backend_for
+from offrl.data.buckets.location import as_source
 from offrl.data.buckets.urls import Url, is_plain, parse
-from offrl.data.checking import check
+from offrl.data.checks.check import check
 from offrl.data.dataset import Dataset, source_of
-from offrl.data.journal import journal_path
-from offrl.data.opening import STORE_SUFFIXES, is_store
-from offrl.data.source import as_source
+from offrl.data.open import STORE_SUFFIXES, is_store
+from offrl.data.store.backend import backend_for
+from offrl.data.store.journal import journal_path
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
 from offrl.progress import show_progress
@@ -67,9 +67,9 @@ def _of_store(path: Path) -> dict[str, Path]:
 
 
 def _of_run(path: Path) -> dict[str, Path]:
-    from offrl.training.checkpoints import Checkpoints  # imports torch, which stores do not need
-    from offrl.training.folder import RUN_FILE
-    from offrl.training.plan import Plan
+    from offrl.runs.checkpoints import Checkpoints  # imports torch, which stores do not need
+    from offrl.runs.folder import RUN_FILE
+    from offrl.runs.record import Plan
 
     Plan.read(path)
     if not (checkpoints := Checkpoints(path)).index().get("finished"):

@@ -19,14 +19,14 @@ from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
 from offrl.learners.registry import Algorithm, find_algorithm
+from offrl.models.settings import parse, resolve
 from offrl.progress import show_progress
 from offrl.settings import read_config
-from offrl.training.planning import open_data
-from offrl.training.settings import parse, resolve
+from offrl.training.request import open_data
 from offrl.training.train import train
-from offrl.workflows.crew import Crew, gather_crew, plain, sendable
+from offrl.workers.pool import Crew, gather_crew, plain, sendable
+from offrl.workers.process import Job, Result
 from offrl.workflows.sweep_table import folder_name, ranked, tell_cautions
-from offrl.workflows.workers import Job, Result
 
 NOT_SHARED = ("seed", "save_data", "overwrite", "callback")
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from offrl import files
 from offrl.errors import OffrlError
-from offrl.training.checkpoints import Checkpoints
-from offrl.training.planning import find_data, open_data
+from offrl.runs.checkpoints import Checkpoints
+from offrl.runs.run import Run, plan_of
+from offrl.training.request import find_data, open_data
 from offrl.training.resume import resume
-from offrl.training.run import Run, plan_of
 from offrl.training.train import train
-from offrl.workflows.crew import received
-from offrl.workflows.workers import Job, Result
+from offrl.workers.pool import received
+from offrl.workers.process import Job, Result
 
 
 def finish_run(job: Job) -> Result:
@@ -42,7 +42,7 @@ def finish_run(job: Job) -> Result:
 
 
 def _estimated(run: Run, record: dict[str, Any], job: Job) -> Result:
-    from offrl.evaluation.estimates.estimate import estimate  # other sweeps start sooner without it
+    from offrl.evaluation.estimate import estimate  # other sweeps start sooner without it
 
     data, held_out = find_data(run.path, record, "Put it back."), bool(run.settings.get("holdout"))
     _check_data(data.fingerprint, job)

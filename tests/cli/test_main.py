@@ -10,8 +10,8 @@ import pytest
 
 import offrl
 from offrl.cli import cli, main
-from offrl.data.header import Schema
-from offrl.data.writer import Writer
+from offrl.data.schema.schema import Schema
+from offrl.data.store.writer import Writer
 from offrl.progress import show_progress
 from tests.toys import Walk, one_step_data, snapshot
 

@@ -10,11 +10,11 @@ from offrl.data.dataset import store_of
 from offrl.engines.choose import choose_engine
 from offrl.engines.cuda_graph import no_synchronizing
 from offrl.engines.engine import Job
+from offrl.models.actor import Actor
+from offrl.models.updater import Updater
 from offrl.nets.uploads import Uploader
 from offrl.replay.table import map_store
-from offrl.training.actor import Actor
 from offrl.training.phases import Offline
-from offrl.training.updater import Updater
 from tests.gpu_cases import LEARNERS, assert_resident_equals_windows, awkward_data, model_and_settings
 from tests.toys import SMALL, Drift, drift_data, weights_of
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import offrl
-from offrl.training.checkpoints import Checkpoints
+from offrl.runs.checkpoints import Checkpoints
 from tests.toys import drift_data
-from tests.training.test_parallel import torchrun
+from tests.training.distributed.test_torchrun import torchrun
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA GPUs")
 

@@ -10,8 +10,9 @@ from click.testing import CliRunner
 import offrl
 from offrl import OffrlError
 from offrl.cli import cli
-from offrl.data import cache, mapping, memory_limit
-from offrl.data.store import Store
+from offrl.data import cache
+from offrl.data.store import maps, memory_limit
+from offrl.data.store.reader import Store
 from tests.counting import counting_rows
 
 ROWS = counting_rows([5, 2500])
@@ -19,8 +20,8 @@ ROWS = counting_rows([5, 2500])
 
 @pytest.fixture
 def remembering(monkeypatch):
-    monkeypatch.setattr(mapping, "FEWEST_BYTES_TO_REMEMBER", 0)
-    monkeypatch.setattr(mapping, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(maps, "FEWEST_BYTES_TO_REMEMBER", 0)
+    monkeypatch.setattr(maps, "SETTLING_SECONDS", 0)
 
 
 def put(letter, source, column=0):
@@ -44,7 +45,7 @@ def test_the_least_recently_used_goes_first_but_not_a_column_of_the_same_store(t
 
 
 def test_clearing_spares_readers_and_what_is_not_offrls(tmp_path, monkeypatch):
-    monkeypatch.setattr(mapping, "MOST_BYTES_IN_MEMORY", 9000)
+    monkeypatch.setattr(maps, "MOST_BYTES_IN_MEMORY", 9000)
     loader = offrl.Loader(offrl.from_arrays(tmp_path / "d.h5", **ROWS, compress=True), batch_size=2505)
     (tmp_path / "log.csv").write_text("obs,action,reward,terminated\n0.5,1,1,1\n1.5,0,1,1\n")
     offrl.open_dataset(tmp_path / "log.csv")
@@ -88,10 +89,10 @@ def test_remembered_statistics_give_the_same_run(tmp_path, remembering, monkeypa
         return [path.read_bytes() for path in [*sorted(folder.rglob("*.safetensors")), *folder.rglob("features.json")]]
 
     with monkeypatch.context() as patch:
-        patch.setattr(mapping, "FEWEST_BYTES_TO_REMEMBER", 1 << 60)
+        patch.setattr(maps, "FEWEST_BYTES_TO_REMEMBER", 1 << 60)
         expected = trained("plain")
     assert len(expected) > 1 and trained("first") == expected
-    monkeypatch.setattr(mapping.MappedColumn, "blocks", lambda self: pytest.fail("scanned again"))
+    monkeypatch.setattr(maps.MappedColumn, "blocks", lambda self: pytest.fail("scanned again"))
     assert trained("second") == expected
 
 

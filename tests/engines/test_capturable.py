@@ -5,7 +5,7 @@ import torch
 
 from offrl.engines.capturable import Capturable
 from offrl.engines.engine import UnsupportedError
-from offrl.training import actor, updater
+from offrl.models import actor, updater
 from tests.gpu_cases import LEARNERS, model_and_settings
 
 META = torch.device("meta")

@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 
 from offrl import OffrlError
-from offrl.data.header import EnvRecord
+from offrl.data.schema.schema import EnvRecord
 from offrl.envs.make import Envs
 from tests.counting import Counting
 

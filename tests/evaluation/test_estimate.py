@@ -11,11 +11,11 @@ from gymnasium.spaces import Box, Discrete
 import offrl
 from offrl.cli import main
 from offrl.data.dataset import store_of
-from offrl.evaluation.estimates.importance import Weights, doubly_robust, importance_sampling
+from offrl.estimators.decisions import Decisions
+from offrl.estimators.fitted import RowValues
+from offrl.estimators.importance import Weights, doubly_robust, importance_sampling
+from offrl.estimators.logged import Logged
 from offrl.replay.table import map_store
-from offrl.training.values.decisions import Decisions
-from offrl.training.values.fitted import RowValues
-from offrl.training.values.logged import Logged
 
 pytestmark = pytest.mark.filterwarnings("ignore::offrl.OffrlWarning")
 QUICK = {"refits": 3, "progress": False, "fqe": {"hidden": [16], "batch_size": 32}}
@@ -152,7 +152,7 @@ def test_an_impossible_or_unsettled_estimate_never_ranks_first(always, tmp_path,
     monkeypatch.setattr(Logged, "is_impossible", lambda self, value: value > 2)
     first, second = estimate([good, bad], data)["estimates"]
     assert (first["run"], second["usable"], "impossible" in second["warnings"][0]) == (str(bad.path), False, True)
-    monkeypatch.setattr("offrl.training.values.network.DRIFT", -1)
+    monkeypatch.setattr("offrl.estimators.network.DRIFT", -1)
     assert "did not converge" in warnings_of(bad, data)
 
 

@@ -10,9 +10,9 @@ from torch import nn
 
 import offrl
 from offrl.cli import main
+from offrl.models.policy import model_of
 from offrl.shipping import agreement, formats
 from offrl.shipping.graph import Graph
-from offrl.training.policy import model_of
 
 
 def test_onnx_is_served_from_its_own_metadata_and_nothing_else_is_printed(log_run, log, tmp_path, capfd, recwarn):

@@ -9,8 +9,8 @@ import pytest
 
 import offrl
 from offrl.cli import main
-from offrl.data import limits
-from offrl.training.features import FILE
+from offrl.data.schema import limits
+from offrl.models.ranges import FILE
 
 ADDED = ["action", "q_low", "q_=high", "probability_low", "probability_=high", "unfamiliar", "unfamiliar_feature"]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import offrl
-from offrl.training.run import plan_of
+from offrl.runs.run import plan_of
 from offrl.training.validation import held_out
 from tests.toys import weights_of
 
@@ -20,13 +20,13 @@ def log(tmp_path):
 
 @pytest.mark.parametrize("sampler", ["shuffle", "uniform", "prioritized"])
 def test_held_out_episodes_are_never_trained_on_and_all_others_are(log, tmp_path, monkeypatch, sampler):
-    seen, run_updates = set(), offrl.training.updater.Updater.run
+    seen, run_updates = set(), offrl.models.updater.Updater.run
 
     def spy(self, fields, progress):
         seen.update(fields["obs"].ravel().tolist())
         return run_updates(self, fields, progress)
 
-    monkeypatch.setattr("offrl.training.updater.Updater.run", spy)
+    monkeypatch.setattr("offrl.models.updater.Updater.run", spy)
     run = offrl.train("dqn", data=log, out=tmp_path / "run", updates=120, sampler=sampler, n_step=3, **SMALL)
     aside = held_out(plan_of(run), 60)
     assert (aside.sum(), seen) == (6, set(np.flatnonzero(~aside).tolist()))

@@ -12,7 +12,7 @@ import pytest
 
 import offrl
 from offrl import files
-from offrl.workflows.crew import received, sendable
+from offrl.workers.pool import received, sendable
 from tests.workflows.marked import ENV, finished_marks, marks_of
 
 

@@ -17,9 +17,9 @@ from offrl.data import cache
 from offrl.data.buckets import client
 from offrl.data.buckets.client import ChangedError, DeniedError, MissingError
 from offrl.data.buckets.listing import Object, objects_of
+from offrl.data.buckets.location import Source
 from offrl.data.buckets.manifest import sha256_of
 from offrl.data.buckets.urls import Url, parse
-from offrl.data.source import Source
 from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.progress import show_progress

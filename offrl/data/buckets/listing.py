@@ -8,7 +8,7 @@ from offrl.data.buckets import client
 from offrl.data.buckets.client import DeniedError, MissingError
 from offrl.data.buckets.manifest import MANIFEST, SHA256, is_of_edition, read_manifest
 from offrl.data.buckets.urls import Url, is_plain, parse
-from offrl.data.journal import journal_path
+from offrl.data.store.journal import journal_path
 from offrl.errors import OffrlError
 from offrl.files import PathLike
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, Tuple
 
-from offrl.data import limits, spaces
 from offrl.data.dataset import Dataset, episode_columns, store_of
-from offrl.data.formats import hdf5, hdf5_writing, lazy, streaming
-from offrl.data.incoming import Incoming, Reading
+from offrl.data.formats.arrays import hdf5, hdf5_writing, lazy, streaming
+from offrl.data.ingest.incoming import Incoming, Reading
+from offrl.data.schema import limits, spaces
 from offrl.errors import OffrlError, notify
 
 

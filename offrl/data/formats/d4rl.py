@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from offrl.data import spaces
 from offrl.data.dataset import Dataset
-from offrl.data.formats import flat, hdf5, hdf5_writing
-from offrl.data.incoming import Incoming, Reading
-from offrl.data.outgoing import transition_blocks
+from offrl.data.formats import flat
+from offrl.data.formats.arrays import hdf5, hdf5_writing
+from offrl.data.ingest.incoming import Incoming, Reading
+from offrl.data.schema import spaces
+from offrl.data.store.outgoing import transition_blocks
 from offrl.errors import OffrlError
 
 _IN_INFOS = ("action_mask", "next_action_mask", "propensity")

@@ -6,12 +6,13 @@ from typing import TypeAlias
 
 import h5py
 
-from offrl.data import journal
-from offrl.data.backend import SUFFIXES
 from offrl.data.dataset import Dataset
-from offrl.data.formats import d3rlpy, d4rl, flat, hdf5, minari, npz
+from offrl.data.formats import d3rlpy, d4rl, flat, minari, npz
+from offrl.data.formats.arrays import hdf5
 from offrl.data.formats.minari_episodes import MAIN_FILE
-from offrl.data.incoming import Incoming, Reading
+from offrl.data.ingest.incoming import Incoming, Reading
+from offrl.data.store import journal
+from offrl.data.store.backend import SUFFIXES
 from offrl.errors import OffrlError
 
 Reader: TypeAlias = Callable[[Path, Reading], Incoming]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from offrl.data import limits, spaces
-from offrl.data.episodes import UnclearEndingError
-from offrl.data.formats import lazy, parts, streaming
-from offrl.data.incoming import Incoming, Reading
+from offrl.data.formats.arrays import lazy, parts, streaming
+from offrl.data.ingest.episodes import UnclearEndingError
+from offrl.data.ingest.incoming import Incoming, Reading
+from offrl.data.schema import limits, spaces
 from offrl.errors import OffrlError
 
 NAMES = {

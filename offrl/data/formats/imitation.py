@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from offrl.data.formats import flat, lazy, streaming
-from offrl.data.formats.archive import Archive
-from offrl.data.incoming import Incoming, Reading
+from offrl.data.formats import flat
+from offrl.data.formats.arrays import lazy, streaming
+from offrl.data.formats.arrays.archive import Archive
+from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.errors import OffrlError
 
 

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from offrl.data import limits, spaces
 from offrl.data.dataset import Dataset, episode_columns, store_of
-from offrl.data.formats import fitting, hdf5, hdf5_writing, lazy, minari_metadata, streaming
+from offrl.data.formats import minari_metadata
+from offrl.data.formats.arrays import fitting, hdf5, hdf5_writing, lazy, streaming
 from offrl.data.formats.minari_episodes import MAIN_FILE, MASK, PROPENSITY, ArrowEpisodes, Hdf5Episodes, layout
-from offrl.data.header import Schema
-from offrl.data.incoming import Incoming, Reading
+from offrl.data.ingest.incoming import Incoming, Reading
+from offrl.data.schema import limits, spaces
+from offrl.data.schema.schema import Schema
 from offrl.errors import OffrlError
 
 METADATA = "metadata.json"

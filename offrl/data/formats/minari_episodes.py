@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from offrl.data import limits, spaces
-from offrl.data.formats import hdf5, lazy, parts
-from offrl.data.header import Schema
-from offrl.data.incoming import Reading
+from offrl.data.formats.arrays import hdf5, lazy, parts
+from offrl.data.ingest.incoming import Reading
+from offrl.data.schema import limits, spaces
+from offrl.data.schema.schema import Schema
 from offrl.errors import OffrlError
 
 MAIN_FILE = "main_data.hdf5"

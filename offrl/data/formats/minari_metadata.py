@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from offrl.data import limits, spaces
-from offrl.data.header import EnvRecord
+from offrl.data.schema import limits, spaces
+from offrl.data.schema.schema import EnvRecord
 from offrl.errors import OffrlError
 
 FAULTS = (ValueError, TypeError, KeyError, AttributeError, AssertionError, OverflowError, RecursionError)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from offrl.data.formats import flat, imitation, sb3
-from offrl.data.formats.archive import Archive
-from offrl.data.incoming import Incoming, Reading
+from offrl.data.formats.arrays.archive import Archive
+from offrl.data.ingest.incoming import Incoming, Reading
 
 
 def read(path: Path, reading: Reading) -> Incoming:

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 from gymnasium.spaces import Box
 
-from offrl.data.formats import flat, lazy, streaming
-from offrl.data.formats.archive import Archive
-from offrl.data.incoming import Incoming, Reading
-from offrl.data.spaces import Columns
+from offrl.data.formats import flat
+from offrl.data.formats.arrays import lazy, streaming
+from offrl.data.formats.arrays.archive import Archive
+from offrl.data.ingest.incoming import Incoming, Reading
+from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
 
 _SCALED = 1 + 1e-5

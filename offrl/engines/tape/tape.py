@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.data.spaces import Columns
+from offrl.data.schema.spaces import Columns
 from offrl.engines.engine import Job, UnsupportedError
 from offrl.engines.tape import crew, machine
 from offrl.engines.tape.machine import Op

@@ -15,7 +15,7 @@ from offrl import OffrlError, OffrlWarning, files
 from offrl.cli import cli
 from offrl.data import cache
 from offrl.data.buckets import client
-from offrl.data.source import as_source
+from offrl.data.buckets.location import as_source
 from tests.s3_server import KEY, NAME, SECRET
 
 

@@ -13,8 +13,8 @@ import offrl
 from offrl import OffrlError
 from offrl.data import cache
 from offrl.data.buckets import client
+from offrl.data.buckets.location import as_source
 from offrl.data.dataset import address_of
-from offrl.data.source import as_source
 from offrl.files import size_on_disk
 from tests.s3_server import NAME
 

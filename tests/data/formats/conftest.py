@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import offrl
-from offrl.data import limits
+from offrl.data.schema import limits
 
 
 @pytest.fixture

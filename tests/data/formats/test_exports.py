@@ -12,8 +12,8 @@ from gymnasium.vector.utils import batch_space
 
 import offrl
 from offrl import OffrlError, OffrlWarning
-from offrl.data import header
 from offrl.data.dataset import store_of
+from offrl.data.store import header
 from tests.counting import counting_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::offrl.OffrlWarning")

@@ -116,5 +116,5 @@ def test_stores_and_tables_have_no_reader(store_path, tmp_path, save, flat):
 
 
 def test_opening_imports_no_heavy_library():
-    code = "import sys, offrl.data.opening; print({'pyarrow', 'PIL', 'pandas', 'torch'} & set(sys.modules))"
+    code = "import sys, offrl.data.open; print({'pyarrow', 'PIL', 'pandas', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -12,9 +12,9 @@ from PIL import Image
 
 import offrl
 from offrl import OffrlError
-from offrl.data import limits
 from offrl.data.dataset import store_of
-from offrl.data.header import EnvRecord
+from offrl.data.schema import limits
+from offrl.data.schema.schema import EnvRecord
 
 pytestmark = pytest.mark.filterwarnings("ignore::offrl.OffrlWarning")
 DISCRETE = {"type": "Discrete", "n": 2, "start": 0}

@@ -6,7 +6,7 @@ import torch
 
 from offrl.engines.engine import Job
 from offrl.engines.tape.tape import Tape
-from offrl.training.threads import Threads
+from offrl.models.threads import Threads
 
 
 def product_tape(a, b, bias, flips):

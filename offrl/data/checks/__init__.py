@@ -1,0 +1,1 @@
+"""Verifying a dataset, and finding what is sound but may be a mistake."""

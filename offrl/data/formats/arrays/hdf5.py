@@ -1,0 +1,155 @@
+"""Reading HDF5 files that anyone may have written. Nothing outside the file is ever opened."""
+
+import math
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5l, h5o, h5z
+
+from offrl.data.formats.arrays import lazy
+from offrl.data.ingest.incoming import Reading
+from offrl.data.schema import limits
+from offrl.data.store.hdf5_backend import SIGNATURE
+from offrl.errors import OffrlError
+
+MOST_CHUNK_BYTES = 1 << 28  # a chunk is decompressed whole
+FAULTS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)  # as h5py reports damage
+_CACHE_BYTES = 1 << 25  # h5py's own choice of chunks splits rows, so one block of rows touches many
+
+_explained = partial(lazy.explained, faults=FAULTS)
+
+
+def has_signature(path: Path) -> bool:
+    with path.open("rb") as content:
+        return content.read(len(SIGNATURE)) == SIGNATURE
+
+
+class File:
+    """Names are paths from the root, such as `infos/qpos`. It stays open as long as the reading."""
+
+    def __init__(self, path: Path, reading: Reading) -> None:
+        self.path = path
+        with _explained(path):
+            if not has_signature(path):
+                raise OffrlError(f"{path} does not begin as an HDF5 file does. Copy or download it again.")
+            self._file = reading.enter_context(h5py.File(path, "r", locking=False, rdcc_nbytes=_CACHE_BYTES))
+
+    def _label(self, name: str) -> str:
+        return f'{self.path}: "{name}"'
+
+    def _open(self, name: str) -> Any:
+        """One step at a time, because HDF5 follows a link in the middle of a path unasked. None if it is missing."""
+        node = self._file.id
+        for part in filter(None, name.encode().split(b"/")):
+            if not isinstance(node, h5py.h5g.GroupID) or not node.links.exists(part):
+                return None
+            if node.links.get_info(part).type != h5l.TYPE_HARD:
+                raise OffrlError(
+                    f"{self._label(name)} is a link, and offrl follows none. Save the values in the file itself."
+                )
+            node = h5o.open(node, part)
+        return node
+
+    def has(self, name: str) -> bool:
+        with _explained(self._label(name)):
+            return self._open(name) is not None
+
+    def names(self, group: str = "") -> list[str]:
+        """What a group holds. Nothing, if it is missing or is no plain group."""
+        with _explained(self._label(group)):
+            try:
+                node = self._open(group)
+            except OffrlError:
+                return []
+            return [name.decode(errors="replace") for name in node] if isinstance(node, h5py.h5g.GroupID) else []
+
+    def parts(self, name: str) -> list[str]:
+        """All that lies under a group, at any depth; or else `name` itself. The limits end a loop of groups."""
+        found, waiting = [], [name]
+        while waiting:
+            member = waiting.pop()
+            limits.within(member.count("/"), limits.MOST_DEPTH, self._label(name), "levels of nesting or more")
+            if children := self.names(member):
+                waiting += [f"{member}/{child}" for child in children]
+            else:
+                found.append(member)
+            limits.within(len(found) + len(waiting), limits.MOST_LEAVES, self._label(name), "parts or more")
+        return found
+
+    def attributes(self, *names: str) -> dict[str, Any]:
+        with _explained(self.path):
+            return {name: self._file.attrs[name] for name in names if name in self._file.attrs}
+
+    def array(self, name: str) -> lazy.Array:
+        label = self._label(name)
+        with _explained(label):
+            dataset = self._dataset(name)
+            array = lazy.Array(label, dataset.shape, dataset.dtype, lambda *span: self._rows(label, dataset, *span))
+            self._check_written(label, dataset)
+            return array
+
+    def byte_strings(self, name: str) -> lazy.Array:
+        """Rows of bytes that may differ in length. It reads as an array of arrays."""
+        label = self._label(name)
+        with _explained(label):
+            dataset = self._dataset(name)
+            if dataset.ndim != 1 or h5py.check_vlen_dtype(dataset.dtype) != np.uint8:
+                return self.array(name)
+            self._check_written(label, dataset)
+            return lazy.Array(label, dataset.shape, np.dtype(np.uint8), lambda *span: self._rows(label, dataset, *span))
+
+    def whole_number(self, name: str) -> int:
+        label = self._label(name)
+        with _explained(label):
+            dataset = self._dataset(name)
+            if dataset.size != 1 or dataset.dtype.kind not in "biuf":
+                raise OffrlError(f"{label} must be a single number. Save the file again.")
+            self._check_written(label, dataset)
+            if (value := np.asarray(dataset[()]).item()) < 0 or not float(value).is_integer():
+                raise OffrlError(f"{label} is {value}, and must be a whole number from 0. Save the file again.")
+            return int(value)
+
+    def _dataset(self, name: str) -> h5py.Dataset:
+        label, node = self._label(name), self._open(name)
+        if node is None:
+            raise OffrlError(f"{label} is missing. Copy or download the dataset again.")
+        if not isinstance(node, h5d.DatasetID):
+            raise OffrlError(f"{label} is a group, and must be one array.")
+        # Before asking for the shape: a virtual dataset opens its sources to answer.
+        layout = node.get_create_plist()
+        if layout.get_layout() == h5d.VIRTUAL or layout.get_external_count():
+            raise OffrlError(
+                f"{label} keeps its values in other files, which offrl never opens. Save them in the file itself."
+            )
+        for code, *_ in map(layout.get_filter, range(layout.get_nfilters())):
+            if not h5z.filter_avail(code):
+                raise OffrlError(f"{label} needs the HDF5 plugin for filter {code}. Save it with gzip, or plain.")
+        if node.shape is None:
+            raise OffrlError(f"{label} holds no values. Save the file again.")
+        return h5py.Dataset(node, readonly=True)
+
+    @staticmethod
+    def _check_written(label: str, dataset: h5py.Dataset) -> None:
+        """HDF5 reads what was never written as zeros."""
+        if not (size := math.prod(dataset.shape)):
+            return
+        if (chunk := dataset.chunks) is None:
+            if dataset.id.get_storage_size() < size * dataset.id.get_type().get_size():
+                raise OffrlError(f"{label} was declared, but its values were never written. Save the file again.")
+            return
+        limits.within(math.prod(chunk) * dataset.dtype.itemsize, MOST_CHUNK_BYTES, label, "bytes in a chunk")
+        counts = [-(-length // step) for length, step in zip(dataset.shape, chunk, strict=True)]
+        if dataset.id.get_num_chunks() < math.prod(counts):
+            found: Counter[int] = Counter()
+            dataset.id.chunk_iter(lambda entry: found.update(entry.chunk_offset[:1]))
+            row = next(row for row in range(0, dataset.shape[0], chunk[0]) if found[row] < math.prod(counts[1:]))
+            raise OffrlError(f"{label} lacks the chunk at row {row:,}, which was never written. Save the file again.")
+
+    @staticmethod
+    def _rows(label: str, dataset: h5py.Dataset, start: int, stop: int) -> np.ndarray:
+        with _explained(label):
+            return dataset[start:stop]

@@ -1,0 +1,106 @@
+"""Arrays in other tools' files, read a block of rows at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TypeAlias
+
+import numpy as np
+
+from offrl.data.schema import limits
+from offrl.errors import OffrlError
+
+MOST_AXES = 8
+MOST_LISTED_NAMES = 30
+
+
+@dataclass(frozen=True)
+class Array:
+    label: str  # the file and the name in it, for messages
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]
+
+    def __post_init__(self) -> None:
+        check_declared(self.label, self.shape, self.dtype)
+        if not self.shape:
+            raise OffrlError(f"{self.label} is a single value. It must have a row for each step.")
+        if 0 in self.shape[1:]:
+            raise OffrlError(f"{self.label} has the shape {self.shape}, which holds no values. Save it again.")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        size = limits.block_rows(self.row_bytes)
+        return (self.read(start, min(start + size, len(self))) for start in range(0, len(self), size))
+
+    def expect_rows(self, rows: int, reason: str) -> "Array":
+        if len(self) != rows:
+            raise OffrlError(f"{self.label} has {len(self):,} rows, and must have {rows:,}: {reason}.")
+        return self
+
+    def padded(self) -> "Array":
+        """With a row of zeros at the end, to stand beside a final observation."""
+
+        def read(start: int, stop: int) -> np.ndarray:
+            rows = np.zeros((stop - start, *self.shape[1:]), self.dtype)
+            rows[: len(self) - start] = self.read(start, min(stop, len(self)))
+            return rows
+
+        return replace(self, shape=(len(self) + 1, *self.shape[1:]), read=read)
+
+
+Segment: TypeAlias = dict[str, Array]
+"""A stretch of rows, such as an episode or a whole file, under the names that `Incoming` gives a block's columns."""
+
+
+def check_declared(label: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise OffrlError(f"{label} holds values of type {dtype}. Save it as an array of numbers.")
+    limits.within(len(shape), MOST_AXES, label, "axes")
+    limits.within(math.prod(shape[1:]), limits.MOST_VALUES, label, "values in a row")
+
+
+def held(label: str, values: np.ndarray) -> Array:
+    """Values that are in memory, or mapped."""
+    return Array(label, values.shape, values.dtype, lambda start, stop: np.array(values[start:stop]))
+
+
+def marker(rows: int, row: int | None) -> Array:
+    """A flag that is set in one row, or in none."""
+    return Array("a flag", (rows,), np.dtype(bool), lambda start, stop: np.arange(start, stop) == row)
+
+
+def episode(states: Segment, steps: Segment) -> Segment:
+    """An episode whose `states` have one row more than its `steps`."""
+    count = len(steps["reward"])
+    for array in steps.values():
+        array.expect_rows(count, "one for each reward")
+    for array in states.values():
+        array.expect_rows(count + 1, "one for each reward, and the final one")
+    marks = {"first": marker(count + 1, 0), "obs_only": marker(count + 1, count)}
+    return states | {name: array.padded() for name, array in steps.items()} | marks
+
+
+def listed(names: Iterable[str]) -> list[str]:
+    first = list(islice(names, MOST_LISTED_NAMES + 1))
+    return first if len(first) <= MOST_LISTED_NAMES else [*first[:-1], "..."]
+
+
+@contextmanager
+def explained(label: object, faults: tuple[type[Exception], ...]) -> Iterator[None]:
+    """Turn the `faults` by which a library reports a damaged file into a message."""
+    try:
+        yield
+    except OffrlError:
+        raise
+    except faults as error:
+        cause = "the file is cut short" if "truncated file" in str(error) else str(error)
+        raise OffrlError(f"{label} cannot be read: {cause}. Copy or download it again.") from error

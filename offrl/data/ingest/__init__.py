@@ -1,0 +1,1 @@
+"""How blocks of rows from any reader become whole episodes in a store."""

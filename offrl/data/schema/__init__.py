@@ -1,0 +1,1 @@
+"""What a transition consists of: spaces, a log's names and labels, and limits."""

@@ -1,0 +1,98 @@
+"""What one transition consists of, and the record of the environment that it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete, MultiBinary
+
+from offrl.data.schema import limits, spaces
+from offrl.data.schema.encoding import Encoding
+from offrl.errors import OffrlError
+
+
+@dataclass(frozen=True)
+class EnvRecord:
+    """Enough to make an environment again. `module` is only a hint for messages: it is never imported."""
+
+    id: str
+    args: dict[str, Any] = field(default_factory=dict)
+    module: str | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What one transition consists of."""
+
+    observation_space: Space
+    action_space: Space
+    has_mask: bool = False
+    has_propensity: bool = False
+    encoding: Encoding | None = None  # if it came from a log
+
+    def observed(self) -> dict[str, spaces.Leaf]:
+        """The columns that describe a state, and so have one more entry at the end of each episode."""
+        columns = spaces.leaves(self.observation_space, "obs")
+        if self.has_mask:
+            assert isinstance(self.action_space, Discrete)
+            columns["action_mask"] = MultiBinary(int(self.action_space.n))
+        return columns
+
+    def actions(self) -> dict[str, spaces.Leaf]:
+        return spaces.leaves(self.action_space, "action")
+
+    def row_types(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+        """The dtype and shape of one row of each per-transition column, as callers see it."""
+        parts = self.observed() | self.actions()
+        types = {name: (np.dtype(leaf.dtype), spaces.shape_of(leaf)) for name, leaf in parts.items()}
+        scalars = {"reward": "float64", "terminated": "bool", "truncated": "bool"}
+        if self.has_propensity:
+            scalars["propensity"] = "float64"
+        return types | {name: (np.dtype(dtype), ()) for name, dtype in scalars.items()}
+
+    def choices(self) -> list[tuple[Any, ...]]:
+        """What each discrete action stands for: a log's labels, or else its id."""
+        if self.encoding and self.encoding.choices:
+            return list(self.encoding.choices)
+        space = self.action_space
+        assert isinstance(space, Discrete)
+        return [(int(space.start) + index,) for index in range(space.n)]
+
+    def labels(self) -> list[Any]:
+        """What gives its ids their meaning, if they stand for a log's labels."""
+        return self.encoding.labels() if self.encoding else []
+
+    def check_limits(self) -> None:
+        for name, space in [("obs", self.observation_space), ("action", self.action_space)]:
+            spaces.check_size(name, [spaces.shape_of(leaf) for leaf in spaces.leaves(space, name).values()])
+        if self.has_mask:
+            if not isinstance(self.action_space, Discrete):
+                raise OffrlError("action_mask needs a Discrete action space.")
+            spaces.check_size("action_mask", [[int(self.action_space.n)]])
+        if self.encoding:
+            fields = self.encoding.features + self.encoding.actions + self.encoding.masks
+            limits.within(len(fields), limits.MOST_COLUMNS, "The log", "columns")
+            limits.within(len(self.encoding.choices or ()), limits.MOST_LABELS, "action", "labels")
+            for part in fields:
+                limits.within(part.size, limits.MOST_VALUES, f'"{part.name}"', "values")
+                limits.within(len(part.labels or ()), limits.MOST_LABELS, f'"{part.name}"', "labels")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation_space": spaces.to_json(self.observation_space),
+            "action_space": spaces.to_json(self.action_space),
+            "has_mask": self.has_mask,
+            "has_propensity": self.has_propensity,
+            **({"encoding": self.encoding.to_json()} if self.encoding else {}),
+        }
+
+    @staticmethod
+    def from_json(content: dict[str, Any]) -> "Schema":
+        return Schema(
+            spaces.from_json(content["observation_space"], "obs"),
+            spaces.from_json(content["action_space"], "action"),
+            content["has_mask"],
+            content["has_propensity"],
+            Encoding.from_json(content["encoding"]) if "encoding" in content else None,
+        )

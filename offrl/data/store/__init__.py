@@ -1,0 +1,1 @@
+"""Stores on disk: reading, writing and mapping them, in HDF5 or Zarr."""

@@ -1,0 +1,1 @@
+"""A learner made usable: its settings, preprocessing, acting and updating."""

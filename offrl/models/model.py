@@ -1,0 +1,137 @@
+"""A learner with all that stands between it and the raw data."""
+
+import re
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
+from offrl.data.schema.spaces import Columns
+from offrl.errors import OffrlError
+from offrl.learners.learner import LearnerSettings, Task
+from offrl.learners.registry import ALGORITHMS, Algorithm
+from offrl.nets.actions import ContinuousActions, DiscreteActions
+from offrl.nets.batch import Batch, assemble
+from offrl.nets.optimizer import Optimizer
+from offrl.nets.preprocess import Preprocess
+from offrl.replay.windows import delivered_dtype
+from offrl.seeds import derive_seed
+
+
+def action_kind(space: Space) -> str | None:
+    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
+        return "continuous" if space.is_bounded() else "unbounded"
+    return "discrete" if isinstance(space, Discrete) else None
+
+
+def check_action_space(algorithm: Algorithm, space: Space) -> None:
+    if (kind := action_kind(space)) not in algorithm.learner.ACTIONS:
+        able = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.learner.ACTIONS)
+        remedy = f"Use one of: {able}." if able else "No learner takes these: wrap them as Discrete or a float Box."
+        found = f"{kind}, {spaces.describe(space)}" if kind else spaces.describe(space)
+        takes = " or ".join(name for name in algorithm.learner.ACTIONS if name != "unbounded")
+        bounds = " with bounds" if kind == "unbounded" and "continuous" in takes else ""
+        raise OffrlError(f"{algorithm.name} needs {takes} actions{bounds}, and these are {found}. {remedy}")
+
+
+class Model(nn.Module):
+    def __init__(
+        self, algorithm: Algorithm, schema: Schema, settings: LearnerSettings, parts: Mapping[str, Any], seed: int
+    ) -> None:
+        super().__init__()
+        space = schema.action_space
+        check_action_space(algorithm, space)
+        assert isinstance(space, Discrete | Box)
+        self.algorithm, self.settings = algorithm, settings
+        self.schema = replace(schema, has_propensity=False)
+        self.inferred: Container[str] = ()  # which spaces were guessed from a dataset's values
+        self.untrained: list[str] = []
+        self.actions = DiscreteActions(space) if isinstance(space, Discrete) else ContinuousActions(space)
+        self.preprocess = Preprocess(schema.observation_space, settings.frame_stack, settings.normalize_obs)
+        task = Task(
+            self.preprocess.example(), self.actions.size, isinstance(space, Discrete), parts, self.actions.bounded
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(seed, "weights"))
+            self.learner = algorithm.learner(task, settings)
+        if any(isinstance(value, torch.optim.Optimizer) for value in vars(self.learner).values()):
+            raise OffrlError(
+                f"{algorithm.name} holds a torch.optim optimiser, whose state checkpoints would miss. "
+                "Make it with self.make_optimizer(parameters, lr), and call its minimize(loss)."
+            )
+        self.eval()
+
+    def observe(self, fields: Mapping[str, Tensor], name: str = "obs") -> Any:
+        return self.preprocess(spaces.unflatten(self.schema.observation_space, fields, name))
+
+    def forward(self, state: Mapping[str, Tensor], exploring: bool = False) -> Tensor:
+        mask, policy = state.get("action_mask"), self.learner.exploring_forward if exploring else self.learner
+        return policy(self.observe(state), None if mask is None else mask != 0)
+
+    @torch.no_grad()
+    def scores(self, state: Columns) -> np.ndarray:
+        return self({name: torch.as_tensor(part, device=self.device) for name, part in state.items()}).cpu().numpy()
+
+    def greedy(self, state: Columns) -> np.ndarray:
+        """In the learner's own units."""
+        return self.actions.greedy(self.scores(state))
+
+    def batch(self, fields: Mapping[str, Tensor | np.ndarray]) -> Batch:
+        """As a learner takes it, with its observations preprocessed."""
+        tensors = {name: torch.as_tensor(part, device=self.device) for name, part in fields.items()}
+        return replace(
+            assemble(self.schema, tensors), obs=self.observe(tensors), next_obs=self.observe(tensors, "next_obs")
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.parameters(), *self.buffers()]
+
+    def uses_torch_optim(self) -> bool:
+        return any(isinstance(module, Optimizer) and module.external is not None for module in self.modules())
+
+    def example_state(self, leading: tuple[int, ...], rng: np.random.Generator) -> Columns:
+        """Made-up observations, to trace and try engines with before there are real ones."""
+        state, normalizers = {}, dict(self.preprocess.normalizers())
+        for name, leaf in self.schema.observed().items():
+            frames = (self.settings.frame_stack,) if self.settings.frame_stack > 1 and name != "action_mask" else ()
+            shape, dtype = (*leading, *frames, *spaces.shape_of(leaf)), delivered_dtype(name, leaf)
+            low, high = spaces.id_range(leaf) or (0, 1)
+            values = rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(low, high + 1, shape)
+            if dtype.kind == "f" and name in normalizers:
+                values = values / normalizers[name].scale.numpy(force=True) + normalizers[name].mean.numpy(force=True)
+            state[name] = values.astype(dtype)
+        return state
+
+    def load(self, weights: Mapping[str, Tensor], source: object, exactly: bool = False) -> None:
+        """Take each part of the learner that `weights` has. A target that they lack starts as a copy of its network.
+
+        The policy and the normalisers must fit, and with `exactly` everything. Other networks that do not are left
+        as they are, and named in `untrained`.
+        """
+        own, taken = self.state_dict(), dict(weights)
+        for name in own.keys() - weights.keys():
+            if (plain := re.sub(r"^learner\.target_(\w+)\.network\.", r"learner.\1.", name)) in weights:
+                taken[name] = weights[plain]
+        parts = {f"learner.{name}": module for name, module in self.learner.named_children()}
+        needed = ["preprocess", *(f"learner.{name}" for name in self.learner.POLICY)]
+        for part, module in ({"preprocess": self.preprocess} | parts).items():
+            names = [name for name in own if name.startswith(f"{part}.")]
+            if not (unfit := [name for name in names if name not in taken or taken[name].shape != own[name].shape]):
+                continue
+            if exactly or part in needed or not (self.learner.POLICY or isinstance(module, Optimizer)):
+                raise OffrlError(f'The weights in {source} do not fit this network at "{unfit[0]}". Use the same one.')
+            taken = {name: tensor for name, tensor in taken.items() if not name.startswith(f"{part}.")}
+            if any(weight.requires_grad for weight in module.parameters()):
+                self.untrained.append(part.removeprefix("learner."))
+        self.load_state_dict(taken, strict=False)

@@ -1,0 +1,28 @@
+"""Scoring a policy by playing episodes."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+
+from offrl.envs.steppers import SerialStepper
+from offrl.errors import notify
+from offrl.models.actor import Actor
+
+LONGEST_WITHOUT_LIMIT = 10_000  # steps of an episode, where the environment declares no time limit
+
+
+def play(actor: Actor, env: gym.Env, episodes: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The returns and lengths of greedy episodes. The same seed gives the same starts."""
+    has_limit = env.spec is not None and env.spec.max_episode_steps is not None
+    stepper = SerialStepper([env if has_limit else TimeLimit(env, LONGEST_WITHOUT_LIMIT)], seed)
+    returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
+    for episode in range(episodes):
+        stepper.restart()
+        while not (lengths[episode] and stepper.fresh[0]):
+            returns[episode] += stepper.step({"action": actor.greedy(stepper.state, stepper.fresh)})["reward"][0]
+            lengths[episode] += 1
+    if not has_limit and lengths.max() == LONGEST_WITHOUT_LIMIT:
+        notify(
+            f"An evaluation episode was cut at {LONGEST_WITHOUT_LIMIT:,} steps. Set max_episode_steps to change that."
+        )
+    return returns, lengths

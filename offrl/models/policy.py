@@ -1,0 +1,117 @@
+"""A trained policy, as users call it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Dict
+
+from offrl.data.schema import spaces
+from offrl.data.schema.values import as_numbers, checked
+from offrl.errors import OffrlError
+from offrl.files import PathLike
+from offrl.models.model import Model
+from offrl.replay.windows import delivered_dtype
+from offrl.runs.run import Run, as_run, load_model
+
+
+class Policy:
+    """Takes raw observations, one or a batch, and answers in the environment's own actions. NumPy in and out.
+
+    It is not constructed directly: `load_policy` returns one.
+
+    If it was trained on a converted log, it also takes rows with the log's columns (a dict, a Series, a list of dicts
+    or a DataFrame), and answers in the log's labels.
+
+    A policy trained with `frame_stack=k` takes the last k observations, oldest first, along one more axis,
+    as Gymnasium's `FrameStackObservation` gives them.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    @property
+    def observation_space(self) -> Space:
+        return self._model.schema.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self._model.schema.action_space
+
+    @torch.no_grad()
+    def act(self, obs: Any, action_mask: Any = None) -> Any:
+        """The greedy action. With `action_mask`, the best of the actions that are true there."""
+        state, is_single = self._state(obs)
+        if action_mask is not None:
+            state["action_mask"] = self._mask(action_mask, len(next(iter(state.values()))))
+        codec = self._model.actions
+        actions = codec.to_env(codec.greedy(self._model(state).numpy()))
+        if encoding := self._model.schema.encoding:
+            actions = encoding.logged_actions(actions)
+        return actions[0] if is_single else actions
+
+    @torch.no_grad()
+    def q_values(self, obs: Any) -> np.ndarray:
+        """The estimated return of each discrete action."""
+        state, is_single = self._state(obs)
+        if (values := self._model.learner.q_values(self._model.observe(state))) is None:
+            raise OffrlError(f"This {self._model.algorithm.name} policy has no value for each action. Use act().")
+        if self._model.untrained:
+            raise OffrlError("These values come from your own critic. Pass it to load_policy, as critic=...")
+        return values.numpy()[0] if is_single else values.numpy()
+
+    def _state(self, obs: Any) -> tuple[dict[str, torch.Tensor], bool]:
+        schema, stack = self._model.schema, self._model.settings.frame_stack
+        leaves, state, batches = schema.observed(), {}, set()
+        if schema.encoding and _is_rows(obs, schema.observation_space):
+            return self._state_of_rows(obs)
+        for name, given in spaces.flatten(schema.observation_space, obs, "obs").items():
+            values, shape = as_numbers(name, given), spaces.shape_of(leaves[name])
+            one = (stack, *shape) if stack > 1 else shape
+            if one not in (values.shape, values.shape[1:]):
+                raise OffrlError(f'"{name}" has the shape {values.shape}. Pass {one}, or a batch of that shape.')
+            batches.add(None if values.shape == one else len(values))
+            rows = values.reshape(-1, *shape)
+            rows = checked(schema, {name: rows}, np.arange(len(rows)) // stack)[name]
+            state[name] = torch.from_numpy(rows.reshape(-1, *one).astype(delivered_dtype(name, leaves[name])))
+        if len(batches) > 1:
+            raise OffrlError("The parts of obs have different numbers of rows.")
+        return state, batches == {None}
+
+    def _state_of_rows(self, rows: Any) -> tuple[dict[str, torch.Tensor], bool]:
+        from offrl.data.tables.raw_rows import encode_rows
+
+        columns, is_single = encode_rows(self._model.schema, rows)
+        state, is_one_stack = self._state(spaces.unflatten(self.observation_space, columns, "obs"))
+        if "action_mask" in columns:
+            state["action_mask"] = torch.from_numpy(
+                columns["action_mask"][-1:] if is_one_stack else columns["action_mask"]
+            )
+        return state, is_single or is_one_stack
+
+    def _mask(self, given: Any, rows: int) -> torch.Tensor:
+        mask, size = as_numbers("action_mask", given), self._model.actions.size
+        if not self._model.learner.task.discrete or mask.shape not in ((size,), (rows, size)):
+            raise OffrlError(f"action_mask has the shape {mask.shape}. It needs an entry for each discrete action.")
+        return torch.from_numpy(np.broadcast_to(mask, (rows, size)) != 0)
+
+
+def _is_rows(obs: Any, space: Space) -> bool:
+    """Whether `obs` is in a log's terms, and not in those of the space."""
+    if isinstance(obs, Mapping):
+        return not (isinstance(space, Dict) and obs.keys() == space.keys())
+    return hasattr(obs, "iloc") or (isinstance(obs, list) and bool(obs) and isinstance(obs[0], Mapping))
+
+
+def model_of(policy: Policy) -> Model:
+    return policy._model
+
+
+def load_policy(run: Run | PathLike, checkpoint: str | int = "last", **parts: Any) -> Policy:
+    """The policy of a run at `"last"`, `"best"` or a checkpoint's number. It needs no dataset or environment.
+
+    Code is never saved. If the run used your own modules, pass them again, as in `network=MyNetwork()`.
+    """
+    return Policy(load_model(as_run(run), checkpoint, parts))

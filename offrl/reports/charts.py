@@ -1,0 +1,77 @@
+"""Plots as inline SVG.
+
+They hold numbers and fixed words only. Names and labels go in the HTML around them, where the browser wraps them and
+has a font for any script.
+"""
+
+import io
+import re
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from offrl.reports.markup import Html
+
+# Okabe and Ito's palette for colour-blind readers, with wine and indigo for its yellow and black.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#332288")
+GREY = "#59636e"
+BINS = 30
+
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "offrl",  # the same input gives the same file
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.edgecolor": "#c5ccd3",
+    "axes.labelcolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.axisbelow": True,
+    "axes.formatter.limits": (-3, 5),
+    "grid.color": "#e8ebef",
+    "xtick.color": "#c5ccd3",
+    "xtick.labelcolor": GREY,
+    "ytick.labelcolor": GREY,
+    "ytick.left": False,
+}
+
+
+def chart(draw: Callable[[Axes], None], size: tuple[float, float], left: float = 0.6) -> Html:
+    """`size` and the `left` margin are in inches. Margins are fixed, as fitting them would take most of the time."""
+    width, height = size
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        figure = Figure(size)
+        figure.subplots_adjust(left / width, 0.45 / height, 1 - 0.25 / width, 1 - 0.2 / height)
+        draw(figure.add_subplot())
+        figure.savefig(text := io.StringIO(), format="svg", transparent=True)
+    content = text.getvalue().partition("</metadata>")[2]
+    content = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"|font-family: [^;"]*;?', "", content, flags=re.DOTALL)
+    content = re.sub(r"\s+", " ", content.replace("xlink:href", "href"))
+    return Html(f'<svg viewBox="0 0 {width * 72:g} {height * 72:g}">{content}')
+
+
+def histogram(values: np.ndarray) -> Html:
+    low, high = values.min(), values.max()
+    is_whole = bool((values == values.round()).all())
+    if is_whole and high - low < 100 * BINS:  # bins that held unequally many whole numbers would look like a comb
+        width = np.ceil((high - low + 1) / BINS)
+        edges = low - 0.5 + width * np.arange(np.ceil((high - low + 1) / width) + 1)
+    else:
+        edges = np.linspace(low, high, BINS + 1)
+    counts = np.histogram(values, edges)[0]
+
+    def draw(axes: Axes) -> None:
+        # A bin with a few outliers must still show.
+        axes.stairs(np.maximum(counts, 0.015 * counts.max() * (counts > 0)), edges, fill=True, color=COLOURS[0])
+        axes.set_yticks([])
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=is_whole))
+
+    return chart(draw, (2.8, 1.6), left=0.25)

@@ -1,0 +1,43 @@
+"""The document around the sections."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from importlib.resources import files
+
+from offrl.reports.markup import Html, Section, join, tag
+
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+
+
+def page(subject: str, sections: Sequence[Section]) -> str:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"offrl report: {subject}"),
+        tag("style", Html(files("offrl.reports").joinpath("style.css").read_text())),
+    )
+    links = [tag("a", section.title, href=f"#section-{index}") for index, section in enumerate(sections)]
+    body = tag(
+        "body",
+        tag("header", tag("h1", f"Report on {subject}"), tag("nav", *links) if len(links) > 1 else None),
+        join(
+            tag("section", tag("h2", section.title), section.body, id=f"section-{index}")
+            for index, section in enumerate(sections)
+        ),
+        tag("footer", f"Made by offrl {version('offrl')}"),
+    )
+    return f"<!DOCTYPE html>\n{_with_unique_ids(tag('html', head, body, lang='en'))}\n"
+
+
+def _with_unique_ids(document: str) -> str:
+    """Inline pictures share the page's ids, and matplotlib uses the same ones in each."""
+    numbers = itertools.count()
+
+    def rename(picture: re.Match[str]) -> str:
+        return re.sub(r'( id="|href="#|url\(#)', rf"\1chart-{next(numbers)}-", picture[0])
+
+    return re.sub(r"<svg.*?</svg>", rename, document, flags=re.DOTALL)

@@ -1,0 +1,1 @@
+"""The run folder on disk: its record, checkpoints and metrics."""

@@ -1,0 +1,1 @@
+"""Worker processes that take jobs, on this machine or a Ray cluster."""
