@@ -79,7 +79,7 @@ def convert(**arguments: Any) -> dict[str, Any]:
     """
     from offrl.data.export import format_for
     from offrl.data.ingest.importing import ReadingWarning
-    from offrl.data.open import find_source, is_store
+    from offrl.data.open import find_location, is_store
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ReadingWarning)
@@ -87,4 +87,4 @@ def convert(**arguments: Any) -> dict[str, Any]:
     dst = Path(arguments["dst"])
     if exported := format_for(dst, arguments["to"]):
         written |= {"path": str(dst), "format": exported, "compressed": False, "bytes": size_on_disk(dst)}
-    return written | ({"reading": None} if is_store(find_source(arguments["src"]).path) else {})
+    return written | ({"reading": None} if is_store(find_location(arguments["src"]).path) else {})

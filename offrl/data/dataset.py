@@ -1,6 +1,5 @@
 """The dataset that users hold: transitions, episodes and summaries of a store."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import numpy as np
 from gymnasium import Space
 
 from offrl import files
-from offrl.data.buckets.location import Source, as_source
+from offrl.data.buckets.fetch import fetch
 from offrl.data.schema import spaces
 from offrl.data.store.reader import Store
 from offrl.files import PathLike
@@ -23,27 +22,25 @@ class Dataset:
     """A read-only view of a store as it was when opened. Get one from `open_dataset` or `from_arrays`."""
 
     def __init__(self, path: PathLike, _origin: PathLike | None = None) -> None:
-        own = as_source(path)
-        with own.named_in_errors():
-            self._store = Store(own.path, own.hold)
-        self._origin = None if _origin is None else as_source(_origin)  # what the store is a converted copy of
-        self._source, self._schema = self._origin or own, self._store.header.schema
-        self._absolute = own.url or own.path.absolute()
+        self._store = Store(fetch(path), copy_of=None if _origin is None else fetch(_origin))
+        self._schema = self._store.header.schema
+        self._absolute = self._store.location.url or self._store.path.absolute()
 
-    def __reduce__(self) -> tuple[type["Dataset"], tuple[PathLike, Source | None]]:
-        """It pickles as its path or URL, so a copy opens the store as it is then."""
-        return Dataset, (self._absolute, self._origin)
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[PathLike, str | None]]:
+        """Pickle it as its path or URL, so that a copy opens the store as it is then."""
+        is_copy = self._store.origin is not self._store.location
+        return Dataset, (self._absolute, self._store.address if is_copy else None)
 
     def __len__(self) -> int:
         return self._store.header.rows
 
     def __repr__(self) -> str:
-        return f"<Dataset {address_of(self)}: {len(self):,} transitions, {self._store.header.episodes:,} episodes>"
+        return f"<Dataset {self._store.address}: {len(self):,} transitions, {self._store.header.episodes:,} episodes>"
 
     @property
     def path(self) -> Path:
         """Where it lies on this machine: in the cache, if it was opened by URL."""
-        return self._source.path
+        return self._store.origin.path
 
     @property
     def observation_space(self) -> Space:
@@ -58,10 +55,6 @@ class Dataset:
         """Identifies the data, whatever the format, compression or path."""
         return self._store.header.fingerprint()
 
-    @cached_property
-    def _ends(self) -> np.ndarray:
-        return self._store.read("episode_end")
-
     @property
     def episodes(self) -> "pd.DataFrame":
         """A row for each episode: `start`, `length`, `return`, and how it ended.
@@ -70,21 +63,7 @@ class Dataset:
         """
         import pandas as pd
 
-        return pd.DataFrame(self._episode_columns).rename_axis("episode")
-
-    @cached_property
-    def _episode_columns(self) -> spaces.Columns:
-        ends = self._ends
-        returns, terminated = np.zeros(len(ends)), np.zeros(len(ends), bool)
-        for start in range(0, len(self), 1 << 18):
-            stop = min(start + (1 << 18), len(self))
-            episode = np.searchsorted(ends, np.arange(start, stop), side="right")
-            sums = np.bincount(episode - episode[0], self._store.read("reward", start, stop))
-            returns[episode[0] : episode[-1] + 1] += sums
-            terminated[episode[self._store.read("terminated", start, stop)]] = True
-        lengths = np.diff(ends, prepend=0)
-        extent = {"start": ends - lengths, "length": lengths}
-        return extent | {"return": returns, "terminated": terminated, "truncated": ~terminated}
+        return pd.DataFrame(self._store.episodes).rename_axis("episode")
 
     def transitions(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
         """Rows `start` to `stop`, counted as in a slice, as NumPy arrays.
@@ -92,7 +71,7 @@ class Dataset:
         The keys are `obs action reward next_obs terminated truncated`, and `propensity`, `action_mask` and
         `next_action_mask` where stored. Values of Dict and Tuple spaces are dicts and tuples of arrays.
         """
-        columns = self._columns(start, stop)
+        columns = self._store.transitions(start, stop)
         nested = {"obs": self.observation_space, "action": self.action_space, "next_obs": self.observation_space}
         fields = dict.fromkeys(name.partition("/")[0] for name in columns)
         return {
@@ -105,9 +84,9 @@ class Dataset:
         import pandas as pd
 
         rows = np.arange(*slice(start, stop).indices(len(self)))
-        episode = np.searchsorted(self._ends, rows, side="right")
-        table = [("episode", episode), ("step", rows - np.concatenate([[0], self._ends])[episode])]
-        for name, values in self._columns(start, stop).items():
+        episode = np.searchsorted(self._store.ends, rows, side="right")
+        table = [("episode", episode), ("step", rows - np.concatenate([[0], self._store.ends])[episode])]
+        for name, values in self._store.transitions(start, stop).items():
             name, width = name.replace("/", "."), int(np.prod(values.shape[1:]))
             if values.ndim == 1:
                 table.append((name, values))
@@ -117,57 +96,10 @@ class Dataset:
                 table.append((name, np.fromiter(values, object, len(values))))
         return pd.concat([pd.Series(values, rows, name=name) for name, values in table], axis=1)
 
-    def _columns(self, start: int, stop: int | None) -> spaces.Columns:
-        start, stop, _ = slice(start, stop).indices(len(self))
-        stop = max(start, stop)
-        first, last = np.searchsorted(self._ends, [start, stop], side="right")
-        observed, columns, successors = self._schema.observed(), {}, {}
-        for name, (dtype, _) in self._schema.row_types().items():
-            columns[name] = values = self._store.read(name, start, stop).astype(dtype, copy=False)
-            if name in observed:
-                successors[f"next_{name}"] = following = np.roll(values, -1, axis=0)
-                if start < stop < len(self):
-                    following[-1:] = self._store.read(name, stop, stop + 1)
-                following[self._ends[first:last] - 1 - start] = self._store.read(f"final_{name}", first, last)
-        return columns | successors
-
 
 def store_of(data: Dataset) -> Store:
-    """The store behind a dataset, for the rest of offrl. It is not part of the public interface."""
+    """The store behind a dataset. A public function calls this once, and passes the store on."""
     return data._store
-
-
-def source_of(data: Dataset) -> Source:
-    return data._source
-
-
-def address_of(data: Dataset) -> str:
-    """The URL if it came from one, or else its path."""
-    return data._source.address
-
-
-def episode_columns(data: Dataset) -> spaces.Columns:
-    """`Dataset.episodes`, without pandas."""
-    return data._episode_columns
-
-
-def mean_return(data: Dataset) -> float:
-    return float(data._episode_columns["return"].mean())
-
-
-def flat_transitions(data: Dataset, start: int, stop: int) -> spaces.Columns:
-    """`Dataset.transitions` by column name: `obs/key`, `next_obs/key`."""
-    return data._columns(start, stop)
-
-
-def sources_of(data: Dataset) -> list[str]:
-    """The fingerprints of the stores that it was merged, split or filtered from."""
-    return [source["fingerprint"] for entry in data._store.header.provenance for source in entry.get("sources", ())]
-
-
-def reading_of(data: Dataset) -> dict[str, Any] | None:
-    """How the data was read, if it was converted."""
-    return next((entry["reading"] for entry in data._store.header.provenance if "reading" in entry), None)
 
 
 def _histogram(values: np.ndarray) -> dict[str, list[float]]:
@@ -179,12 +111,12 @@ def _histogram(values: np.ndarray) -> dict[str, list[float]]:
 
 
 def summary(data: Dataset) -> dict[str, Any]:
-    store, episodes, reading = store_of(data), data._episode_columns, reading_of(data)
+    store, episodes, reading = store_of(data), store_of(data).episodes, store_of(data).header.reading()
     returns = episodes["return"]
     statistics: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
     return {
-        "path": address_of(data),
-        "format": reading["format"] if reading and data._origin else store.backend.NAME,
+        "path": store_of(data).address,
+        "format": reading["format"] if reading and store.origin is not store.location else store.backend.NAME,
         "env": store.header.env.id if store.header.env else None,
         "observation_space": spaces.describe(data.observation_space),
         "action_space": spaces.describe(data.action_space),

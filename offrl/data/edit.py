@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from offrl import files
-from offrl.data.dataset import Dataset, episode_columns, source_of, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.merging import joined, translated, unknown_label
 from offrl.data.open import as_dataset
 from offrl.data.schema.schema import Schema
@@ -73,7 +73,7 @@ def in_terms_of(data: Dataset, schema: Schema, copy: Path) -> Dataset:
             f"{data.path} does not match the policy: {str(cause).rstrip('.')}. "
             "Convert all logs as one, and use `offrl split`."
         ) from None
-    return Dataset(copy, source_of(data))
+    return Dataset(copy, store_of(data).origin)
 
 
 def merge(sources: Sequence[Dataset | PathLike], out: PathLike, *, overwrite: bool = False) -> Dataset:
@@ -124,7 +124,7 @@ def split(
     if files.overlap(first, second):
         raise OffrlError(f"{first} and {second} overlap. Give the parts different names, neither inside the other.")
     data = as_dataset(data)
-    if len(lengths := episode_columns(data)["length"]) < 2:
+    if len(lengths := store_of(data).episodes["length"]) < 2:
         raise OffrlError(f"{data.path} has fewer than 2 episodes, so it cannot be split by episode.")
     chosen = draw_episodes(len(lengths), fraction, seed)
     origin = {"made_by": "split", "fraction": float(fraction), "seed": seed}
@@ -164,7 +164,7 @@ def filter(
         raise OffrlError(f"top is a fraction above 0 and at most 1, not {top}.")
     files.check_writable(out)
     data = as_dataset(data)
-    episodes = episode_columns(data)
+    episodes = store_of(data).episodes
     chosen = np.ones(len(episodes["length"]), bool)
     for name in ("return", "length"):
         chosen &= episodes[name] >= asked.get(f"min_{name}", -math.inf)

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from offrl.data import cache
-from offrl.data.buckets.location import Source, as_source
-from offrl.data.dataset import Dataset, summary
+from offrl.data.buckets.fetch import fetch
+from offrl.data.dataset import Dataset, store_of, summary
 from offrl.data.formats.detect import find_reader, locate
 from offrl.data.ingest.episodes import UnclearEndingError
 from offrl.data.ingest.importing import tell, write_store
 from offrl.data.ingest.incoming import FOR_EVERY_FORMAT, EnvFacts, Reading, ReadOptions, SurpriseError
+from offrl.data.location import Location
 from offrl.data.store.backend import SUFFIXES
+from offrl.data.store.reader import Store
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike, is_url, size_on_disk
 
@@ -41,13 +43,13 @@ def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
     return write_store(read_log(source, reading, hopeful=False), reading, store, **how)
 
 
-def find_source(data: object) -> Source:
+def find_location(data: object) -> Location:
     """Data as files on this machine. Keep the result for as long as they are read."""
     if not isinstance(data, str | os.PathLike):
         raise OffrlError(
             f"data must be a Dataset or a path, not {type(data).__name__}. See `convert` and `from_arrays`."
         )
-    return as_source(data if isinstance(data, Source) or is_url(data) else locate(Path(data)))
+    return fetch(data if isinstance(data, Location) or is_url(data) else locate(Path(data)))
 
 
 def open_dataset(path: PathLike) -> Dataset:
@@ -62,18 +64,23 @@ def open_dataset(path: PathLike) -> Dataset:
 def as_dataset(data: Dataset | PathLike, env: EnvFacts | None = None) -> Dataset:
     if isinstance(data, Dataset):
         return data
-    source = find_source(data)
+    source = find_location(data)
     return Dataset(source) if is_store(source.path) else _converted(source, ReadOptions(), env)
+
+
+def open_store(data: Dataset | PathLike, env: EnvFacts | None = None) -> Store:
+    """The store behind whatever a public function was given as data."""
+    return store_of(as_dataset(data, env))
 
 
 def open_to_look(data: Dataset | PathLike) -> tuple[Dataset, bool]:
     """The dataset, and whether it is known how its episodes end. Looking does not need that, as training does."""
-    data = data if isinstance(data, Dataset) else find_source(data)
+    data = data if isinstance(data, Dataset) else find_location(data)
     try:
         return as_dataset(data), True
     except UnclearEndingError as error:
         notify(str(error))
-        return _converted(find_source(data), ReadOptions(episode_end="terminated"), None), False
+        return _converted(find_location(data), ReadOptions(episode_end="terminated"), None), False
 
 
 def info(data: Dataset | PathLike) -> dict[str, Any]:
@@ -85,7 +92,7 @@ def info(data: Dataset | PathLike) -> dict[str, Any]:
     return summary(dataset) | ({} if knows_endings else {"terminated": None, "truncated": None})
 
 
-def _converted(source: Source, options: ReadOptions, env: EnvFacts | None) -> Dataset:
+def _converted(source: Location, options: ReadOptions, env: EnvFacts | None) -> Dataset:
     path = source.path
     stamps = [
         (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from offrl.data.dataset import Dataset, address_of, sources_of, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.edit import in_terms_of
 from offrl.data.schema.schema import Schema
 from offrl.errors import OffrlError
@@ -47,7 +47,9 @@ class Candidate:
         """On it, on what it was cut from, or on a part of it."""
         record = (plan_of(self.run).data if self.run else None) or {}
         own, theirs = record.get("fingerprint"), data.fingerprint
-        return own == theirs or own in sources_of(data) or theirs in record.get("sources", ())
+        return (
+            own == theirs or own in store_of(data).header.source_fingerprints() or theirs in record.get("sources", ())
+        )
 
 
 def find_candidates(runs: Any, checkpoint: str | int | None) -> list[Candidate]:
@@ -114,7 +116,9 @@ def held_out_by(runs: Sequence[Run], data: Dataset) -> np.ndarray:
     for run in runs:
         plan = plan_of(run)
         if (plan.data or {}).get("fingerprint") != data.fingerprint or (own := held_out(plan, len(chosen))) is None:
-            raise OffrlError(f"{run_address(run)} held out no episodes of {address_of(data)}. Leave out --held-out.")
+            raise OffrlError(
+                f"{run_address(run)} held out no episodes of {store_of(data).address}. Leave out --held-out."
+            )
         chosen &= own
     if chosen.sum() < 2:
         raise OffrlError(

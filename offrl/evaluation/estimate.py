@@ -13,7 +13,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 from offrl import files
-from offrl.data.dataset import Dataset, address_of, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.open import as_dataset
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.estimators.logged import Logged
@@ -58,7 +58,9 @@ def estimate(
     gamma = shared_gamma(runs_of(candidates)) if gamma is None else declared(FQESettings)["gamma"].parse(gamma)
     data = as_dataset(data)
     if store_of(data).header.episodes < 2:
-        raise OffrlError(f"{address_of(data)} has fewer than 2 episodes, and intervals come from resampling episodes.")
+        raise OffrlError(
+            f"{store_of(data).address} has fewer than 2 episodes, and intervals come from resampling episodes."
+        )
     if Candidate(None) in candidates and not isinstance(data.action_space, Discrete):
         raise OffrlError("The random policy can be estimated only for discrete actions. Leave it out.")
     chosen = held_out_by(runs_of(candidates), data) if held_out else None
@@ -73,7 +75,7 @@ def estimate(
         behaviour = scorer.behaviour()
 
     entries = _ranked(candidates, scores, scorer, None if held_out else data)
-    about = {"data": address_of(data), "gamma": gamma, "episodes": len(logged.lengths)}
+    about = {"data": store_of(data).address, "gamma": gamma, "episodes": len(logged.lengths)}
     for run in runs_of(candidates):
         context = about | {"fingerprint": data.fingerprint, "behaviour": behaviour}
         _keep(run, [entry | context for entry in entries if entry["run"] == run_address(run)])

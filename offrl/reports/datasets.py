@@ -3,7 +3,7 @@
 from typing import Any
 
 from offrl.data.checks.check import check
-from offrl.data.dataset import Dataset, episode_columns, store_of, summary
+from offrl.data.dataset import Dataset, store_of, summary
 from offrl.data.ingest.importing import describe_rows
 from offrl.reports.distributions import distribution, distributions
 from offrl.reports.markup import Html, Section, cautions, facts, join, note, number, tag
@@ -12,7 +12,7 @@ MOST_NAMES = 60
 
 
 def dataset_section(data: Dataset, knows_endings: bool) -> Section:
-    info, store, episodes = summary(data), store_of(data), episode_columns(data)
+    info, store, episodes = summary(data), store_of(data), store_of(data).episodes
     warnings = [warning["message"] for warning in check(data)["warnings"]]
     parts = [
         _summary(info, knows_endings),

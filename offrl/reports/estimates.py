@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from offrl.data.buckets.location import Source
+from offrl.data.location import Location
 from offrl.errors import OffrlError
 from offrl.reports.charts import COLOURS, GREY
 from offrl.reports.intervals import Interval, interval_rows
@@ -25,7 +25,7 @@ class Estimate:
     warnings: list[str]
 
 
-def estimate_sections(runs: Sequence[Source]) -> list[Section]:
+def estimate_sections(runs: Sequence[Location]) -> list[Section]:
     """One section, or none if no run has an estimate."""
     comparable: dict[tuple[str, float, float | None], list[Estimate]] = {}
     for estimate in (estimate for run in runs for estimate in _read(run)):
@@ -57,7 +57,7 @@ def _ranking(estimates: list[Estimate]) -> Html:
     )
 
 
-def _read(run: Source) -> Iterator[Estimate]:
+def _read(run: Location) -> Iterator[Estimate]:
     path = run.path / "estimates.json"
     if not path.exists():
         return

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from offrl.data.buckets.location import Source, as_source
+from offrl.data.buckets.fetch import fetch
+from offrl.data.location import Location
 from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.runs.checkpoints import Checkpoints
@@ -28,7 +29,7 @@ class Trait:
 
 @dataclass(frozen=True)
 class History:
-    folder: Source
+    folder: Location
     plan: Plan
     metrics: pd.DataFrame  # by the run's own clock
     is_finished: bool
@@ -85,7 +86,7 @@ class History:
 
 
 def read_history(run: PathLike, descendants: Sequence[str] = ()) -> History:
-    folder = as_source(run, needs="run.json")
+    folder = fetch(run, needs="run.json")
     path = folder.path
     plan, source, line = Plan.read(path), None, [*descendants, folder.url or str(path.resolve())]
     if plan.source and (origin := _origin(plan.source)) not in line:  # --overwrite can make a circle

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from offrl import files
-from offrl.data.buckets.location import Source
 from offrl.data.dataset import Dataset
-from offrl.data.open import find_source, open_to_look
+from offrl.data.location import Location
+from offrl.data.open import find_location, open_to_look
 from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError
 from offrl.files import PathLike
@@ -53,9 +53,9 @@ def _check_out(out: Path, overwrite: bool) -> None:
     files.check_free(out, overwrite)
 
 
-def _sorted(sources: Subject | Iterable[Subject]) -> tuple[list[Source], dict[Path, Subject]]:
+def _sorted(sources: Subject | Iterable[Subject]) -> tuple[list[Location], dict[Path, Subject]]:
     """The run folders, and the datasets by their paths. What is named twice counts once."""
-    runs: dict[Path, Source] = {}
+    runs: dict[Path, Location] = {}
     data: dict[Path, Subject] = {}
     given = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
     for source in (each for one in given for each in _expanded(one)):
@@ -64,12 +64,12 @@ def _sorted(sources: Subject | Iterable[Subject]) -> tuple[list[Source], dict[Pa
             continue
         if not isinstance(source, str | os.PathLike):
             raise OffrlError(f"A source must be a run, a dataset or a path, not {type(source).__name__}.")
-        local = find_source(source)
+        local = find_location(source)
         files.recover(path := local.path)
         if not path.exists():
             raise OffrlError(f"{path} does not exist. Pass a run folder, a folder of runs or a dataset.")
         if found := list(_runs_under(path)):
-            runs |= {run.resolve(): local if run == path else Source(run, hold=local.hold) for run in found}
+            runs |= {run.resolve(): local if run == path else Location(run, hold=local.hold) for run in found}
         elif path.is_dir() and not any(entry.is_file() for entry in path.rglob("*")):
             raise OffrlError(f"{path} holds no runs and no data. Pass the --out of `offrl train`, or a dataset.")
         else:

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import numpy as np
 
-from offrl.data.dataset import Dataset, mean_return
+from offrl.data.dataset import Dataset, store_of
 from offrl.errors import OffrlError
 from offrl.reports.charts import COLOURS
 from offrl.reports.groups import Group
@@ -57,7 +57,7 @@ def final_returns(groups: Sequence[Group]) -> Html:
 def data_returns(groups: Sequence[Group], given: Sequence[Dataset]) -> tuple[dict[str, float], list[str]]:
     """The mean return of each dataset that the runs learned from, and what to say of those that cannot be found."""
     names: dict[str, str] = {}
-    means = {data.fingerprint: mean_return(data) for data in given if len(data)}
+    means = {data.fingerprint: store_of(data).mean_return() for data in given if len(data)}
     for run in (run.with_data for group in groups for run in group.runs):
         if run and (record := run.plan.data):
             names.setdefault(fingerprint := record["fingerprint"], data_name(record))
@@ -77,5 +77,5 @@ def _trained_on(run: History) -> float | None:
         return float(record["return_mean"])
     with suppress(OffrlError):
         if (data := find_data(run.folder.path, record, "")).fingerprint == record["fingerprint"]:
-            return mean_return(data)
+            return store_of(data).mean_return()
     return None

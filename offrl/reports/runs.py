@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from offrl.data.buckets.location import Source
 from offrl.data.dataset import Dataset
+from offrl.data.location import Location
 from offrl.reports.charts import COLOURS
 from offrl.reports.curves import learning_curves, training_curves
 from offrl.reports.estimates import estimate_sections
@@ -13,7 +13,7 @@ from offrl.reports.markup import Html, Section, cautions, counted, folded, join,
 from offrl.reports.returns import data_returns, final_returns
 
 
-def run_sections(runs: Sequence[Source], datasets: Sequence[Dataset]) -> list[Section]:
+def run_sections(runs: Sequence[Location], datasets: Sequence[Dataset]) -> list[Section]:
     tasks = grouped([read_history(run) for run in runs])
     sections = [Section(f"Runs on {name}", _task(groups, datasets)) for name, groups in tasks.items()]
     return sections + estimate_sections(runs)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from offrl.data.buckets.location import as_source
+from offrl.data.buckets.fetch import fetch
 from offrl.errors import OffrlError, unknown
 from offrl.files import PathLike
 from offrl.learners.registry import Algorithm, find_algorithm
@@ -26,7 +26,7 @@ class Run:
     """
 
     def __init__(self, path: PathLike, parts: Mapping[str, Any] | None = None) -> None:
-        self._source = as_source(path, needs="run.json")
+        self._source = fetch(path, needs="run.json")
         self.path = self._source.path  # in the cache, if it was opened by URL
         with self._source.named_in_errors():
             self._plan = Plan.read(self.path)

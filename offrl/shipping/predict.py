@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 
 from offrl import files
-from offrl.data.buckets.location import Source
 from offrl.data.export import check_export
 from offrl.data.ingest.incoming import Reading, ReadOptions
-from offrl.data.open import find_source, is_store
+from offrl.data.location import Location
+from offrl.data.open import find_location, is_store
 from offrl.data.tables.batches import Rows
 from offrl.data.tables.raw_rows import RowEncoder, expected_names
 from offrl.data.tables.readers.open import read_table
@@ -68,7 +68,7 @@ def predict(
     """
     files.check_writable(out)
     run, given, path = as_run(run), _as_table(source), None if out is None else Path(out)
-    table = given.path if isinstance(given, Source) else given
+    table = given.path if isinstance(given, Location) else given
     if path is not None:
         write = sink_for(path)
         files.check_apart(path, table)
@@ -120,12 +120,12 @@ def predict(
     return result
 
 
-def _as_table(source: object) -> Source | pd.DataFrame:
+def _as_table(source: object) -> Location | pd.DataFrame:
     if isinstance(source, pd.DataFrame):
         return source
     if not isinstance(source, str | os.PathLike):
         raise OffrlError(f"source must be a table's path or a pandas DataFrame, not {type(source).__name__}.")
-    found = find_source(source)
+    found = find_location(source)
     if not found.path.exists():
         raise OffrlError(f"{found.path} does not exist. Check the name.")
     if is_store(found.path):

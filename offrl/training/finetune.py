@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from offrl import files
-from offrl.data.dataset import Dataset, address_of, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
@@ -148,7 +148,7 @@ def _dataset(run: Run, data: Dataset | None) -> Dataset | None:
     else:
         dataset = find_data(run.path, before.data, "Pass --data, or --offline-fraction 0.")
         if dataset.fingerprint != before.data["fingerprint"]:
-            changed = f"{address_of(dataset)} has changed since {run_address(run)} was trained on it"
+            changed = f"{store_of(dataset).address} has changed since {run_address(run)} was trained on it"
             notify(f"{changed}. Using it as it is now.")
     header = store_of(dataset).header  # the network may know fewer actions than the environment has
     actions_only = replace(before.schema, action_space=header.schema.action_space, encoding=header.schema.encoding)

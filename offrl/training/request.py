@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from offrl.data import cache
-from offrl.data.dataset import Dataset, mean_return, source_of, sources_of, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.ingest.incoming import EnvFacts
-from offrl.data.open import as_dataset, find_source, is_store
+from offrl.data.open import as_dataset, find_location, is_store
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.store import maps
@@ -149,27 +149,27 @@ def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[s
     """A file that is not a store is read with the spaces and time limit of `env`."""
     if isinstance(data, Dataset):
         return data
-    source = find_source(data)
+    source = find_location(data)
     return as_dataset(source, None if env is None or is_store(source.path) else facts_about(env, env_args))
 
 
 def _mean_return(dataset: Dataset) -> float:
     """That of a large store is kept in the cache, so that starting a run does not read all of its rewards."""
     if len(dataset) * store_of(dataset).header.columns["reward"].row_bytes < maps.FEWEST_BYTES_TO_REMEMBER:
-        return mean_return(dataset)
-    return cache.remembered(["mean return", dataset.fingerprint], dataset.path, lambda: mean_return(dataset))
+        return store_of(dataset).mean_return()
+    return cache.remembered(["mean return", dataset.fingerprint], dataset.path, lambda: store_of(dataset).mean_return())
 
 
 def _data_record(dataset: Dataset, out: Path) -> dict[str, Any]:
     path, facts = dataset.path.resolve(), store_of(dataset).header.provenance[0].get("reading", {}).get("env")
-    url = source_of(dataset).url
+    url = store_of(dataset).origin.url
     record: dict[str, Any] = {
         "path": url or str(path),
         "relative": url or os.path.relpath(path, out.resolve()),
         "fingerprint": dataset.fingerprint,
     }
     record["return_mean"] = _mean_return(dataset)  # for reports, once the data is gone
-    record |= {"sources": sources} if (sources := sources_of(dataset)) else {}
+    record |= {"sources": sources} if (sources := store_of(dataset).header.source_fingerprints()) else {}
     return record | ({"read_with": facts} if facts and not is_store(path) else {})
 
 

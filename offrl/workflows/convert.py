@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offrl import files
-from offrl.data.buckets.location import Source
-from offrl.data.dataset import Dataset, address_of, reading_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.edit import copy_store
 from offrl.data.export import check_export, export, format_for
 from offrl.data.ingest.importing import tell
 from offrl.data.ingest.incoming import Reading, ReadOptions
-from offrl.data.open import find_source, import_into, is_store
+from offrl.data.location import Location
+from offrl.data.open import find_location, import_into, is_store
 from offrl.data.store.writer import check_destination
 from offrl.envs.make import EnvLike, facts_about
 from offrl.errors import OffrlError, unknown
@@ -56,7 +56,7 @@ def convert(
         check_destination(dst, overwrite=overwrite)
     else:
         check_export(dst, target, overwrite)
-    found = find_source(src) if isinstance(src, str | os.PathLike) else None
+    found = find_location(src) if isinstance(src, str | os.PathLike) else None
     source: Any = found.path if found else src
     for output in [dst, *([Path(save_mapping)] if save_mapping else [])]:
         files.check_apart(output, source.path if isinstance(source, Dataset) else source)
@@ -69,20 +69,20 @@ def convert(
             name for name, value in (how.given() | {"env": env, "save_mapping": save_mapping}).items() if value
         ]:
             raise OffrlError(
-                f"{address_of(data)} is a store, which describes itself. Leave out --{needless[0].replace('_', '-')}."
+                f"{store_of(data).address} is a store, which describes itself. Leave out --{needless[0].replace('_', '-')}."
             )
         if target is None:
             return copy_store(data, dst, compress=compress, overwrite=overwrite)
     else:
         owner = source if isinstance(source, Path) else "The DataFrame"
-        origin = found or Source(dst)
+        origin = found or Location(dst)
         with origin.named_in_errors(), Reading(owner, how, facts_about(env, env_args), dst.parent) as reading:
             store = dst if target is None else reading.scratch / "data.h5"
             import_into(store, source, reading, compress=compress, overwrite=overwrite, progress=progress)
             data = Dataset(dst) if target is None else Dataset(store, origin)  # an open HDF5 store outlives its file
         tell(data)
         if save_mapping:
-            _save_mapping(Path(save_mapping), (reading_of(data) or {})["mapping"])
+            _save_mapping(Path(save_mapping), (store_of(data).header.reading() or {})["mapping"])
     if target is not None:
         export(data, dst, target, overwrite)
     return data

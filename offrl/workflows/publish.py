@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from offrl import files
-from offrl.data.buckets.location import as_source
+from offrl.data.buckets.fetch import fetch
 from offrl.data.buckets.urls import Url, is_plain, parse
 from offrl.data.checks.check import check
-from offrl.data.dataset import Dataset, source_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.open import STORE_SUFFIXES, is_store
 from offrl.data.store.backend import backend_for
 from offrl.data.store.journal import journal_path
@@ -28,7 +28,7 @@ def publish(src: Dataset | PathLike, url: str, *, overwrite: bool = False, progr
     target = parse(url)
     from offrl.data.buckets import upload  # needs the extra
 
-    source = source_of(src) if isinstance(src, Dataset) else as_source(src)
+    source = store_of(src).origin if isinstance(src, Dataset) else fetch(src)
     files.recover(path := source.path)
     with source.named_in_errors(), files.no_writer(path):
         kind = _kind(path, target)

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from offrl import files
-from offrl.data.dataset import Dataset, address_of, source_of, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.envs.make import has_text_keys
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
@@ -86,7 +86,7 @@ def sweep(
     data = open_data(shared["data"], shared.get("env"), env_args) if "data" in shared else None
     _tell_of_ranking(by, data, shared.get("env"))
     if data is not None:
-        identity["data"], shared["data"] = data.fingerprint, source_of(data).url or str(data.path.absolute())
+        identity["data"], shared["data"] = data.fingerprint, store_of(data).origin.url or str(data.path.absolute())
     runs: list[dict[str, Any]] = [
         {"path": str(out / folder_name(point, seed)), "settings": point, "seed": seed}
         for seed in range(whole_number("seeds", seeds))
@@ -128,7 +128,7 @@ def _shared(algorithm: Algorithm, grid: Mapping[str, Any], options: Mapping[str,
     arguments, given = signature(train).parameters, dict(options)
     given = read_config(given.pop("config", None)) | given
     if isinstance(given.get("data"), Dataset):
-        given["data"] = address_of(given["data"])
+        given["data"] = store_of(given["data"]).address
     shared = parse(algorithm, {name: value for name, value in given.items() if name not in arguments})
     for name in given.keys() & arguments.keys():
         value = plain(name, str(given[name]) if isinstance(given[name], torch.device) else given[name])

@@ -198,7 +198,7 @@ def test_the_callback_and_tensorboard_get_the_rows_of_metrics(train, data):
 def test_a_warning_points_at_the_caller_s_line(train):
     with pytest.warns(offrl.OffrlWarning, match="nothing will be learned") as caught:
         train(env=Walk, steps=2, engine="eager")
-    assert caught[0].filename.endswith("tests/training/conftest.py")
+    assert caught[0].filename.endswith("tests/conftest.py")
 
 
 def test_a_policy_in_place_of_a_run_is_told_what_to_pass(train, data):

@@ -17,9 +17,9 @@ from offrl.data import cache
 from offrl.data.buckets import client
 from offrl.data.buckets.client import ChangedError, DeniedError, MissingError
 from offrl.data.buckets.listing import Object, objects_of
-from offrl.data.buckets.location import Source
 from offrl.data.buckets.manifest import sha256_of
 from offrl.data.buckets.urls import Url, parse
+from offrl.data.location import Location
 from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.progress import show_progress
@@ -28,7 +28,7 @@ MOST_VERSIONS = 5  # that one download follows, if each is replaced before it is
 FEWEST_BYTES_TO_SHOW = 32 << 20
 
 
-def download(given: PathLike, needs: str | None) -> Source:
+def download(given: PathLike, needs: str | None) -> Location:
     url = parse(given)
     objects = objects_of(url)
     for _ in range(MOST_VERSIONS):
@@ -48,7 +48,7 @@ def download(given: PathLike, needs: str | None) -> Source:
     raise OffrlError(f"{url} keeps changing while it is downloaded. Wait until its upload has finished.")
 
 
-def _copy(url: Url, objects: dict[str, Object]) -> Source:
+def _copy(url: Url, objects: dict[str, Object]) -> Location:
     versions = [(name, found.size, found.etag, found.sha256) for name, found in sorted(objects.items())]
     folder = cache.cache_folder().absolute() / "downloads" / cache.digest([str(url), versions])
     hold, mark = cache.Hold(folder, str(url)), folder / files.DOWNLOAD_MARK
@@ -60,7 +60,7 @@ def _copy(url: Url, objects: dict[str, Object]) -> Source:
                 _complete(url, copies)
                 mark.write_text(str(url))
                 cache.make_room(folder, str(url))
-    return Source(folder / url.name, str(url), hold)
+    return Location(folder / url.name, str(url), hold)
 
 
 def _is_complete(copies: dict[Path, Object], mark: Path) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.checks.findings import suspicions
-from offrl.data.dataset import Dataset, address_of, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.open import open_to_look
 from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError, checked
@@ -28,7 +28,7 @@ def check(data: Dataset | PathLike) -> dict[str, Any]:
         store.verify(name)
     warnings = suspicions(store, _sound_blocks(store))
     counts = {"transitions": len(dataset), "episodes": store.header.episodes}
-    return {"path": address_of(dataset), **counts, "warnings": warnings}
+    return {"path": store_of(dataset).address, **counts, "warnings": warnings}
 
 
 def _sound_blocks(store: Store) -> Iterator[tuple[int, Columns]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, Tuple
 
-from offrl.data.dataset import Dataset, episode_columns, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.formats.arrays import hdf5, hdf5_writing, lazy, streaming
 from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.schema import limits, spaces
@@ -39,7 +39,7 @@ def read(path: Path, reading: Reading) -> Incoming:
 
 
 def write(data: Dataset, draft: Path, path: Path) -> None:
-    schema, terminated = store_of(data).header.schema, episode_columns(data)["terminated"]
+    schema, terminated = store_of(data).header.schema, store_of(data).episodes["terminated"]
     observed, acted = schema.observation_space, schema.action_space
     if not isinstance(acted, spaces.Leaf):
         raise OffrlError(

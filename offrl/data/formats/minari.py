@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from offrl.data.dataset import Dataset, episode_columns, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.formats import minari_metadata
 from offrl.data.formats.arrays import fitting, hdf5, hdf5_writing, lazy, streaming
 from offrl.data.formats.minari_episodes import MAIN_FILE, MASK, PROPENSITY, ArrowEpisodes, Hdf5Episodes, layout
@@ -126,7 +126,7 @@ def write(data: Dataset, draft: Path, path: Path) -> None:
                 length = piece.length + (name in observed or name == "propensity")
                 output.put("/".join([group, *place]), values, piece.start, length)
             if piece.is_last:
-                total = episode_columns(data)["return"][piece.episode]
+                total = store_of(data).episodes["return"][piece.episode]
                 output.file[group].attrs.update(id=piece.episode, total_steps=piece.length, rewards_sum=total)
                 output.file[group].require_group("infos")
 

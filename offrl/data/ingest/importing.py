@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from offrl.data.dataset import Dataset, reading_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.ingest.episodes import Assembler
 from offrl.data.ingest.incoming import Incoming, Reading, SurpriseError
 from offrl.data.ingest.prefetch import prefetched
@@ -66,7 +66,7 @@ class ReadingWarning(OffrlWarning):
 
 def tell(data: Dataset) -> None:
     """Warn of all that did not go straight from a source into its converted `data`."""
-    account = reading_of(data)
+    account = store_of(data).header.reading()
     assert account is not None
     for message in [*account["notes"], *map(describe_rows, account["rows"])]:
         notify(f"{account['source']}: {message}", ReadingWarning)

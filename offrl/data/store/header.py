@@ -61,6 +61,14 @@ class Header:
         unnamed = replace(self.schema, encoding=None).to_json()
         return _digest([unnamed, self.rows, self.episodes, checksums, *self.schema.labels()])
 
+    def source_fingerprints(self) -> list[str]:
+        """The fingerprints of the stores that this one was merged, split or filtered from."""
+        return [source["fingerprint"] for entry in self.provenance for source in entry.get("sources", ())]
+
+    def reading(self) -> dict[str, Any] | None:
+        """How the data was read, if it was converted."""
+        return next((entry["reading"] for entry in self.provenance if "reading" in entry), None)
+
     def to_json(self) -> dict[str, Any]:
         content = {
             "format_version": FORMAT_VERSION,

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 
-from offrl.data.dataset import Dataset, flat_transitions, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.copying import extents
 
@@ -17,7 +17,7 @@ def transition_blocks(data: Dataset) -> Iterator[tuple[int, Columns]]:
     header = store.header
     crc32 = {name: 0 for name in header.columns if name != "episode_end"}  # that one is read whole, and so verified
     for start, stop in extents(store):
-        block = flat_transitions(data, start, stop)
+        block = store.transitions(start, stop)
         ends = block["terminated"] | block["truncated"]
         stored = block | {f"final_{name}": block[f"next_{name}"][ends] for name in header.schema.observed()}
         for name in crc32:

@@ -3,23 +3,38 @@
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from offrl import files
+from offrl.data.location import Location
+from offrl.data.schema.spaces import Columns
 from offrl.data.store.backend import backend_for
 from offrl.data.store.header import damaged
 from offrl.errors import OffrlError
 
 _CHECKSUM_BYTES = 4
+_ROWS_SUMMED_AT_ONCE = 1 << 18
 # What JSON of the wrong form raises, here and in NumPy and Gymnasium.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError, RecursionError)
 
 
 class Store:
-    def __init__(self, path: Path, hold: object = None) -> None:
-        self._hold = hold  # keeps a download in the cache
+    """A store as it was when opened. It is what the rest of offrl works with, behind a public `Dataset`.
+
+    `path` is where the store itself lies. `origin` is what the user named: the store, or the file that it is a
+    converted copy of.
+    """
+
+    def __init__(self, location: Location | Path, copy_of: Location | None = None) -> None:
+        self.location = location if isinstance(location, Location) else Location(location)
+        self.origin = copy_of or self.location
+        with self.location.named_in_errors():
+            self._open(self.location.path)
+
+    def _open(self, path: Path) -> None:
         files.recover(path)
         if not path.exists():
             raise OffrlError(f"{path} does not exist{_how_to_get(path)}")
@@ -37,6 +52,54 @@ class Store:
             raise self._unreadable(error) from error
         except _MALFORMED as error:
             raise damaged(path, f"its header or structure is malformed ({error!s:.200})") from error
+
+    @property
+    def address(self) -> str:
+        """What to call the data in messages: the URL or the path that the user gave."""
+        return self.origin.address
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """The row after each episode's last."""
+        return self.read("episode_end")
+
+    @cached_property
+    def episodes(self) -> Columns:
+        """Each episode's `start`, `length` and `return`, and whether it was `terminated` or only `truncated`."""
+        returns = np.zeros(len(self.ends))
+        terminated = np.zeros(len(self.ends), bool)
+        for start in range(0, self.header.rows, _ROWS_SUMMED_AT_ONCE):
+            stop = min(start + _ROWS_SUMMED_AT_ONCE, self.header.rows)
+            episode = np.searchsorted(self.ends, np.arange(start, stop), side="right")
+            sums = np.bincount(episode - episode[0], self.read("reward", start, stop))
+            returns[episode[0] : episode[-1] + 1] += sums
+            terminated[episode[self.read("terminated", start, stop)]] = True
+        lengths = np.diff(self.ends, prepend=0)
+        return {
+            "start": self.ends - lengths,
+            "length": lengths,
+            "return": returns,
+            "terminated": terminated,
+            "truncated": ~terminated,
+        }
+
+    def mean_return(self) -> float:
+        return float(self.episodes["return"].mean())
+
+    def transitions(self, start: int, stop: int | None) -> Columns:
+        """Rows `start` to `stop`, counted as in a slice, by column name: `obs/key`, `next_obs/key`, `reward`."""
+        start, stop, _ = slice(start, stop).indices(self.header.rows)
+        stop = max(start, stop)
+        first, last = np.searchsorted(self.ends, [start, stop], side="right")
+        types = self.header.schema.row_types()
+        columns = {name: self.read(name, start, stop).astype(dtype, copy=False) for name, (dtype, _) in types.items()}
+        for name in self.header.schema.observed():
+            following = np.roll(columns[name], -1, axis=0)
+            if start < stop < self.header.rows:
+                following[-1:] = self.read(name, stop, stop + 1)
+            following[self.ends[first:last] - 1 - start] = self.read(f"final_{name}", first, last)
+            columns[f"next_{name}"] = following
+        return columns
 
     def _unreadable(self, error: OSError) -> OffrlError:
         return OffrlError(f"Cannot read {error.filename or self.path}: {error.strerror or error}.")

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from offrl.data.dataset import MOST_TABLE_COLUMNS, Dataset, episode_columns, store_of
+from offrl.data.dataset import MOST_TABLE_COLUMNS, Dataset, store_of
 from offrl.data.ingest.actions import action_kind
 from offrl.data.ingest.incoming import EnvFacts
 from offrl.data.schema.encoding import Encoding, Field, name_key
@@ -100,7 +100,7 @@ def _tables(data: Dataset) -> Iterator[tuple[pa.Table, dict[str, list[str]]]]:
     """Blocks of rows, with the names of each role's columns."""
     if not len(data):
         raise OffrlError(f"{data.path} has no transitions to write.")
-    schema, starts = store_of(data).header.schema, episode_columns(data)["start"]
+    schema, starts = store_of(data).header.schema, store_of(data).episodes["start"]
     for start, block in transition_blocks(data):
         rows = start + np.arange(len(block["reward"]))
         episode = np.searchsorted(starts, rows, side="right") - 1

@@ -15,7 +15,7 @@ from offrl import OffrlError, OffrlWarning, files
 from offrl.cli import cli
 from offrl.data import cache
 from offrl.data.buckets import client
-from offrl.data.buckets.location import as_source
+from offrl.data.buckets.fetch import fetch
 from tests.s3_server import KEY, NAME, SECRET
 
 
@@ -80,7 +80,7 @@ def test_a_file_killed_between_its_parts_is_not_there(bucket, start, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(client, "BLOCK_BYTES", 5 << 20)
         publish(data, f"{bucket.url}/d.h5")
-    assert as_source(f"{bucket.url}/d.h5").path.read_bytes() == data.path.read_bytes()
+    assert fetch(f"{bucket.url}/d.h5").path.read_bytes() == data.path.read_bytes()
 
 
 def test_a_publish_that_fails_at_its_last_step_shows_nothing_and_does_not_block_the_next(bucket, stores):

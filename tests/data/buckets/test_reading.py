@@ -13,8 +13,8 @@ import offrl
 from offrl import OffrlError
 from offrl.data import cache
 from offrl.data.buckets import client
-from offrl.data.buckets.location import as_source
-from offrl.data.dataset import address_of
+from offrl.data.buckets.fetch import fetch
+from offrl.data.dataset import store_of
 from offrl.files import size_on_disk
 from tests.s3_server import NAME
 
@@ -39,8 +39,12 @@ def test_a_plain_copy_is_fetched_once_and_again_when_it_changes(bucket, stores, 
     old, new, url = stores[f"old.{suffix}"], stores[f"new.{suffix}"], f"{bucket.url}/a b/d#1.{suffix}"
     bucket.copy_in(old.path, f"a b/d#1.{suffix}")
     data = offrl.open_dataset(url)
-    assert (data.fingerprint, address_of(data), bucket.downloaded()) == (old.fingerprint, url, size_on_disk(old.path))
-    assert data.path.exists() and address_of(old) == str(old.path)
+    assert (data.fingerprint, store_of(data).address, bucket.downloaded()) == (
+        old.fingerprint,
+        url,
+        size_on_disk(old.path),
+    )
+    assert data.path.exists() and store_of(old).address == str(old.path)
     assert (offrl.info(Path(url))["path"], offrl.check(f"{url}/")["transitions"], bucket.downloaded()) == (url, 25, 0)
     del data
     bucket.copy_in(new.path, f"a b/d#1.{suffix}")
@@ -74,11 +78,11 @@ def test_a_killed_download_resumes_but_never_into_another_version(bucket, start,
     bucket.calm()
     assert (bucket.downloaded(), downloads()[0]["bytes"]) == (6000, 6000)
     (partial,) = cache.cache_folder().glob("downloads/*/d.bin")
-    assert (as_source(url).path.read_bytes(), bucket.downloaded()) == (first, 14_000)
+    assert (fetch(url).path.read_bytes(), bucket.downloaded()) == (first, 14_000)
 
     os.truncate(partial, 6000)
     bucket.put("d.bin", second)
-    assert (as_source(url).path.read_bytes(), bucket.downloaded()) == (second, 20_000)
+    assert (fetch(url).path.read_bytes(), bucket.downloaded()) == (second, 20_000)
     offrl.cache(clear=True)
     assert not [path for path in cache.cache_folder().rglob("*") if path.is_file()]
 
@@ -88,7 +92,7 @@ def test_an_object_that_is_replaced_during_its_download_arrives_as_the_new_one(b
     bucket.put("d.bin", b"a" * 30)
     bucket.disturb("GET .*d.bin", "stall", after=1)
     with ThreadPoolExecutor() as pool:
-        result = pool.submit(as_source, f"{bucket.url}/d.bin")
+        result = pool.submit(fetch, f"{bucket.url}/d.bin")
         bucket.wait_for_stall()
         bucket.put("d.bin", b"b" * 30)
         bucket.calm(answer=True)
@@ -112,14 +116,14 @@ def test_a_download_is_verified(bucket, stores, how):
         bucket.client.complete_multipart_upload(**where, MultipartUpload={"Parts": parts})
     bucket.disturb("GET .*d.h5", "corrupt")
     with pytest.raises(OffrlError, match="does not match its checksum"):
-        as_source(url)
+        fetch(url)
     bucket.calm()
     bucket.disturb("GET .*d.h5", 503, times=2)
-    copy = as_source(url).path
+    copy = fetch(url).path
     assert copy.read_bytes() == content
     time.sleep(0.02)  # file times are coarse
     copy.write_bytes(bytes(len(content)))
-    assert as_source(url).path.read_bytes() == content
+    assert fetch(url).path.read_bytes() == content
 
 
 @pytest.mark.parametrize("name", ["../../../escaped", "/escaped", "a//b", ".offrl-download"])
@@ -147,14 +151,14 @@ def test_a_download_is_evicted_and_cleared_only_when_nobody_uses_it(bucket, stor
         bucket.put(name, b"abc")
     data = offrl.open_dataset(url := f"{bucket.url}/d.zarr")
     for name in "ab":
-        as_source(f"{bucket.url}/{name}")
+        fetch(f"{bucket.url}/{name}")
     assert [entry["source"] for entry in downloads()] == [f"{bucket.url}/b", url]
     assert offrl.cache(clear=True)["freed"] == 3
     np.testing.assert_array_equal(data.transitions()["obs"], stores["old.zarr"].transitions()["obs"])
     saved = pickle.dumps(data)
     del data
     assert offrl.cache(clear=True)["entries"] == []
-    assert address_of(pickle.loads(saved)) == url
+    assert store_of(pickle.loads(saved)).address == url
 
 
 def test_processes_that_want_a_log_at_once_download_and_convert_it_once(bucket, start):

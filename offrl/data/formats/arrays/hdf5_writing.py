@@ -8,7 +8,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from offrl.data.dataset import Dataset, episode_columns, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.schema.spaces import Columns
 from offrl.data.store import journal
 from offrl.data.store.outgoing import transition_blocks
@@ -61,7 +61,7 @@ class Piece(NamedTuple):
 
 
 def pieces(data: Dataset) -> Iterator[Piece]:
-    starts, lengths = (episode_columns(data)[name] for name in ("start", "length"))
+    starts, lengths = (store_of(data).episodes[name] for name in ("start", "length"))
     for low, block in transition_blocks(data):
         high = low + len(block["reward"])
         for episode in range(int(np.searchsorted(starts, low, "right")) - 1, int(np.searchsorted(starts, high))):
