@@ -11,7 +11,8 @@ from offrl.cli import options
 from offrl.cli.data import describe
 from offrl.files import size_on_disk
 
-_COLUMNS = {
+_MOST_LISTED_ROWS = 20
+_ROLE_HELP = {
     "obs": "The features. Default: obs*, state* or feature*, or else all that have no other role.",
     "action": "The action.",
     "reward": "The reward.",
@@ -26,7 +27,10 @@ _COLUMNS = {
     "ignore": "Columns to leave out.",
     "categorical": "Columns whose numbers are labels.",
 }
-_HOW = [
+_ROLE_OPTIONS = [
+    click.option(f"--{role.replace('_', '-')}", metavar="COLS", help=text) for role, text in _ROLE_HELP.items()
+]
+_READ_OPTIONS = [
     click.option("--time-limit", type=int, metavar="N", help="Episodes of N steps were cut off; shorter ones ended."),
     click.option("--episode-end", metavar="terminated|truncated", help="How episodes end, where SRC does not say."),
     click.option("--one-step", is_flag=True, default=None, help="Each row is a whole episode, as in a bandit."),
@@ -43,32 +47,40 @@ _HOW = [
 ]
 
 
-def _account(info: dict[str, Any]) -> str:
+def _describe_conversion(info: dict[str, Any]) -> str:
+    """Say how the source was read, and then what was written."""
     from offrl.data.ingest.importing import describe_rows
 
-    if not (reading := info["reading"]):
+    reading = info["reading"]
+    if not reading:
         return describe(info)
-    roles = [(f"  {role}", names) for role in _COLUMNS if isinstance(names := reading["mapping"].get(role), list)]
-    roles += [("  not used", reading["unused"])] if reading["unused"] else []
+
     lines = [f"Read {reading['source']} as {reading['format']}."]
-    lines += [options.table((role, options.some(names)) for role, names in roles)] if roles else []
-    return "\n".join(
-        [*lines, *reading["notes"], *(describe_rows(rows, 20) for rows in reading["rows"]), "", describe(info)]
-    )
+    if columns := _columns_by_role(reading):
+        lines.append(options.table((f"  {role}", options.some(names)) for role, names in columns.items()))
+    lines += reading["notes"]
+    lines += [describe_rows(remark, _MOST_LISTED_ROWS) for remark in reading["rows"]]
+    return "\n".join([*lines, "", describe(info)])
+
+
+def _columns_by_role(reading: dict[str, Any]) -> dict[str, list[str]]:
+    mapping = reading["mapping"]
+    columns = {role: mapping[role] for role in _ROLE_HELP if isinstance(mapping.get(role), list)}
+    if reading["unused"]:
+        columns["not used"] = reading["unused"]
+    return columns
 
 
 @click.command(epilog="Example: offrl convert log.csv log.zarr --episode user_id --action offer --reward spend")
 @click.argument("src")
 @click.argument("dst")
 @click.option("--to", metavar="minari|d4rl|d3rlpy|parquet|csv", help="Default: follows from the suffix of DST.")
-@options.together(
-    [click.option(f"--{role.replace('_', '-')}", metavar="COLS", help=text) for role, text in _COLUMNS.items()]
-)
-@options.together(_HOW)
+@options.together(_ROLE_OPTIONS)
+@options.together(_READ_OPTIONS)
 @click.option("--compress/--no-compress", default=None, help="Default: compress images only.")
 @options.overwrite
 @options.quiet
-@options.prints(_account)
+@options.prints(_describe_conversion)
 def convert(**arguments: Any) -> dict[str, Any]:
     """Write the log or dataset SRC as DST.
 
@@ -82,9 +94,12 @@ def convert(**arguments: Any) -> dict[str, Any]:
     from offrl.data.open import find_location, is_store
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ReadingWarning)
+        warnings.simplefilter("ignore", ReadingWarning)  # the account below has them all
         written = offrl.info(offrl.convert(**arguments))
+
     dst = Path(arguments["dst"])
     if exported := format_for(dst, arguments["to"]):
         written |= {"path": str(dst), "format": exported, "compressed": False, "bytes": size_on_disk(dst)}
-    return written | ({"reading": None} if is_store(find_location(arguments["src"]).path) else {})
+    if is_store(find_location(arguments["src"]).path):
+        written["reading"] = None  # the account that a store keeps is of an earlier conversion
+    return written

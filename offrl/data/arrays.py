@@ -1,4 +1,4 @@
-"""Making a store from arrays."""
+"""Makes a store from arrays in memory."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from offrl.data.dataset import Dataset
 from offrl.data.ingest import inference
-from offrl.data.ingest.episodes import assemble_arrays
+from offrl.data.ingest.finals import Boundaries, differs_from_following, of_previous_row, split_finals
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.values import as_numbers, checked
@@ -53,30 +53,41 @@ def from_arrays(
     check_destination(path, append=append, overwrite=overwrite)
     if append and path.exists():
         held = Store(path).header.schema
-        observation_space = held.observation_space if observation_space is None else observation_space
-        action_space = held.action_space if action_space is None else action_space
+        if observation_space is None:
+            observation_space = held.observation_space
+        if action_space is None:
+            action_space = held.action_space
     if next_action_mask is not None and (action_mask is None or next_obs is None):
         raise OffrlError("next_action_mask goes with action_mask and next_obs. Pass those too.")
-    inferred = tuple(name for name, space in [("obs", observation_space), ("action", action_space)] if space is None)
-    observed = _infer("obs", obs) if observation_space is None else observation_space
-    acted = _infer("action", action) if action_space is None else action_space
-    if observation_space is None and next_obs is not None:
-        observed = _widened(observed, next_obs)
-    if action_mask is not None:
-        if not isinstance(acted, Discrete):
-            raise OffrlError("action_mask needs a Discrete action space.")
-        if action_space is None:
-            acted = Discrete(np.atleast_1d(as_numbers("action_mask", action_mask)).shape[-1])
-    schema = Schema(observed, acted, has_mask=action_mask is not None, has_propensity=propensity is not None)
 
-    given = spaces.flatten(observed, obs, "obs") | spaces.flatten(acted, action, "action")
+    inferred = tuple(name for name, space in [("obs", observation_space), ("action", action_space)] if space is None)
+    if observation_space is None:
+        observation_space = _infer_space("obs", obs)
+    if action_space is None:
+        action_space = _infer_space("action", action)
+    if "obs" in inferred and next_obs is not None:
+        observation_space = _widened(observation_space, next_obs)
+    if action_mask is not None:
+        if not isinstance(action_space, Discrete):
+            raise OffrlError("action_mask needs a Discrete action space.")
+        if "action" in inferred:
+            action_space = Discrete(np.atleast_1d(as_numbers("action_mask", action_mask)).shape[-1])
+    schema = Schema(
+        observation_space, action_space, has_mask=action_mask is not None, has_propensity=propensity is not None
+    )
+
+    given = spaces.flatten(observation_space, obs, "obs") | spaces.flatten(action_space, action, "action")
     if next_obs is not None:
-        given |= spaces.flatten(observed, next_obs, "next_obs")
+        given |= spaces.flatten(observation_space, next_obs, "next_obs")
     given |= {"reward": reward, "terminated": terminated}
-    optional = {"truncated": truncated, "propensity": propensity}
-    optional |= {"action_mask": action_mask, "next_action_mask": next_action_mask}
+    optional = {
+        "truncated": truncated,
+        "propensity": propensity,
+        "action_mask": action_mask,
+        "next_action_mask": next_action_mask,
+    }
     given |= {name: values for name, values in optional.items() if values is not None}
-    rows, finals = assemble_arrays(schema, _aligned(schema, given))
+    rows, finals = _assemble(schema, _checked_columns(schema, given))
 
     with Writer(
         path,
@@ -93,42 +104,38 @@ def from_arrays(
     return Dataset(path)
 
 
-def _infer(name: str, values: Any) -> Space:
+def _infer_space(name: str, values: Any) -> Space:
     if isinstance(values, Mapping):
-        return Dict([(key, _infer(f"{name}/{key}", part)) for key, part in values.items()])
+        return Dict([(key, _infer_space(f"{name}/{key}", part)) for key, part in values.items()])
     if isinstance(values, tuple):
-        return Tuple([_infer(f"{name}/{index}", part) for index, part in enumerate(values)])
+        return Tuple([_infer_space(f"{name}/{index}", part) for index, part in enumerate(values)])
+
     array = as_numbers(name, values)
     if array.ndim == 0 or len(array) == 0:
         raise OffrlError(f'"{name}" has no rows. Pass an array with a row for each transition.')
-    return _infer_action(name, array) if name.startswith("action") else inference.observation_space(array)
-
-
-def _widened(space: Space, next_obs: Any) -> Space:
-    """`space` with room for states that appear only as successors."""
-    if isinstance(space, Dict | Tuple):
-        spaces.flatten(space, next_obs, "next_obs")  # names a missing part
-        if isinstance(space, Dict):
-            return Dict([(key, _widened(child, next_obs[key])) for key, child in space.items()])
-        return Tuple([_widened(child, part) for child, part in zip(space, next_obs, strict=False)])
-    if not isinstance(space, Discrete):
-        return space
-    other = _infer("next_obs", next_obs)
-    return space if isinstance(other, Discrete) and other.n <= space.n else other
-
-
-def _infer_action(name: str, array: np.ndarray) -> Space:
+    if not name.startswith("action"):
+        return inference.observation_space(array)
     if array.dtype.kind == "f":
-        finite = np.where(np.isfinite(array), array, 0)  # bad values are reported later, with their row
-        if array[:1].size == 1 and (finite == finite.round()).all():
-            notify(
-                f'"{name}" holds whole numbers as floats, and is taken as continuous. '
-                "If they are ids, pass integers or action_space=Discrete(n)."
-            )
-        low, high = np.asarray(finite.min(axis=0)), np.asarray(finite.max(axis=0))
-        return Box(low, high, array.shape[1:], array.dtype.type)
+        return _continuous_action_space(name, array)
+    return _discrete_action_space(name, array)
+
+
+def _continuous_action_space(name: str, array: np.ndarray) -> Box:
+    finite = np.where(np.isfinite(array), array, 0)  # bad values are reported later, with their row
+    if array[:1].size == 1 and (finite == finite.round()).all():
+        notify(
+            f'"{name}" holds whole numbers as floats, and is taken as continuous. '
+            "If they are ids, pass integers or action_space=Discrete(n)."
+        )
+    low = np.asarray(finite.min(axis=0))
+    high = np.asarray(finite.max(axis=0))
+    return Box(low, high, array.shape[1:], array.dtype.type)
+
+
+def _discrete_action_space(name: str, array: np.ndarray) -> Space:
     used = len(np.unique(array))
-    if (space := inference.id_space(array.min(axis=0), array.max(axis=0), used)) is None:
+    space = inference.id_space(array.min(axis=0), array.max(axis=0), used)
+    if space is None:
         raise OffrlError(
             f'"{name}" takes {used} values between {array.min()} and {array.max()}, which may be ids or '
             "amounts. Pass action_space, or number the ids from 0, or give amounts as floats."
@@ -136,16 +143,83 @@ def _infer_action(name: str, array: np.ndarray) -> Space:
     return space
 
 
-def _aligned(schema: Schema, given: dict[str, Any]) -> spaces.Columns:
-    """Checked columns of one length. (N,) and (N, 1) stand for each other."""
+def _widened(space: Space, next_obs: Any) -> Space:
+    """Return `space` with room for states that appear only as successors."""
+    if isinstance(space, Dict | Tuple):
+        spaces.flatten(space, next_obs, "next_obs")  # names a missing part
+    if isinstance(space, Dict):
+        return Dict([(key, _widened(child, next_obs[key])) for key, child in space.items()])
+    if isinstance(space, Tuple):
+        return Tuple([_widened(child, part) for child, part in zip(space, next_obs, strict=False)])
+    if not isinstance(space, Discrete):
+        return space
+
+    of_successors = _infer_space("next_obs", next_obs)
+    if isinstance(of_successors, Discrete) and of_successors.n <= space.n:
+        return space
+    return of_successors
+
+
+def _checked_columns(schema: Schema, given: dict[str, Any]) -> spaces.Columns:
+    """Return the arrays as checked columns of one length. The shapes (N,) and (N, 1) stand for each other."""
     types = schema.row_types()
     columns = {name: np.atleast_1d(as_numbers(name, values)) for name, values in given.items()}
-    first, count = next((name, len(values)) for name, values in columns.items())
+    first = next(iter(columns))
+    count = len(columns[first])
     for name, values in columns.items():
         if len(values) != count:
             raise OffrlError(f'"{name}" has {len(values)} rows and "{first}" has {count}. They must be equal.')
-        shape = types[name.removeprefix("next_")][1]
+        _, shape = types[name.removeprefix("next_")]
         if {values.shape[1:], shape} == {(), (1,)}:
             columns[name] = values.reshape(count, *shape)
     columns.setdefault("truncated", np.zeros(count, bool))
     return checked(schema, columns, np.arange(count))
+
+
+def _assemble(schema: Schema, columns: spaces.Columns) -> tuple[spaces.Columns, spaces.Columns]:
+    """Return `(rows, finals)` as a `Writer` takes them.
+
+    Unlike a file's, these flags are taken as complete, so a jump between rows is an error and not a cut.
+    """
+    terminated = columns["terminated"]
+    truncated = columns["truncated"].copy()
+    truncated[-1:] |= ~terminated[-1:]
+    goes_on = ~terminated & ~truncated
+
+    with_successors = [name for name in schema.observed() if f"next_{name}" in columns]
+    for name in with_successors:
+        jumps = np.flatnonzero(differs_from_following(columns, name) & goes_on)
+        if jumps.size:
+            raise OffrlError(
+                f'Row {jumps[0]}: "next_{name}" is not the following row\'s "{name}", yet no flag ends '
+                f"the episode there ({len(jumps)} such rows). Put the rows in order, or set truncated."
+            )
+
+    count = len(terminated)
+    boundaries = Boundaries(
+        starts=~of_previous_row(goes_on),
+        terminated=terminated,
+        truncated=truncated,
+        has_next=np.full(count, bool(with_successors)),
+        final_follows=np.zeros(count, bool),
+    )
+    _report_rows_without_successor(boundaries)
+    return split_finals(schema, columns, np.ones(count, bool), boundaries)
+
+
+def _report_rows_without_successor(boundaries: Boundaries) -> None:
+    no_successor, alone = boundaries.without_successor()
+    if not no_successor.any():
+        return
+    if no_successor.all():
+        raise OffrlError(
+            "No transition is left: every row is the last of a cut-off episode, and so has no successor. "
+            "Pass next_obs, or set terminated where an episode truly ends."
+        )
+    message = (
+        f"Without next_obs, the last row of each of {no_successor.sum()} cut-off episodes became its final "
+        "observation, and that row's action and reward are not stored."
+    )
+    if alone.any():
+        message += f" {alone.sum()} of them had no other row, and are left out."
+    notify(message)

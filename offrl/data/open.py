@@ -1,4 +1,4 @@
-"""Opening any data as a `Dataset`. What is not a store is converted into one in the cache, once."""
+"""Opens any data as a `Dataset`. What is not a store is converted into one in the cache, once."""
 
 import os
 from contextlib import suppress
@@ -11,7 +11,7 @@ from offrl.data.buckets.fetch import fetch
 from offrl.data.dataset import Dataset, store_of, summary
 from offrl.data.formats.detect import find_reader, locate
 from offrl.data.ingest.episodes import UnclearEndingError
-from offrl.data.ingest.importing import tell, write_store
+from offrl.data.ingest.importing import warn_of_notes, write_store
 from offrl.data.ingest.incoming import FOR_EVERY_FORMAT, EnvFacts, Reading, ReadOptions, SurpriseError
 from offrl.data.location import Location
 from offrl.data.store.backend import SUFFIXES
@@ -20,20 +20,31 @@ from offrl.errors import OffrlError, notify
 from offrl.files import PathLike, is_url, size_on_disk
 
 STORE_SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
-LARGE_LOG_BYTES = 32 << 20
+LARGE_LOG_BYTES = 32 << 20  # a larger log is first tried in one pass
 
 
 def is_store(path: Path) -> bool:
-    """Also true for what is named like a store and is nothing else, so that opening it says what is wrong."""
+    """Say whether a path is to be opened as a store.
+
+    That includes what is missing, or is named like a store and is nothing else, so that opening it says what is wrong.
+    """
     return not path.exists() or (path.suffix.lower() in STORE_SUFFIXES and find_reader(path) is None)
 
 
 def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
     """Write the rows of a DataFrame, or of a path that is not a store. `how` is as for `write_store`."""
-    if isinstance(source, Path) and (reader := find_reader(source)):
-        if needless := sorted(reading.options.given().keys() - set(FOR_EVERY_FORMAT)):
-            raise OffrlError(f"--{needless[0].replace('_', '-')} is for tables, and {source} is not one. Leave it out.")
-        return write_store(reader(source, reading), reading, store, **how)
+    read = find_reader(source) if isinstance(source, Path) else None
+    if read is None:
+        _import_log(store, source, reading, **how)
+        return
+
+    needless = reading.options.given().keys() - set(FOR_EVERY_FORMAT)
+    if needless:
+        raise OffrlError(f"--{min(needless).replace('_', '-')} is for tables, and {source} is not one. Leave it out.")
+    write_store(read(source, reading), reading, store, **how)
+
+
+def _import_log(store: Path, source: Any, reading: Reading, **how: Any) -> None:
     from offrl.data.tables.log import read_log
 
     if isinstance(source, Path) and size_on_disk(source) > LARGE_LOG_BYTES:
@@ -44,12 +55,14 @@ def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
 
 
 def find_location(data: object) -> Location:
-    """Data as files on this machine. Keep the result for as long as they are read."""
+    """Find data as files on this machine, and download it if it is at a URL. Keep the result while they are read."""
     if not isinstance(data, str | os.PathLike):
         raise OffrlError(
             f"data must be a Dataset or a path, not {type(data).__name__}. See `convert` and `from_arrays`."
         )
-    return fetch(data if isinstance(data, Location) or is_url(data) else locate(Path(data)))
+    if isinstance(data, Location) or is_url(data):
+        return fetch(data)
+    return fetch(locate(Path(data)))
 
 
 def open_dataset(path: PathLike) -> Dataset:
@@ -62,44 +75,49 @@ def open_dataset(path: PathLike) -> Dataset:
 
 
 def as_dataset(data: Dataset | PathLike, env: EnvFacts | None = None) -> Dataset:
+    """Open whatever a public function was given as data. `env` describes data that does not describe itself."""
     if isinstance(data, Dataset):
         return data
     source = find_location(data)
-    return Dataset(source) if is_store(source.path) else _converted(source, ReadOptions(), env)
+    if is_store(source.path):
+        return Dataset(source)
+    return _open_converted(source, ReadOptions(), env)
 
 
 def open_store(data: Dataset | PathLike, env: EnvFacts | None = None) -> Store:
-    """The store behind whatever a public function was given as data."""
+    """Open the store behind whatever a public function was given as data."""
     return store_of(as_dataset(data, env))
 
 
 def open_to_look(data: Dataset | PathLike) -> tuple[Dataset, bool]:
-    """The dataset, and whether it is known how its episodes end. Looking does not need that, as training does."""
-    data = data if isinstance(data, Dataset) else find_location(data)
+    """Open data to inspect it, and say whether it is known how its episodes end. Only training needs to know that."""
+    if isinstance(data, Dataset):
+        return data, True
+    source = find_location(data)
     try:
-        return as_dataset(data), True
+        return as_dataset(source), True
     except UnclearEndingError as error:
         notify(str(error))
-        return _converted(find_location(data), ReadOptions(episode_end="terminated"), None), False
+        return _open_converted(source, ReadOptions(episode_end="terminated"), None), False
 
 
 def info(data: Dataset | PathLike) -> dict[str, Any]:
-    """Spaces, counts, the distribution of returns and the size on disk, as plain values.
+    """Return spaces, counts, the distribution of returns and the size on disk, as plain values.
 
     `reading` tells how converted data was read. `terminated` and `truncated` are None if a source does not say.
     """
     dataset, knows_endings = open_to_look(data)
-    return summary(dataset) | ({} if knows_endings else {"terminated": None, "truncated": None})
+    facts = summary(dataset)
+    if not knows_endings:
+        facts |= {"terminated": None, "truncated": None}
+    return facts
 
 
-def _converted(source: Location, options: ReadOptions, env: EnvFacts | None) -> Dataset:
+def _open_converted(source: Location, options: ReadOptions, env: EnvFacts | None) -> Dataset:
+    """Open the copy of a source in the cache, and make it first if none was made of these files in this way."""
     path = source.path
-    stamps = [
-        (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        for file in (sorted(path.rglob("*")) if path.is_dir() else [path])
-        if file.is_file() and (status := file.stat())
-    ]
-    key = cache.digest([stamps, options.given(), env and env.to_json(), version("offrl")])
+    env_json = env.to_json() if env else None
+    key = cache.digest([_file_stamps(path), options.given(), env_json, version("offrl")])
     copy = cache.cache_folder() / "converted" / f"{key}.h5"
 
     def convert(draft: Path) -> None:
@@ -107,5 +125,15 @@ def _converted(source: Location, options: ReadOptions, env: EnvFacts | None) -> 
             import_into(draft, path, reading)
 
     dataset = cache.add(copy, source.url or path, convert, lambda published: Dataset(published, source))
-    tell(dataset)
+    warn_of_notes(store_of(dataset))
     return dataset
+
+
+def _file_stamps(path: Path) -> list[tuple[str, int, int, int]]:
+    """Return the name, size and times of a file, or of each file in a folder. Any edit changes them."""
+    entries = sorted(path.rglob("*")) if path.is_dir() else [path]
+    stamps = []
+    for file in filter(Path.is_file, entries):
+        status = file.stat()
+        stamps.append((str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return stamps

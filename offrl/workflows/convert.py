@@ -1,4 +1,4 @@
-"""Bringing data in from logs and other tools, and taking it out again."""
+"""Brings data in from logs and other tools, and takes it out again."""
 
 import json
 import os
@@ -11,10 +11,11 @@ from offrl import files
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.edit import copy_store
 from offrl.data.export import check_export, export, format_for
-from offrl.data.ingest.importing import tell
+from offrl.data.ingest.importing import warn_of_notes
 from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.location import Location
 from offrl.data.open import find_location, import_into, is_store
+from offrl.data.store.reader import Store
 from offrl.data.store.writer import check_destination
 from offrl.envs.make import EnvLike, facts_about
 from offrl.errors import OffrlError, unknown
@@ -50,53 +51,72 @@ def convert(
     an `OffrlWarning`. Nothing is written unless all of the source can be read.
     """
     files.check_writable(dst, save_mapping)
-    dst, how = Path(dst), _options(mapping, options)
-    target = format_for(dst, to)
+    dst = Path(dst)
+    mapping_file = Path(save_mapping) if save_mapping else None
+    read_options = _read_options(mapping, options)
+    target = format_for(dst, to)  # None for a store
     if target is None:
         check_destination(dst, overwrite=overwrite)
     else:
         check_export(dst, target, overwrite)
-    found = find_location(src) if isinstance(src, str | os.PathLike) else None
-    source: Any = found.path if found else src
-    for output in [dst, *([Path(save_mapping)] if save_mapping else [])]:
-        files.check_apart(output, source.path if isinstance(source, Dataset) else source)
-    if save_mapping:
-        files.check_free(Path(save_mapping), overwrite)
+
+    location = find_location(src) if isinstance(src, str | os.PathLike) else None
+    source: Any = location.path if location else src
+    _check_outputs(source, dst, mapping_file, overwrite)
 
     if isinstance(source, Dataset) or (isinstance(source, Path) and is_store(source)):
-        data = source if isinstance(source, Dataset) else Dataset(found or source)
-        if needless := [
-            name for name, value in (how.given() | {"env": env, "save_mapping": save_mapping}).items() if value
-        ]:
-            raise OffrlError(
-                f"{store_of(data).address} is a store, which describes itself. Leave out --{needless[0].replace('_', '-')}."
-            )
+        data = source if isinstance(source, Dataset) else Dataset(location or source)
+        _refuse_options(store_of(data).address, read_options.given() | {"env": env, "save_mapping": save_mapping})
         if target is None:
             return copy_store(data, dst, compress=compress, overwrite=overwrite)
     else:
-        owner = source if isinstance(source, Path) else "The DataFrame"
-        origin = found or Location(dst)
-        with origin.named_in_errors(), Reading(owner, how, facts_about(env, env_args), dst.parent) as reading:
-            store = dst if target is None else reading.scratch / "data.h5"
-            import_into(store, source, reading, compress=compress, overwrite=overwrite, progress=progress)
-            data = Dataset(dst) if target is None else Dataset(store, origin)  # an open HDF5 store outlives its file
-        tell(data)
-        if save_mapping:
-            _save_mapping(Path(save_mapping), (store_of(data).header.reading() or {})["mapping"])
+        name = source if isinstance(source, Path) else "The DataFrame"
+        origin = location or Location(dst)
+        with origin.named_in_errors(), Reading(name, read_options, facts_about(env, env_args), dst.parent) as reading:
+            store_path = dst if target is None else reading.scratch / "data.h5"
+            import_into(store_path, source, reading, compress=compress, overwrite=overwrite, progress=progress)
+            # An open HDF5 store outlives its file, and so the scratch folder.
+            data = Dataset(dst) if target is None else Dataset(store_path, origin)
+        warn_of_notes(store_of(data))
+        if mapping_file:
+            _save_mapping(store_of(data), mapping_file)
+
     if target is not None:
         export(data, dst, target, overwrite)
     return data
 
 
-def _options(mapping: PathLike | None, options: Mapping[str, Any]) -> ReadOptions:
+def _read_options(mapping: PathLike | None, options: Mapping[str, Any]) -> ReadOptions:
+    """Combine the options in a mapping file with those passed directly, which win."""
     given = read_config(mapping) | {name: value for name, value in options.items() if value is not None}
     known = [field.name for field in fields(ReadOptions)]
-    for name in given.keys() - set(known):
-        raise unknown("option", name, known)
+    for name in given:
+        if name not in known:
+            raise unknown("option", name, known)
     return ReadOptions(**given)
 
 
-def _save_mapping(path: Path, mapping: Mapping[str, Any]) -> None:
-    lines = [f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in mapping.items()]  # also TOML
+def _check_outputs(source: Any, dst: Path, mapping_file: Path | None, overwrite: bool) -> None:
+    """Raise if an output would replace the source, or the mapping would replace a file unasked."""
+    source_path = source.path if isinstance(source, Dataset) else source
+    files.check_apart(dst, source_path)
+    if mapping_file:
+        files.check_apart(mapping_file, source_path)
+        files.check_free(mapping_file, overwrite)
+
+
+def _refuse_options(address: str, options: Mapping[str, Any]) -> None:
+    """Raise if any option about reading was given for a store."""
+    for name, value in options.items():
+        if value:
+            raise OffrlError(f"{address} is a store, which describes itself. Leave out --{name.replace('_', '-')}.")
+
+
+def _save_mapping(store: Store, path: Path) -> None:
+    """Write the options that a converted store was read with, as TOML."""
+    account = store.header.reading()
+    assert account is not None
+    # These values are spelled the same in JSON and in TOML, which the standard library cannot write.
+    lines = [f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in account["mapping"].items()]
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_file(path, "".join(lines).encode())

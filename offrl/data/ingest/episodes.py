@@ -1,260 +1,247 @@
-"""From a reader's rows to whole episodes: where each ends, how it ends, and what its final observation is."""
+"""Assembles a reader's rows into whole episodes: decides where each one ends, and how."""
 
 from collections.abc import Generator, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
+from offrl.data.ingest.finals import Boundaries, differs_from_following, of_following_row, of_previous_row, split_finals
 from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.schema import limits
-from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
-from offrl.errors import OffrlError, notify
+from offrl.errors import OffrlError
 
 FLAGS = ("terminated", "truncated", "done")
-LOOKAHEAD = 3  # a row's fate depends on no later row than this
+LOOKAHEAD = 3  # what becomes of a row depends on no later row than this
+# How many episodes must share the greatest length, for a note or an error to point that out as a likely time limit.
+_LEAST_TIES_FOR_NOTE = 5
+_LEAST_TIES_FOR_ERROR = 2
 
 
 class UnclearEndingError(OffrlError):
     """The source does not tell termination from a time limit, and no option does."""
 
 
-def _before(values: np.ndarray) -> np.ndarray:
-    return np.concatenate([[False], values[:-1]])
-
-
-def _after(values: np.ndarray, last: bool = False) -> np.ndarray:
-    return np.concatenate([values[1:], [last]])
-
-
-def _flag(block: Columns, *names: str) -> np.ndarray:
-    """Whether any of these is set. One that the block lacks is not."""
-    return np.logical_or.reduce([np.zeros(len(block["row"]), bool), *(block[name] for name in names if name in block)])
-
-
-def _pile_up(lengths: np.ndarray, least: int) -> str:
-    """Words for a message, if at least `least` episodes share the greatest length."""
-    longest = int((lengths == lengths.max(initial=2)).sum())
-    return f" ({longest} of the first {len(lengths)} have exactly {lengths.max()} steps)" if longest >= least else ""
-
-
-def _differs_from_following(block: Columns, name: str) -> np.ndarray:
-    """Where the stated successor in an observed column is not the following row."""
-    unequal = block[f"next_{name}"][:-1] != block[name][1:]
-    return np.append(unequal.any(axis=tuple(range(1, unequal.ndim))), False)
-
-
-class _Edges(NamedTuple):
-    """For each row: whether its episode starts or ends there, and where its successor is."""
-
-    starts: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    has_next: np.ndarray  # its `next_` values are real
-    trailed: np.ndarray  # the following row holds only the final observation
-
-    def orphans(self) -> tuple[np.ndarray, np.ndarray]:
-        """Cut-off rows with no successor, and those of them that are all of their episode."""
-        orphans = self.truncated & ~self.terminated & ~self.has_next & ~self.trailed
-        return orphans, orphans & (self.starts | _before(self.terminated | self.truncated))
-
-
-def _with_finals(schema: Schema, block: Columns, usable: np.ndarray, edges: _Edges) -> tuple[Columns, Columns]:
-    """The `usable` rows and their episodes' final observations.
-
-    A cut-off row with no successor is no transition. Its observation closes the episode instead.
-    """
-    orphans, alone = edges.orphans()
-    promoted = _after(orphans & ~alone)
-    usable, truncated = usable & ~orphans, edges.truncated | promoted
-    last = np.flatnonzero(usable & (edges.terminated | truncated))
-    follows, stated = (edges.trailed | promoted)[last], edges.has_next[last]
-    finals = {name: _final(block, name, last, follows, stated) for name in schema.observed()}
-    rows = {name: block[name] for name in [*schema.row_types(), "row"] if name in block}
-    rows |= {"terminated": edges.terminated, "truncated": truncated}
-    count = np.count_nonzero(usable)
-    kept = slice(count) if usable[:count].all() else usable  # a slice copies nothing
-    return {name: part[kept] for name, part in rows.items()}, finals
-
-
-def _final(block: Columns, name: str, last: np.ndarray, follows: np.ndarray, stated: np.ndarray) -> np.ndarray:
-    """Nothing is learned from the state after a termination, so failing all else the last one stands in."""
-    values = block[name][last + follows]
-    if (successors := block.get(f"next_{name}")) is not None:
-        values = values.astype(np.result_type(values, successors), copy=False)
-        values[stated] = successors[last[stated]]
-    elif name == "action_mask":
-        values[stated & ~follows] = 1
-    return values
-
-
-def assemble_arrays(schema: Schema, columns: Columns) -> tuple[Columns, Columns]:
-    """`(rows, finals)` for `from_arrays`. Its flags are taken as complete, so a jump is an error and not a cut."""
-    terminated, truncated = columns["terminated"], columns["truncated"].copy()
-    truncated[-1:] |= ~terminated[-1:]
-    stated = [name for name in schema.observed() if f"next_{name}" in columns]
-    for name in stated:
-        if (jumps := np.flatnonzero(_differs_from_following(columns, name) & ~terminated & ~truncated)).size:
-            raise OffrlError(
-                f'Row {jumps[0]}: "next_{name}" is not the following row\'s "{name}", yet no flag ends '
-                f"the episode there ({len(jumps)} such rows). Put the rows in order, or set truncated."
-            )
-    every = np.ones(len(terminated), bool)
-    starts = ~_before(~terminated & ~truncated)
-    edges = _Edges(starts, terminated, truncated, has_next=every & bool(stated), trailed=~every)
-    orphans, alone = edges.orphans()
-    if orphans.any():
-        if orphans.all():
-            raise OffrlError(
-                "No transition is left: every row is the last of a cut-off episode, and so has no successor. "
-                "Pass next_obs, or set terminated where an episode truly ends."
-            )
-        lone = f" {alone.sum()} of them had no other row, and are left out." if alone.any() else ""
-        notify(
-            f"Without next_obs, the last row of each of {orphans.sum()} cut-off episodes became its final "
-            f"observation, and that row's action and reward are not stored.{lone}"
-        )
-    return _with_finals(schema, columns, every, edges)
-
-
 class Assembler:
     """Iterates over `(rows, finals)` as a `Writer` takes them. `rows["row"]` has their numbers in the source."""
 
     def __init__(self, incoming: Incoming, reading: Reading) -> None:
-        self._incoming, self._reading = incoming, reading
-        self._compared = [name for name in incoming.schema.observed() if name != "action_mask"]
-        self._has_hinted = False
+        self._incoming = incoming
+        self._reading = reading
+        self._obs_columns = [name for name in incoming.schema.observed() if name != "action_mask"]
+        self._has_hinted_at_limit = False
         self._earlier_steps = 0  # of an episode so long that its start has been passed on already
 
     def __iter__(self) -> Iterator[tuple[Columns, Columns]]:
         waiting: list[Columns] = []
-        count = size = 0
+        rows_read = 0
+        new_bytes = 0
         for block in self._incoming.blocks:
             rows = len(block["reward"])
-            waiting += [{"row": np.arange(count, count + rows)} | block] if rows else []
-            count, size = count + rows, size + sum(part.nbytes for part in block.values())
-            if size >= limits.BLOCK_BYTES // 2:
+            if rows:
+                waiting.append({"row": np.arange(rows_read, rows_read + rows)} | block)
+            rows_read += rows
+            new_bytes += _size_in_bytes(block)
+
+            if new_bytes >= limits.BLOCK_BYTES // 2:
                 rest = yield from self._assemble(waiting, is_last=False)
+                waiting = [rest]
                 # Counting what is held against the next round keeps a long wait from being joined over and over.
-                waiting, size = [rest], -sum(part.nbytes for part in rest.values())
+                new_bytes = -_size_in_bytes(rest)
         if waiting:
             yield from self._assemble(waiting, is_last=True)
 
     def _assemble(self, blocks: list[Columns], is_last: bool) -> Generator[tuple[Columns, Columns], None, Columns]:
-        """Yield the rows whose fate is certain, and return the others."""
+        """Yield the rows that no later row can affect, and return the others."""
         block = {name: np.concatenate([part[name] for part in blocks]) for name in blocks[0]}
-        starts, steps = self._starts(block)
-        count = len(starts)
-        stop = count if is_last else int(np.flatnonzero(starts)[-1])
+        starts = self._starts(block)
+        steps = self._steps(starts)
+
+        stop = len(starts) if is_last else int(np.flatnonzero(starts)[-1])
         if stop == 0 and not self._reading.options.drop_incomplete:
-            stop = max(count - LOOKAHEAD, 0)
+            stop = max(len(starts) - LOOKAHEAD, 0)
         if stop:
             yield self._transitions(block, starts, steps, stop)
             self._earlier_steps = 0 if is_last else int(steps[stop]) - 1
-        return {name: part[stop:] for name, part in block.items()}
+        return {name: column[stop:] for name, column in block.items()}
 
-    def _limit(self, block: Columns) -> int | None:
-        """A source that flags its own time limits knows better."""
-        return None if "truncated" in block and ("terminated" in block or "done" in block) else self._reading.limit
+    def _time_limit(self, block: Columns) -> int | None:
+        """Return the time limit to apply. A source that flags its own time limits knows better, and gets none."""
+        flags_time_limits = "truncated" in block and ("terminated" in block or "done" in block)
+        return None if flags_time_limits else self._reading.limit
 
-    def _starts(self, block: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """Which rows begin an episode, and each row's step in its episode, counted from 1."""
-        flagged, obs_only, limit = _flag(block, *FLAGS), _flag(block, "obs_only"), self._limit(block)
-        has_ids, index = "first" in block, np.arange(len(flagged))
-        only_sign = not has_ids and (limit is not None or not any(name in block for name in FLAGS))
-        closes = obs_only & (_before(flagged) | only_sign)
-        starts = _flag(block, "first") | (_before(flagged) & ~obs_only) | _before(closes) | (index == 0)
+    def _starts(self, block: Columns) -> np.ndarray:
+        """Flag the rows that begin an episode."""
+        limit = self._time_limit(block)
+        has_ids = "first" in block
+        has_flags = any(name in block for name in FLAGS)
+        after_flag = of_previous_row(_any_set(block, *FLAGS))
+        obs_only = _any_set(block, "obs_only")
 
-        def count_steps() -> np.ndarray:
-            begun = np.maximum.accumulate(np.where(starts, index, 0))
-            return index - begun + 1 + self._earlier_steps * (begun == 0)
+        # A row with no action closes its episode after a flag, or wherever nothing else could mark the end.
+        may_end_unmarked = not has_ids and (limit is not None or not has_flags)
+        closes = obs_only & (after_flag | may_end_unmarked)
+        starts = _any_set(block, "first") | (after_flag & ~obs_only) | of_previous_row(closes)
+        starts[0] = True
 
         if limit and not has_ids:
-            starts |= ((count_steps() - 1) % limit == 0) & ~obs_only
-        return starts, count_steps()
+            starts |= ((self._steps(starts) - 1) % limit == 0) & ~obs_only
+        return starts
+
+    def _steps(self, starts: np.ndarray) -> np.ndarray:
+        """Return each row's step in its episode, counted from 1."""
+        index = np.arange(len(starts))
+        first_row = np.maximum.accumulate(np.where(starts, index, 0))
+        return index - first_row + 1 + np.where(first_row == 0, self._earlier_steps, 0)
 
     def _transitions(self, block: Columns, starts: np.ndarray, steps: np.ndarray, stop: int) -> tuple[Columns, Columns]:
-        reading, numbers, obs_only = self._reading, block["row"], _flag(block, "obs_only")
-        closes = _after(starts, True)
-        usable = self._usable(block, starts, obs_only & ~closes, np.arange(len(starts)) < stop)
+        """Return `(rows, finals)` for the rows before `stop`, and report those that give no transition."""
+        reading = self._reading
+        numbers = block["row"]
+        obs_only = _any_set(block, "obs_only")
+        closes = of_following_row(starts, last=True)
+
+        usable = self._in_complete_episodes(block, starts, obs_only & ~closes, stop)
         reading.remark("an episode's only row, with no action", numbers[usable & obs_only & starts], dropped=True)
         usable &= ~obs_only
-        trailed = _after(obs_only) & ~closes  # the following row holds the final observation
-        ends = usable & (closes | trailed)
-        terminated, truncated = self._endings(block, ends, trailed, steps, usable)
 
-        has_next = block.get("has_next", np.full(len(ends), any(name.startswith("next_obs") for name in block)))
-        if (checkable := usable & has_next & ~ends).any():
-            jumps = checkable & np.any([_differs_from_following(block, name) for name in self._compared], axis=0)
-            reading.remark(
-                "its next observation is not the following row's, so the episode is cut there", numbers[jumps]
-            )
-            truncated |= jumps
+        final_follows = of_following_row(obs_only) & ~closes
+        ends = usable & (closes | final_follows)
+        self._report_flags_within_ids(block, ends & ~final_follows)
+        self._check_time_limit(block, steps, usable)
+        terminated, truncated = self._endings(block, ends, final_follows, steps)
 
-        edges = _Edges(starts, terminated, truncated, has_next, trailed)
-        orphans, alone = edges.orphans()
+        has_successors = any(name.startswith("next_obs") for name in block)
+        has_next = block.get("has_next", np.full(len(ends), has_successors))
+        truncated |= self._jumps(block, usable & has_next & ~ends)
+
+        boundaries = Boundaries(starts, terminated, truncated, has_next, final_follows)
+        no_successor, alone = boundaries.without_successor()
         what = "the last row of a cut-off episode has no successor, and became its final observation"
-        reading.remark(what, numbers[orphans & ~alone], dropped=True)
+        reading.remark(what, numbers[no_successor & ~alone], dropped=True)
         reading.remark("a cut-off episode's only row, with no successor", numbers[alone], dropped=True)
-        return _with_finals(self._incoming.schema, block, usable, edges)
+        return split_finals(self._incoming.schema, block, usable, boundaries)
 
-    def _usable(self, block: Columns, starts: np.ndarray, holes: np.ndarray, certain: np.ndarray) -> np.ndarray:
-        if not self._reading.options.drop_incomplete and (holes & certain).any():
+    def _in_complete_episodes(self, block: Columns, starts: np.ndarray, no_action: np.ndarray, stop: int) -> np.ndarray:
+        """Flag the rows before `stop` whose episode lacks no value. `no_action` marks empty actions in mid-episode."""
+        before_stop = np.arange(len(starts)) < stop
+        no_action = no_action & before_stop
+        if no_action.any() and not self._reading.options.drop_incomplete:
             raise self._reading.error(
-                block["row"][holes.argmax()],
+                block["row"][no_action.argmax()],
                 "the action is empty in mid-episode. Fill it, or pass --drop-incomplete to skip those episodes.",
             )
+
         episode = np.cumsum(starts)
-        spoilt = certain & np.isin(episode, episode[holes & certain | _flag(block, "incomplete")])
-        self._reading.remark("in an episode that lacks a value", block["row"][spoilt], dropped=True)
-        return certain & ~spoilt
+        lacks_value = no_action | _any_set(block, "incomplete")
+        dropped = before_stop & np.isin(episode, episode[lacks_value])
+        self._reading.remark("in an episode that lacks a value", block["row"][dropped], dropped=True)
+        return before_stop & ~dropped
+
+    def _report_flags_within_ids(self, block: Columns, ends: np.ndarray) -> None:
+        if "first" in block:
+            id_goes_on = ends & of_following_row(~block["first"])
+            self._reading.remark("a flag ends the episode, and its id goes on as a new one", block["row"][id_goes_on])
+
+    def _check_time_limit(self, block: Columns, steps: np.ndarray, usable: np.ndarray) -> None:
+        limit = self._time_limit(block)
+        if not limit:
+            return
+        past_limit = usable & (steps > limit)
+        if past_limit.any():
+            problem = f"its episode goes on past the time limit of {limit}. Pass the right one as --time-limit."
+            raise self._reading.error(block["row"][past_limit.argmax()], problem)
+
+    def _jumps(self, block: Columns, checked: np.ndarray) -> np.ndarray:
+        """Flag and report those of the `checked` rows whose stated successor is not the following row."""
+        if not checked.any():
+            return checked
+        jumps = checked & np.any([differs_from_following(block, name) for name in self._obs_columns], axis=0)
+        what = "its next observation is not the following row's, so the episode is cut there"
+        self._reading.remark(what, block["row"][jumps])
+        return jumps
 
     def _endings(
-        self, block: Columns, ends: np.ndarray, trailed: np.ndarray, steps: np.ndarray, usable: np.ndarray
+        self, block: Columns, ends: np.ndarray, final_follows: np.ndarray, steps: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`terminated` and `truncated`, with one or both set at each of `ends`."""
-        terminated, truncated, done = (
-            ends & (flag | trailed & _after(flag)) for flag in (_flag(block, name) for name in FLAGS)
-        )
-        if "first" in block:
-            inside = _after(~block["first"]) & ~trailed & ends
-            self._reading.remark("a flag ends the episode, and its id goes on as a new one", block["row"][inside])
-        if (limit := self._limit(block)) and (over := usable & (steps > limit)).any():
-            problem = f"its episode goes on past the time limit of {limit}. Pass the right one as --time-limit."
-            raise self._reading.error(block["row"][over.argmax()], problem)
+        """Return `terminated` and `truncated`, with one or both set at each of `ends`."""
+
+        def set_at_ends(name: str) -> np.ndarray:
+            """A flag counts on an episode's last step, or on the row of its final observation."""
+            flag = _any_set(block, name)
+            return ends & (flag | (final_follows & of_following_row(flag)))
+
+        terminated = set_at_ends("terminated")
+        truncated = set_at_ends("truncated")
+        done = set_at_ends("done")
+        limit = self._time_limit(block)
+        not_at_limit = steps != limit  # every row, if there is none
 
         if "terminated" in block:
             if self._reading.options.episode_end == "terminated":
-                terminated |= ends & ~truncated & (steps != limit)
+                terminated |= ends & ~truncated & not_at_limit
             return terminated, truncated | (ends & ~terminated)
         if "done" in block and "truncated" in block:
             return done & ~truncated, truncated | (ends & ~done)
-        unclear = (done if "done" in block else ends & ~truncated) & (steps != limit)
-        if limit and not {"first", "done"} & block.keys():
-            unclear &= trailed  # or else nothing ended it: the log just stops
-        meaning = self._meaning(limit, steps[unclear])
+
+        unclear = done if "done" in block else ends & ~truncated
+        unclear = unclear & not_at_limit
+        if limit and "first" not in block and "done" not in block:
+            unclear &= final_follows  # or else nothing ended it: the log just stops
+        self._hint_at_time_limit(limit, steps[unclear])
+        meaning = self._meaning_of_unclear_ends(limit)
         if meaning is None and unclear.any():
-            raise self._unclear(steps[ends], bool({"first", *FLAGS} & block.keys()))
+            raise self._unclear_ending_error(block, steps[ends])
         terminated = unclear & (meaning == "terminated")
         return terminated, ends & ~terminated
 
-    def _meaning(self, limit: int | None, lengths: np.ndarray) -> str | None:
-        """How episodes of these lengths ended, whose flags do not say. None if nothing else says either."""
-        if self._incoming.done_means and not limit and not self._has_hinted and (hint := _pile_up(lengths, 5)):
-            self._has_hinted = True
+    def _meaning_of_unclear_ends(self, limit: int | None) -> str | None:
+        """Say how the episodes ended whose flags do not tell. None if nothing else tells either."""
+        if self._incoming.done_means:
+            return self._incoming.done_means
+        if self._reading.options.episode_end:
+            return self._reading.options.episode_end
+        return "terminated" if limit else None
+
+    def _hint_at_time_limit(self, limit: int | None, lengths: np.ndarray) -> None:
+        """Note, once, if many of the episodes that are taken as terminated have the greatest length."""
+        if limit or self._has_hinted_at_limit or not self._incoming.done_means:
+            return
+        if hint := _describe_longest(lengths, _LEAST_TIES_FOR_NOTE):
+            self._has_hinted_at_limit = True
             self._reading.note(
                 f"All flagged episodes count as terminated{hint}. If that is a limit, pass --time-limit."
             )
-        return self._incoming.done_means or self._reading.options.episode_end or ("terminated" if limit else None)
 
-    def _unclear(self, lengths: np.ndarray, has_episodes: bool) -> OffrlError:
-        if not has_episodes and len(lengths) == 1:
+    def _unclear_ending_error(self, block: Columns, lengths: np.ndarray) -> OffrlError:
+        marks_episodes = any(name in block for name in ("first", *FLAGS))
+        if not marks_episodes and len(lengths) == 1:
             return OffrlError(
                 f"{self._reading.name} does not say where episodes end. Pass --episode or --terminated with a column, "
                 "--one-step if each row is a whole episode, or --episode-end truncated if all rows are one."
             )
-        hint = _pile_up(lengths, 2)
+        hint = _describe_longest(lengths, _LEAST_TIES_FOR_ERROR)
         return UnclearEndingError(
             f"{self._reading.name} does not say whether its episodes terminated or hit a time limit{hint}. "
             "Pass --time-limit N, --env ENV, or --episode-end terminated|truncated to `offrl convert`."
         )
+
+
+def _size_in_bytes(block: Columns) -> int:
+    return sum(column.nbytes for column in block.values())
+
+
+def _any_set(block: Columns, *names: str) -> np.ndarray:
+    """Flag the rows where any of these columns is set. One that the block lacks is not."""
+    found = np.zeros(len(block["row"]), bool)
+    for name in names:
+        if name in block:
+            found = np.logical_or(found, block[name])
+    return found
+
+
+def _describe_longest(lengths: np.ndarray, least: int) -> str:
+    """Return words for a message if at least `least` episodes share the greatest length, and that is above 1."""
+    count = int((lengths == lengths.max(initial=2)).sum())
+    if count < least:
+        return ""
+    return f" ({count} of the first {len(lengths)} have exactly {lengths.max()} steps)"

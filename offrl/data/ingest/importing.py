@@ -1,4 +1,4 @@
-"""Writing what a reader gives into a store."""
+"""Writes what a reader gives into a store, with an account of how the source was read."""
 
 import re
 from contextlib import closing
@@ -6,14 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from offrl.data.dataset import Dataset, store_of
 from offrl.data.ingest.episodes import Assembler
 from offrl.data.ingest.incoming import Incoming, Reading, SurpriseError
 from offrl.data.ingest.prefetch import prefetched
+from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError
+from offrl.data.store.reader import Store
 from offrl.data.store.writer import Writer
 from offrl.errors import OffrlError, OffrlWarning, notify
 from offrl.progress import show_progress
+
+_MANY_ROWS = 1 << 20  # to size chunks by, if the reader cannot tell
+
+
+class ReadingWarning(OffrlWarning):
+    """A part of the account of a conversion, which `offrl convert` prints in full."""
 
 
 def write_store(
@@ -25,14 +32,18 @@ def write_store(
     overwrite: bool = False,
     progress: bool = False,
 ) -> None:
-    """All or nothing: the store appears only once every row has been read. Its provenance says how."""
+    """Write the rows to a store, which appears only once all have been read. Its provenance says how they were."""
+    env = incoming.env
+    if reading.env and reading.env.record:
+        env = reading.env.record
+
     with (
         Writer(
             path,
             incoming.schema,
             source={"made_by": "convert"},
-            expected_rows=incoming.rows or 1 << 20,
-            env=(reading.env.record if reading.env else None) or incoming.env,
+            expected_rows=incoming.rows or _MANY_ROWS,
+            env=env,
             inferred=incoming.inferred,
             compress=compress,
             overwrite=overwrite,
@@ -41,16 +52,12 @@ def write_store(
         closing(prefetched(Assembler(incoming, reading))) as blocks,
     ):
         for rows, finals in blocks:
-            try:
-                writer.append(rows, finals)
-            except BadValueError as error:
-                name = re.sub("^final_", "next_", error.column)
-                problem = f'"{name}" {error.problem}. Correct it, or leave its episode out.'
-                raise reading.error(rows["row"][error.row], problem) from None
+            _append(writer, rows, finals, reading)
             report(writer.header.rows, "")
         if not writer.header.rows:
-            causes = "; ".join(entry["what"] for entry in reading.remarks.values() if entry["dropped"])
+            causes = "; ".join(remark["what"] for remark in reading.remarks.values() if remark["dropped"])
             raise OffrlError(f"{reading.name} gives no transitions: {causes or 'it has no rows'}.")
+
         if incoming.final_schema:
             schema = incoming.final_schema()
             if type(schema.action_space) is not type(incoming.schema.action_space):
@@ -60,31 +67,46 @@ def write_store(
         writer.commit()
 
 
-class ReadingWarning(OffrlWarning):
-    """A part of the account of a conversion, which `offrl convert` prints in full."""
+def _append(writer: Writer, rows: Columns, finals: Columns, reading: Reading) -> None:
+    """Append a block, and name a bad value by its row and column in the source."""
+    try:
+        writer.append(rows, finals)
+    except BadValueError as error:
+        name = re.sub("^final_", "next_", error.column)
+        problem = f'"{name}" {error.problem}. Correct it, or leave its episode out.'
+        raise reading.error(rows["row"][error.row], problem) from None
 
 
-def tell(data: Dataset) -> None:
-    """Warn of all that did not go straight from a source into its converted `data`."""
-    account = store_of(data).header.reading()
+def _account(incoming: Incoming, reading: Reading) -> dict[str, Any]:
+    """Return how the source was read, as `offrl.info` gives it under "reading"."""
+    return {
+        "source": Path(reading.name).name,
+        "format": incoming.format,
+        "mapping": reading.options.given() | incoming.mapping,
+        "env": reading.env.to_json() if reading.env else None,
+        "unused": list(incoming.unused),
+        "notes": reading.notes,
+        "rows": list(reading.remarks.values()),
+    }
+
+
+def warn_of_notes(store: Store) -> None:
+    """Warn of all that did not go straight from a source into the store that it was converted to."""
+    account = store.header.reading()
     assert account is not None
     for message in [*account["notes"], *map(describe_rows, account["rows"])]:
         notify(f"{account['source']}: {message}", ReadingWarning)
 
 
 def describe_rows(remark: dict[str, Any], most: int = 10) -> str:
-    count, rows = remark["count"], remark["rows"][:most]
-    listed = ", ".join(map(str, rows)) + (f" and {count - len(rows):,} more" if count > len(rows) else "")
-    return f"{count:,} {'row' if count == 1 else 'rows'}{' not used' * remark['dropped']}: {remark['what']} ({listed})."
+    """Put a remark about rows into a sentence that lists the first `most` of them."""
+    count = remark["count"]
+    subject = "1 row" if count == 1 else f"{count:,} rows"
+    if remark["dropped"]:
+        subject += " not used"
 
-
-def _account(incoming: Incoming, reading: Reading) -> dict[str, Any]:
-    return {
-        "source": Path(reading.name).name,
-        "format": incoming.format,
-        "mapping": reading.options.given() | incoming.mapping,
-        "env": reading.env and reading.env.to_json(),
-        "unused": list(incoming.unused),
-        "notes": reading.notes,
-        "rows": list(reading.remarks.values()),
-    }
+    rows = remark["rows"][:most]
+    listed = ", ".join(map(str, rows))
+    if count > len(rows):
+        listed += f" and {count - len(rows):,} more"
+    return f"{subject}: {remark['what']} ({listed})."

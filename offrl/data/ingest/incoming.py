@@ -1,4 +1,4 @@
-"""What a reader of foreign data is given, and what it gives back."""
+"""A reader of foreign data is given a `Reading`, and gives back an `Incoming`."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -18,12 +18,13 @@ Names: TypeAlias = str | Sequence[str] | None
 """Column names or globs: a list, or one text with commas. "none" turns a role off."""
 
 MOST_LISTED_ROWS = 1000
-FOR_EVERY_FORMAT = ("time_limit", "episode_end", "actions")
+FOR_EVERY_FORMAT = ("time_limit", "episode_end", "actions")  # the other options are for tables only
+_CHOICES = {"episode_end": ("terminated", "truncated"), "actions": ("discrete", "continuous"), "decimal": (".", ",")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """The caller's word on how to read a file. docs/converting.md explains each."""
+    """The options that say how to read a source. docs/converting.md explains each."""
 
     obs: Names = None
     action: Names = None
@@ -49,17 +50,19 @@ class ReadOptions:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
-        choices = {"episode_end": ("terminated", "truncated"), "actions": ("discrete", "continuous"), "decimal": ".,"}
-        for name, known in choices.items():
-            if (value := getattr(self, name)) not in (None, *known):
+        for name, known in _CHOICES.items():
+            value = getattr(self, name)
+            if value is not None and value not in known:
                 raise unknown(name, value, known)
         for name in ("one_step", "drop_incomplete"):
-            if not isinstance(getattr(self, name), bool):
-                raise OffrlError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+            value = getattr(self, name)
+            if not isinstance(value, bool):
+                raise OffrlError(f"{name} must be true or false, not {value!r}.")
         if self.time_limit is not None:
             object.__setattr__(self, "time_limit", whole_number("time_limit", self.time_limit))
 
     def given(self) -> dict[str, Any]:
+        """Return the options that are set."""
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
 
@@ -68,11 +71,12 @@ class EnvFacts:
     """What `--env` says about data that does not describe itself."""
 
     schema: Schema
-    limit: int | None
+    limit: int | None  # of steps in an episode
     record: EnvRecord | None
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": self.schema.to_json(), "limit": self.limit, "record": self.record and vars(self.record)}
+        record = vars(self.record) if self.record else None
+        return {"schema": self.schema.to_json(), "limit": self.limit, "record": record}
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "EnvFacts":
@@ -158,12 +162,12 @@ class Incoming:
     - `row`: its number in messages. Default: counted from 0
     """
 
-    format: str
+    format: str  # as `offrl info` names it
     schema: Schema
     blocks: Iterable[Columns]
     rows: int | None  # roughly, to size chunks by; None for many
     env: EnvRecord | None = None
-    inferred: tuple[str, ...] = ()
+    inferred: tuple[str, ...] = ()  # which of "obs" and "action" have a space that was inferred from the values
     done_means: str | None = None  # "terminated", if that is what `done` is before any time limit
     mapping: dict[str, Any] = field(default_factory=dict)  # options that would read a log in the same way
     unused: Sequence[str] = ()  # columns or arrays

@@ -1,4 +1,4 @@
-"""Making the next item on another core while this one is used."""
+"""Makes an iterator's next item on another core while the current one is used."""
 
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,15 +8,16 @@ Item = TypeVar("Item")
 
 
 def prefetched(items: Iterable[Item]) -> Generator[Item]:
-    """The same items and errors in the same order. Close it before closing what `items` reads from."""
-    source = ([item] for item in items)
+    """Yield the same items, and raise the same errors, in the same order. Close it before what `items` reads from."""
+    # Not `Executor.map`, which would draw all the items at once. Each is boxed in a list, so that None means the end.
+    boxes = ([item] for item in items)
     try:
         with ThreadPoolExecutor(1) as thread:
-            upcoming = thread.submit(next, source, None)
-            while boxed := upcoming.result():
-                upcoming = thread.submit(next, source, None)
-                yield boxed[0]
+            upcoming = thread.submit(next, boxes, None)
+            while box := upcoming.result():
+                upcoming = thread.submit(next, boxes, None)
+                yield box[0]
     finally:
-        source.close()
+        boxes.close()
         if isinstance(items, Generator):
             items.close()
