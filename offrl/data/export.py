@@ -1,10 +1,10 @@
-"""Writing a dataset in another format, all or nothing."""
+"""Writes a store in another format, all or nothing."""
 
 from pathlib import Path
 
 from offrl import files
-from offrl.data.dataset import Dataset
-from offrl.data.formats.detect import EXPORTERS, Exporter
+from offrl.data.dataset import Dataset, store_of
+from offrl.data.formats.detect import exporters
 from offrl.data.store.backend import SUFFIXES as STORES
 from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError, unknown
@@ -13,36 +13,49 @@ TABLES = {"parquet": (".parquet",), "csv": (".csv", ".csv.gz", ".csv.bz2")}
 
 
 def format_for(path: Path, asked: str | None) -> str | None:
-    """The foreign format to write, or None for a store."""
-    named = next((name for name, ends in (STORES | TABLES).items() if path.name.lower().endswith(ends)), None)
-    if asked is not None and asked not in (known := [*STORES, *TABLES, *EXPORTERS]):
+    """Return the foreign format to write: the one `asked` for, or else that of the path's suffix. None for a store."""
+    known = [*STORES, *TABLES, *exporters()]
+    if asked is not None and asked not in known:
         raise unknown("format", asked, known)
+    named = _format_of_suffix(path)
     if asked in STORES and asked != named:
         raise OffrlError(f"The name of a {asked} store ends in {' or '.join(STORES[asked])}, unlike {path}.")
-    if (chosen := asked or named) is None:
+
+    chosen = asked or named
+    if chosen is None:
         raise OffrlError(
             f"The name {path} does not say what to write. End it in .h5, .zarr, .parquet or .csv, "
-            f"or pass --to {'|'.join(EXPORTERS)}."
+            f"or pass --to {'|'.join(exporters())}."
         )
     return None if chosen in STORES else chosen
 
 
+def _format_of_suffix(path: Path) -> str | None:
+    for name, suffixes in (STORES | TABLES).items():
+        if path.name.lower().endswith(suffixes):
+            return name
+    return None
+
+
 def check_export(path: Path, target: str, overwrite: bool) -> None:
+    """Raise unless the format `target` may be written to `path`. The only folder to replace is a Minari dataset."""
     check_outside_stores(path)
     files.check_free(path, overwrite)
-    if path.is_dir() and not (target == "minari" and {entry.name for entry in path.iterdir()} <= {"data"}):
+    if not path.is_dir():
+        return
+    replaces_minari_dataset = target == "minari" and all(entry.name == "data" for entry in path.iterdir())
+    if not replaces_minari_dataset:
         raise OffrlError(f"{path} is a folder of other things, so offrl will not replace it. Choose another name.")
 
 
 def export(data: Dataset, path: Path, target: str, overwrite: bool) -> None:
-    write: Exporter
-    if target in TABLES:
-        from offrl.data.tables import writing
-
-        write = {"csv": writing.write_csv, "parquet": writing.write_parquet}[target]
-    else:
-        write = EXPORTERS[target]
+    """Write the data in the format `target`. Nothing appears at `path` until all of it is written."""
     with files.sole_writer(path):
         check_export(path, target, overwrite)
         with files.drafting(path) as draft:
-            write(data, draft, path)
+            if target in TABLES:
+                from offrl.data.tables import writing
+
+                {"csv": writing.write_csv, "parquet": writing.write_parquet}[target](data, draft, path)
+            else:
+                exporters()[target](store_of(data), draft, path)

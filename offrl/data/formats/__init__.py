@@ -1,1 +1,1 @@
-"""Other tools' datasets: one format a file, each with `read` and most with `write`."""
+"""Reads and writes other tools' datasets, one format a file. `detect.py` lists them, and says how to add one."""

@@ -1,86 +1,118 @@
-"""Which tool wrote a dataset, and how to write one for each."""
+"""Lists the formats of other tools, and finds out which of them a path is in.
+
+To add a format, write one file in this folder with a `read`, and a `write` if offrl is to export it, and give it one
+entry in `FORMATS`. `d3rlpy.py` is a short example of both. Tables, such as CSV, are read in `offrl/data/tables/`.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 import h5py
 
-from offrl.data.dataset import Dataset
-from offrl.data.formats import d3rlpy, d4rl, flat, minari, npz
+from offrl.data.formats import d3rlpy, d4rl, flat, minari, npz, pickles
 from offrl.data.formats.arrays import hdf5
 from offrl.data.formats.minari_episodes import MAIN_FILE
 from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.store import journal
 from offrl.data.store.backend import SUFFIXES
-from offrl.errors import OffrlError
+from offrl.data.store.reader import Store
 
 Reader: TypeAlias = Callable[[Path, Reading], Incoming]
-Exporter: TypeAlias = Callable[[Dataset, Path, Path], None]
-"""Takes the data, a path that does not exist yet to write it to, and the path that this will be renamed to."""
+"""Takes a path and how to read it, and gives its rows. `Incoming` says what they must hold."""
 
-EXPORTERS: dict[str, Exporter] = {"minari": minari.write, "d4rl": d4rl.write, "d3rlpy": d3rlpy.write}
-_PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+Exporter: TypeAlias = Callable[[Store, Path, Path], None]
+"""Takes a store, a path that does not exist yet to write it to, and the path that this will be renamed to."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """How offrl reads, writes and recognises one tool's datasets."""
+
+    read: Reader
+    write: Exporter | None = None
+    matches: Callable[[Path], bool] | None = None  # whether a file or a folder is in this format
+    hdf5_names: tuple[str, ...] = ()  # an HDF5 file that has all of these at its root is in this format
+
+
+def _is_minari_folder(path: Path) -> bool:
+    folder = minari.data_folder(path) if path.is_dir() else None
+    if folder is None:
+        return False
+    return (folder / minari.METADATA).is_file() or find_reader(folder / MAIN_FILE) is minari.read
+
+
+FORMATS = {  # by the name that `--to` takes
+    "minari": Format(minari.read, minari.write, matches=_is_minari_folder, hdf5_names=("episode_0",)),
+    "d4rl": Format(d4rl.read, d4rl.write),  # reads the HDF5 files that no other entry recognises
+    "d3rlpy": Format(d3rlpy.read, d3rlpy.write, hdf5_names=("num_episodes", "columns")),
+    "npz": Format(npz.read, matches=npz.matches),
+    "pickle": Format(pickles.refuse, matches=pickles.matches),
+}
+
+
+def exporters() -> dict[str, Exporter]:
+    """Return the `write` of each format that has one."""
+    return {name: format.write for name, format in FORMATS.items() if format.write}
 
 
 def locate(name: Path) -> Path:
-    """Where a source lies: at its path, or else in Minari's folder of local datasets."""
-    if name.exists():
-        # The whole folder, so that a cached copy notices a change to the metadata.
-        return name.parent if name.name == MAIN_FILE and (name.parent / minari.METADATA).is_file() else name
+    """Find where a source lies: at its path, or else in Minari's folder of local datasets."""
+    if name.name == MAIN_FILE and name.exists() and (name.parent / minari.METADATA).is_file():
+        return name.parent  # the whole folder, so that a cached copy notices a change to the metadata
+    if name.exists() or ".." in name.parts:
+        return name
     local = minari.local_datasets() / name
-    return local if ".." not in name.parts and minari.data_folder(local) else name
+    return local if minari.data_folder(local) else name
 
 
 def find_reader(path: Path) -> Reader | None:
-    """None if `path` is not another tool's dataset."""
-    if path.is_dir():
-        folder = minari.data_folder(path)
-        if folder and not (folder / minari.METADATA).is_file():
-            return minari.read if find_reader(folder / MAIN_FILE) is minari.read else None
-        return minari.read if folder else None
-    if not path.is_file():
-        return None
-    if path.suffix.lower() == ".npz":
-        return npz.read
-    if path.suffix.lower() in _PICKLE_SUFFIXES or (path.suffix == ".gz" and path.stem.endswith(_PICKLE_SUFFIXES)):
-        return _refuse_pickle
-    try:
-        if not hdf5.has_signature(path):
-            return None
-    except OSError:
+    """Return the `read` of the format that `path` is in. None if it is not another tool's dataset."""
+    for format in FORMATS.values():
+        if format.matches and format.matches(path):
+            return format.read
+    if not _is_hdf5_file(path):
         return None
     try:
-        return None if journal.journal_path(path.resolve()).exists() else _hdf5_reader(path)
+        return _find_hdf5_reader(path)
     except hdf5.FAULTS:  # it may be a store, and if it is not, the message for a damaged store fits as well
-        return None if path.suffix.lower() in SUFFIXES["hdf5"] else d4rl.read
+        return None if _is_named_like_store(path) else d4rl.read
 
 
-def _hdf5_reader(path: Path) -> Reader | None:
-    """Looks as a store's reader does: between commits, and with no HDF5 lock that would stop a writer."""
+def _is_hdf5_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        return hdf5.has_signature(path)
+    except OSError:
+        return False
+
+
+def _is_named_like_store(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES["hdf5"]
+
+
+def _find_hdf5_reader(path: Path) -> Reader | None:
+    """Tell the format by the names at the file's root.
+
+    It looks as a store's reader does: between commits, and with no HDF5 lock that would stop a writer.
+    """
+    if journal.journal_path(path.resolve()).exists():
+        return None  # only a store has a journal
     with journal.committed_content(path.resolve()) as content, h5py.File(content, "r") as file:
 
-        def has(*names: str) -> bool:
-            return any(file.id.links.exists(name.encode()) for name in names)
+        def has(name: str) -> bool:
+            return file.id.links.exists(name.encode())
 
-        if "offrl" in file.attrs or (has("episode_end") and has("final_obs")):
+        is_store = "offrl" in file.attrs or (has("episode_end") and has("final_obs"))
+        if is_store:
             return None
-        if has("num_episodes") and has("columns"):
-            return d3rlpy.read
-        if has("episode_0"):
-            return minari.read if path.name == MAIN_FILE else _refuse_loose_episodes
-        is_dataset = sum(has(*flat.NAMES[role]) for role in flat.REQUIRED) > 1
-        return d4rl.read if is_dataset or path.suffix.lower() not in SUFFIXES["hdf5"] else None
+        for format in FORMATS.values():
+            if format.hdf5_names and all(map(has, format.hdf5_names)):
+                return format.read
 
-
-def _refuse_pickle(path: Path, reading: Reading) -> Incoming:
-    raise OffrlError(
-        f"{path} is a pickle, which can run any code, so offrl never loads it. If you trust it, load it yourself "
-        "and pass its arrays to `offrl.from_arrays` or `numpy.savez`."
-    )
-
-
-def _refuse_loose_episodes(path: Path, reading: Reading) -> Incoming:
-    raise OffrlError(
-        f"{path} looks like the {MAIN_FILE} of a Minari dataset. Give it that name, beside its {minari.METADATA}."
-    )
+        roles_found = [role for role in flat.REQUIRED if any(map(has, flat.NAMES[role]))]
+        if len(roles_found) > 1 or not _is_named_like_store(path):
+            return d4rl.read
+        return None

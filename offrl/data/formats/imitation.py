@@ -1,4 +1,4 @@
-"""The imitation library's `.npz` files: episodes end to end, each with one more observation than it has steps."""
+"""Reads the imitation library's `.npz` files: episodes end to end, each with one more observation than it has steps."""
 
 from collections.abc import Iterator
 
@@ -13,29 +13,44 @@ from offrl.errors import OffrlError
 
 def read(archive: Archive, reading: Reading) -> Incoming:
     found = flat.roles(reading, archive.names)
-    names = {role: found[role] for role in flat.REQUIRED} | {"done": "terminal"}  # it is set at time limits too
+    names = {role: found[role] for role in flat.REQUIRED}
+    names["done"] = "terminal"  # one for each episode, and set at time limits too
     arrays = {role: archive.array(name) for role, name in names.items()}
-    rows, episodes, indices = len(arrays["reward"]), len(arrays["done"]), archive.mapped("indices")
+    indices = archive.mapped("indices")
+
+    rows = len(arrays["reward"])
+    episodes = len(arrays["done"])
     arrays["action"].expect_rows(rows, "one for each reward")
     arrays["obs"].expect_rows(rows + episodes, "one for each reward, and a final one for each episode")
-    fits = indices.shape == (episodes - 1,) and len(arrays["done"].shape) == 1
-    edges = np.concatenate([[0], indices, [rows]]) if fits else None
-    if edges is None or (edges != edges.round()).any() or (np.diff(edges) < 0).any():
+    edges = _episode_edges(indices, rows, arrays["done"])
+    if edges is None:
         raise OffrlError(f"{archive.label('indices')} does not split {rows:,} rows into {episodes:,} episodes.")
-
-    def part(role: str, first: int, stop: int) -> lazy.Array:
-        array = arrays[role]
-        shape = (stop - first, *array.shape[1:])
-        return lazy.Array(array.label, shape, array.dtype, lambda low, high: array.read(first + low, first + high))
 
     def segments() -> Iterator[lazy.Segment]:
         for index in range(episodes):
-            start, stop, done = int(edges[index]), int(edges[index + 1]), arrays["done"].read(index, index + 1)[0]
-            if done not in (0, 1):
-                raise OffrlError(f"{arrays['done'].label} is {done} in row {index}, and must be 0 or 1. Correct it.")
-            steps = {role: part(role, start, stop) for role in ("action", "reward")}
-            steps["done"] = lazy.marker(stop - start, stop - start - 1 if done else None)
-            yield lazy.episode({"obs": part("obs", start + index, stop + index + 1)}, steps)
+            yield _read_episode(arrays, index, int(edges[index]), int(edges[index + 1]))
 
     unused = flat.unused(archive.names, *names.values(), "indices")
     return streaming.incoming(reading, "imitation", segments, rows, unused)
+
+
+def _episode_edges(indices: np.ndarray, rows: int, done: lazy.Array) -> np.ndarray | None:
+    """Return the row at which each episode starts, and then `rows`. None if `indices` does not give such a split."""
+    if indices.shape != (len(done) - 1,) or len(done.shape) != 1:
+        return None
+    edges = np.concatenate([[0], indices, [rows]])
+    if (edges != edges.round()).any() or (np.diff(edges) < 0).any():
+        return None
+    return edges
+
+
+def _read_episode(arrays: dict[str, lazy.Array], index: int, start: int, stop: int) -> lazy.Segment:
+    done = arrays["done"].read(index, index + 1)[0]
+    if done not in (0, 1):
+        raise OffrlError(f"{arrays['done'].label} is {done} in row {index}, and must be 0 or 1. Correct it.")
+
+    length = stop - start
+    steps = {role: arrays[role].sliced(start, stop) for role in ("action", "reward")}
+    steps["done"] = lazy.marker(length, length - 1 if done else None)
+    obs = arrays["obs"].sliced(start + index, stop + index + 1)  # each earlier episode has a final one
+    return lazy.episode({"obs": obs}, steps)

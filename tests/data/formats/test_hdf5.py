@@ -9,6 +9,7 @@ import pytest
 
 import offrl
 from offrl import OffrlError
+from offrl.data.formats import d4rl
 from offrl.data.formats.detect import find_reader
 
 
@@ -110,7 +111,7 @@ def test_stores_and_tables_have_no_reader(store_path, tmp_path, save, flat):
     (tmp_path / "part-0.csv").write_text("obs,action\n")
     (tmp_path / "metadata.json").write_text("{}")
     assert find_reader(tmp_path) is find_reader(tmp_path / "part-0.csv") is None
-    assert find_reader(path := save("in.h5", flat)) is not None
+    assert find_reader(path := save("in.h5", flat)) is d4rl.read
     (tmp_path / "in.h5-journal").touch()
     assert find_reader(path) is None
 

@@ -192,3 +192,9 @@ def test_options_that_contradict_the_metadata(tmp_path, convert):
         convert(write(tmp_path / "in"), actions="continuous")
     with pytest.raises(OffrlError, match="Pass the --env that the data came from"):
         convert(tmp_path / "in", env="CartPole-v1")
+
+
+def test_episodes_in_a_file_of_another_name_are_explained(tmp_path, convert):
+    loose = (write(tmp_path / "in") / "data" / "main_data.hdf5").rename(tmp_path / "episodes.hdf5")
+    with pytest.raises(OffrlError, match=r"episodes\.hdf5 looks like the main_data\.hdf5 of a Minari dataset"):
+        convert(loose)

@@ -1,4 +1,4 @@
-"""The arrays of an `.npz` file, without NumPy's loader: that reads each one whole, and can unpickle."""
+"""Reads the arrays of an `.npz` file, without NumPy's loader: that reads each one whole, and can unpickle."""
 
 import math
 import shutil
@@ -24,8 +24,11 @@ _explained = partial(lazy.explained, faults=_FAULTS)
 
 
 class Archive:
+    """An `.npz` file that stays open as long as the reading."""
+
     def __init__(self, path: Path, reading: Reading) -> None:
-        self.path, self._reading = path, reading
+        self.path = path
+        self._reading = reading
         with _explained(path):
             if not zipfile.is_zipfile(path):
                 with path.open("rb") as content:
@@ -40,7 +43,7 @@ class Archive:
         return f'{self.path}: "{name}"'
 
     def array(self, name: str) -> lazy.Array:
-        return lazy.held(self.label(name), self.mapped(name))
+        return lazy.from_numpy(self.label(name), self.mapped(name))
 
     def whole_number(self, name: str) -> int:
         values = self.mapped(name)
@@ -49,18 +52,24 @@ class Archive:
         return int(values.item())
 
     def mapped(self, name: str) -> np.ndarray:
-        """Unpacked to disk, which checks the zip's checksum and allows reading in any order with flat memory."""
-        label, entry = self.label(name), self._members[name]
+        """Unpack an array to disk, and map it.
+
+        That checks the zip's checksum, and allows reading in any order with flat memory.
+        """
+        label = self.label(name)
+        entry = self._members[name]
         with _explained(label), self._zip.open(entry) as content:
-            shape, is_fortran, dtype = _header(content)
+            shape, is_fortran, dtype = _read_header(content)
             if dtype.hasobject:
                 raise OffrlError(f"{label} is pickled, and offrl never loads pickles. Save it as an array of numbers.")
             lazy.check_declared(label, shape, dtype)
-            size, held = math.prod(shape) * dtype.itemsize, entry.file_size - content.tell()
+            size = math.prod(shape) * dtype.itemsize
+            held = entry.file_size - content.tell()
             if size != held:
                 raise OffrlError(f"{label} declares the shape {shape}, but holds {held:,} bytes. Save the file again.")
             if size == 0:
                 return np.empty(shape, dtype)
+
             unpacked = self._reading.scratch / f"array-{self.names.index(name)}"
             if size > shutil.disk_usage(unpacked.parent).free:
                 raise OffrlError(f"{label} unpacks to {size:,} bytes, more than is free in {unpacked.parent.parent}.")
@@ -69,7 +78,8 @@ class Archive:
             return np.memmap(unpacked, dtype, "r", shape=shape, order="F" if is_fortran else "C")
 
 
-def _header(content: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _read_header(content: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Read an `.npy` file's header: the shape, whether it is in Fortran order, and the dtype."""
     if np.lib.format.read_magic(content) == (1, 0):
         return np.lib.format.read_array_header_1_0(content)
     # NumPy reads as many bytes as a header declares, and only then applies its limit.

@@ -1,4 +1,4 @@
-"""Arrays in other tools' files, read a block of rows at a time."""
+"""Describes arrays in other tools' files, which are read a block of rows at a time."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,15 +13,18 @@ from offrl.data.schema import limits
 from offrl.errors import OffrlError
 
 MOST_AXES = 8
+MOST_VALUE_BYTES = 8
 MOST_LISTED_NAMES = 30
 
 
 @dataclass(frozen=True)
 class Array:
+    """An array of numbers whose rows are read only when they are asked for."""
+
     label: str  # the file and the name in it, for messages
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[int, int], np.ndarray]
+    read: Callable[[int, int], np.ndarray]  # takes the first row, and the one after the last
 
     def __post_init__(self) -> None:
         check_declared(self.label, self.shape, self.dtype)
@@ -41,13 +44,20 @@ class Array:
         size = limits.block_rows(self.row_bytes)
         return (self.read(start, min(start + size, len(self))) for start in range(0, len(self), size))
 
-    def expect_rows(self, rows: int, reason: str) -> "Array":
+    def expect_rows(self, rows: int, reason: str) -> None:
         if len(self) != rows:
             raise OffrlError(f"{self.label} has {len(self):,} rows, and must have {rows:,}: {reason}.")
-        return self
+
+    def sliced(self, first: int, end: int) -> "Array":
+        """Return rows `first` to `end` as an array of their own."""
+
+        def read(start: int, stop: int) -> np.ndarray:
+            return self.read(first + start, first + stop)
+
+        return replace(self, shape=(end - first, *self.shape[1:]), read=read)
 
     def padded(self) -> "Array":
-        """With a row of zeros at the end, to stand beside a final observation."""
+        """Return this array with a row of zeros at the end, to stand beside a final observation."""
 
         def read(start: int, stop: int) -> np.ndarray:
             rows = np.zeros((stop - start, *self.shape[1:]), self.dtype)
@@ -62,34 +72,38 @@ Segment: TypeAlias = dict[str, Array]
 
 
 def check_declared(label: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+    """Raise unless a file declares an array of numbers, with rows of a size that is safe to allocate."""
+    if dtype.kind not in "biuf" or dtype.itemsize > MOST_VALUE_BYTES:
         raise OffrlError(f"{label} holds values of type {dtype}. Save it as an array of numbers.")
     limits.within(len(shape), MOST_AXES, label, "axes")
     limits.within(math.prod(shape[1:]), limits.MOST_VALUES, label, "values in a row")
 
 
-def held(label: str, values: np.ndarray) -> Array:
-    """Values that are in memory, or mapped."""
+def from_numpy(label: str, values: np.ndarray) -> Array:
+    """Wrap values that are in memory, or mapped."""
     return Array(label, values.shape, values.dtype, lambda start, stop: np.array(values[start:stop]))
 
 
 def marker(rows: int, row: int | None) -> Array:
-    """A flag that is set in one row, or in none."""
+    """Make a flag that is set in one row, or in none."""
     return Array("a flag", (rows,), np.dtype(bool), lambda start, stop: np.arange(start, stop) == row)
 
 
 def episode(states: Segment, steps: Segment) -> Segment:
-    """An episode whose `states` have one row more than its `steps`."""
+    """Make the segment of an episode whose `states` have one row more than its `steps`."""
     count = len(steps["reward"])
     for array in steps.values():
         array.expect_rows(count, "one for each reward")
     for array in states.values():
         array.expect_rows(count + 1, "one for each reward, and the final one")
+
+    padded = {name: array.padded() for name, array in steps.items()}
     marks = {"first": marker(count + 1, 0), "obs_only": marker(count + 1, count)}
-    return states | {name: array.padded() for name, array in steps.items()} | marks
+    return states | padded | marks
 
 
 def listed(names: Iterable[str]) -> list[str]:
+    """Return the first few names, and "..." if there are more."""
     first = list(islice(names, MOST_LISTED_NAMES + 1))
     return first if len(first) <= MOST_LISTED_NAMES else [*first[:-1], "..."]
 

@@ -1,4 +1,4 @@
-"""Dict and Tuple values that a file keeps as an array for each part, under names such as `observations/goal`."""
+"""Names the parts of Dict and Tuple values, which a file keeps as an array each, such as `observations/goal`."""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
@@ -11,7 +11,7 @@ Place: TypeAlias = tuple[str, ...]
 
 
 def places(space: Space, index_prefix: str = "") -> list[Place]:
-    """Of the leaves of `space`, in their order."""
+    """Return the place of each leaf of `space`, in their order."""
     if isinstance(space, Dict):
         children = list(space.items())
     elif isinstance(space, Tuple):
@@ -22,15 +22,25 @@ def places(space: Space, index_prefix: str = "") -> list[Place]:
 
 
 def in_order(found: Iterable[Place]) -> list[Place]:
-    """Keys as Gymnasium sorts them, but numbers by their value."""
-    return sorted(found, key=lambda place: [(len(key) if key.isdecimal() else 0, key) for key in place])
+    """Sort places by their keys as Gymnasium does, but numbers by their value."""
+
+    def rank(key: str) -> tuple[int, str]:
+        digits = len(key) if key.isdecimal() else 0
+        return digits, key
+
+    return sorted(found, key=lambda place: [rank(key) for key in place])
 
 
 def nested(leaves: Mapping[Place, Space]) -> Space:
-    """The space that has these leaves, in this order."""
+    """Build the space that has these leaves, in this order. Keys that count up from "0" make a Tuple."""
     if () in leaves:
         return leaves[()]
-    keys = list(dict.fromkeys(place[0] for place in leaves))
-    children = [nested({place[1:]: leaf for place, leaf in leaves.items() if place[0] == key}) for key in keys]
-    is_numbered = keys == [str(index) for index in range(len(keys))]
-    return Tuple(children) if is_numbered else Dict(list(zip(keys, children, strict=True)))
+
+    by_key: dict[str, dict[Place, Space]] = {}
+    for place, leaf in leaves.items():
+        by_key.setdefault(place[0], {})[place[1:]] = leaf
+    children = {key: nested(inner) for key, inner in by_key.items()}
+
+    if list(children) == [str(index) for index in range(len(children))]:
+        return Tuple(list(children.values()))
+    return Dict(list(children.items()))

@@ -1,4 +1,4 @@
-"""From a source's arrays to the blocks of an `Incoming`."""
+"""Turns a source's arrays into the blocks of an `Incoming`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,54 +15,72 @@ from offrl.errors import OffrlError
 _FLAGS = (*episodes.FLAGS, "first", "obs_only")
 
 
-def incoming(reading: Reading, name: str, segments: fitting.Segments, rows: int, unused: Sequence[str]) -> Incoming:
-    """For a source that has no spaces of its own."""
+def incoming(reading: Reading, format: str, segments: fitting.Segments, rows: int, unused: Sequence[str]) -> Incoming:
+    """Make the `Incoming` of a source that has no spaces of its own."""
     schema, inferred = fitting.schema_for(reading, segments)
-    renamed = (_as_in(schema, segment) for segment in segments())
-    return Incoming(name, schema, blocks(reading, schema, renamed), rows, inferred=inferred, unused=unused)
+    renamed = (_with_schema_names(schema, segment) for segment in segments())
+    return Incoming(format, schema, blocks(schema, renamed), rows, inferred=inferred, unused=unused)
 
 
-def _as_in(schema: Schema, segment: Segment) -> Segment:
-    """The parts of an environment's Dict or Tuple space are matched by position."""
-    names: dict[str, str] = {}
-    for field, space in [
-        ("obs", schema.observation_space),
-        ("next_obs", schema.observation_space),
-        ("action", schema.action_space),
-    ]:
+def _with_schema_names(schema: Schema, segment: Segment) -> Segment:
+    """Rename the parts of observations and actions to those of a Dict or Tuple space, matched by position."""
+    by_field = {"obs": schema.observation_space, "next_obs": schema.observation_space, "action": schema.action_space}
+    new_names: dict[str, str] = {}
+    for field, space in by_field.items():
         given = [name for name in segment if name.partition("/")[0] == field]
-        names.update(zip(given, spaces.leaves(space, field), strict=False))
-    return {names.get(name, name): array for name, array in segment.items()}
+        new_names.update(zip(given, spaces.leaves(space, field), strict=False))
+    return {new_names.get(name, name): array for name, array in segment.items()}
 
 
-def blocks(reading: Reading, schema: Schema, segments: Iterable[Segment]) -> Iterator[spaces.Columns]:
-    """Rows are numbered from 0 through the whole source. A final observation has the number of its step."""
-    shapes = {name: shape for name, (_, shape) in schema.row_types().items()} | dict.fromkeys(_FLAGS, ())
-    count = 0
+def blocks(schema: Schema, segments: Iterable[Segment]) -> Iterator[spaces.Columns]:
+    """Read the segments a block at a time.
+
+    Rows are numbered from 0 through the whole source. A final observation has the number of its step.
+    """
+    row_shapes = {name: shape for name, (_, shape) in schema.row_types().items()} | dict.fromkeys(_FLAGS, ())
+    steps = 0
     for segment in segments:
+        shapes = {name: row_shapes[name.removeprefix("next_")] for name in segment}
+        _check_shapes(segment, shapes)
+
         rows = len(segment["reward"])
-        wanted = {name: shapes[name.removeprefix("next_")] for name in segment}
-        for name, array in segment.items():
-            array.expect_rows(rows, "one for each reward")
-            if not fitting.fits(array.shape[1:], wanted[name]):
-                raise OffrlError(f"{array.label} has rows of the shape {array.shape[1:]}, and needs {wanted[name]}.")
         size = limits.block_rows(sum(array.row_bytes for array in segment.values()))
         for start in range(0, rows, size):
             stop = min(start + size, rows)
-            block = {name: array.read(start, stop).reshape(-1, *wanted[name]) for name, array in segment.items()}
+            block = _read_block(segment, shapes, start, stop)
             is_step = ~block.get("obs_only", np.zeros(stop - start, bool))
-            block["row"], count = count + np.cumsum(is_step) - 1, count + int(is_step.sum())
-            for name, values in block.items():
-                if name in _FLAGS:
-                    block[name] = _flag(segment[name], values, start)
-                elif name.startswith("next_") and values.dtype.kind == block[name[5:]].dtype.kind == "f":
-                    # At another precision, no successor would equal the following row.
-                    block[name] = values.astype(block[name[5:]].dtype, copy=False)
+            block["row"] = steps + np.cumsum(is_step) - 1
+            steps += int(is_step.sum())
             yield block
 
 
-def _flag(array: Array, values: np.ndarray, start: int) -> np.ndarray:
-    if values.dtype != bool and (bad := (values != 0) & (values != 1)).any():
+def _check_shapes(segment: Segment, shapes: dict[str, tuple[int, ...]]) -> None:
+    rows = len(segment["reward"])
+    for name, array in segment.items():
+        array.expect_rows(rows, "one for each reward")
+        if not fitting.fits(array.shape[1:], shapes[name]):
+            raise OffrlError(f"{array.label} has rows of the shape {array.shape[1:]}, and needs {shapes[name]}.")
+
+
+def _read_block(segment: Segment, shapes: dict[str, tuple[int, ...]], start: int, stop: int) -> spaces.Columns:
+    block = {name: array.read(start, stop).reshape(-1, *shapes[name]) for name, array in segment.items()}
+    for name, values in block.items():
+        if name in _FLAGS:
+            block[name] = _as_flags(segment[name], values, start)
+        elif name.startswith("next_"):
+            dtype = block[name.removeprefix("next_")].dtype
+            if values.dtype.kind == "f" and dtype.kind == "f":
+                # At another precision, no successor would equal the following row.
+                block[name] = values.astype(dtype, copy=False)
+    return block
+
+
+def _as_flags(array: Array, values: np.ndarray, start: int) -> np.ndarray:
+    """Return as bool the `values` that were read from row `start` of an array. They must be 0 or 1."""
+    if values.dtype == bool:
+        return values
+    bad = (values != 0) & (values != 1)
+    if bad.any():
         row = int(bad.argmax())
         raise OffrlError(f"{array.label} is {values[row]} in row {start + row}, and must be 0 or 1. Correct it.")
-    return values.astype(bool, copy=False)
+    return values.astype(bool)
