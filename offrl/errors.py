@@ -20,14 +20,17 @@ class OffrlWarning(UserWarning):
 
 def notify(message: str, category: type[OffrlWarning] = OffrlWarning) -> None:
     """Warn at the line that called into offrl."""
-    frame, level = inspect.currentframe(), 1
+    # `warnings.warn` can skip a package's frames by itself only from Python 3.12.
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("offrl", "contextlib"):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)
 
 
 def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "", like: str | None = None) -> OffrlError:
-    """An error for a name that is not in `known`, suggesting the one nearest to it, or to `like`."""
+    """Make the error for a name that is not in `known`. It suggests the one nearest to the name, or to `like`."""
     by_lower = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(str(like or name).lower(), by_lower, n=1, cutoff=0.6)
     guess = f' Did you mean "{by_lower[nearest[0]]}"?' if nearest else ""
@@ -36,11 +39,12 @@ def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "", lik
 
 
 def missing_extra(cause: str, packages: str, extra: str) -> OffrlError:
+    """Make the error for an optional dependency that is not installed."""
     return OffrlError(f"{cause}. Run `pip install {packages}`, or install offrl with its {extra} extra.")
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
-    """`value` as an int, or an error if it is not a whole number of at least `least`."""
+    """Return `value` as an int, or raise if it is not a whole number of at least `least`."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:

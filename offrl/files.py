@@ -1,4 +1,7 @@
-"""Changing files so that a crash leaves the old state or the new one, never a mixture."""
+"""Changing files so that a crash leaves the old state or the new one, never a mixture, and locking them.
+
+The locks are plain `flock` calls: `filelock` cannot lock a folder or a read-only file, nor take a shared `flock`.
+"""
 
 import errno
 import fcntl
@@ -16,19 +19,19 @@ from offrl.errors import OffrlError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-SECONDS_TO_APPEAR = 10.0
+SECONDS_TO_APPEAR = 10.0  # for what another machine wrote to a network file system
 DOWNLOAD_MARK = ".offrl-download"  # holds the URL that its folder has a copy of
 _SCHEMES = "s3|s3a|gs|gcs|az|abfss?|hf|https?"
 
 
 def is_url(given: object) -> bool:
-    """Also true for what `Path` makes of one, which has a single slash."""
+    """Whether `given` is a URL, or what `Path` makes of one, which has a single slash."""
     text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
     return bool(re.match(rf"[a-z][a-z\d+]+://|({_SCHEMES}):/", text, re.IGNORECASE))
 
 
 def check_writable(*outputs: PathLike | None) -> None:
-    """Refuse a URL, even one that was made an absolute `Path`, and the downloaded copy of one."""
+    """Refuse an output that is a URL, even one that was made an absolute `Path`, or lies in the download of one."""
     for out in filter(None, outputs):
         if is_url(out) or re.search(rf"(^|/)({_SCHEMES}):(/|$)", os.fspath(out), re.IGNORECASE):
             raise OffrlError(  # without the URL, which may hold a secret
@@ -36,14 +39,15 @@ def check_writable(*outputs: PathLike | None) -> None:
                 "`offrl publish PATH s3://BUCKET/NAME`."
             )
         for folder in Path(out).resolve().parents:
-            if os.path.isfile(mark := folder / DOWNLOAD_MARK):
+            mark = folder / DOWNLOAD_MARK
+            if os.path.isfile(mark):
                 raise OffrlError(
                     f"Cannot write into the cached copy of {mark.read_text()}. Copy it out of {folder} to change it."
                 )
 
 
 def beside(path: Path, suffix: str) -> Path:
-    """A hidden neighbour of `path`: on the same file system, so that it can be renamed onto it."""
+    """Name a hidden neighbour of `path`. It is on the same file system, so it can be renamed onto `path`."""
     return path.with_name(f".{path.name}.{suffix}")
 
 
@@ -57,12 +61,13 @@ def sync(path: Path) -> None:
 
 
 def start_syncing(descriptor: int, offset: int, length: int) -> None:
-    """On Linux, begin to write these bytes to the disk now, so that `sync` has less to wait for. Length 0 is all."""
+    """On Linux, begin to write these bytes to the disk, so that `sync` has less to wait for. Length 0 is all."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -71,11 +76,17 @@ def remove(path: Path) -> None:
 
 def discard(path: Path) -> None:
     """Remove a folder so that half of it is never seen under its name."""
-    doomed = beside(path, "old")
-    remove(doomed)
+    hidden = beside(path, "old")
+    remove(hidden)
     with suppress(FileNotFoundError):
-        path.rename(doomed)
-    remove(doomed)
+        path.rename(hidden)
+    remove(hidden)
+
+
+def lock_if_supported(descriptor: int, mode: int) -> None:
+    """Wait for an `flock`, or go on without one where the file system has none, as some network ones do not."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, mode)
 
 
 @contextmanager
@@ -83,8 +94,7 @@ def folder_lock(path: Path, mode: int) -> Iterator[None]:
     """Wait for, and hold, an `flock` on the folder that `path` is in. That works even when it is read-only."""
     descriptor = os.open(path.parent, os.O_RDONLY)
     try:
-        with suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(descriptor, mode)
+        lock_if_supported(descriptor, mode)
         yield
     finally:
         os.close(descriptor)
@@ -93,27 +103,34 @@ def folder_lock(path: Path, mode: int) -> Iterator[None]:
 def publish(draft: Path, path: Path) -> None:
     """Rename a finished file or folder to `path`, replacing what is there."""
     if path.is_dir():
-        # No portable call swaps folders, so the old one steps aside until the new one is in place.
-        replaced = beside(path, "replaced")
-        remove(replaced)
-        with folder_lock(path, fcntl.LOCK_EX):
-            try:
-                os.replace(path, replaced)
-                os.replace(draft, path)
-            except BaseException:
-                if not path.exists():
-                    os.replace(replaced, path)
-                raise
-        os.replace(replaced, draft)  # `recover` must never find half of it
-        remove(draft)
+        _replace_folder(draft, path)
     else:
         os.replace(draft, path)
     sync(path.parent)
 
 
+def _replace_folder(draft: Path, path: Path) -> None:
+    # No portable call swaps folders, so the old one steps aside until the new one is in place.
+    replaced = beside(path, "replaced")
+    remove(replaced)
+    with folder_lock(path, fcntl.LOCK_EX):
+        try:
+            os.replace(path, replaced)
+            os.replace(draft, path)
+        except BaseException:
+            if not path.exists():
+                os.replace(replaced, path)
+            raise
+    os.replace(replaced, draft)  # `recover` must never find half of it
+    remove(draft)
+
+
 def recover(path: Path) -> None:
     """Put back a folder that had stepped aside when `publish` was killed."""
-    if path.exists() or not (replaced := beside(path.resolve(), "replaced")).is_dir():
+    if path.exists():
+        return
+    replaced = beside(path.resolve(), "replaced")
+    if not replaced.is_dir():
         return
     try:
         with folder_lock(replaced, fcntl.LOCK_EX):
@@ -143,7 +160,7 @@ def drafting(path: Path) -> Iterator[Path]:
 
 
 def comes_true(condition: Callable[[], bool]) -> bool:
-    """Whether it holds now or soon. A network file system takes a while to show what another machine wrote."""
+    """Whether `condition` holds now or soon. A network file system is slow to show what another machine wrote."""
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while not condition():
         if time.monotonic() >= deadline:
@@ -153,14 +170,16 @@ def comes_true(condition: Callable[[], bool]) -> bool:
 
 
 def check_free(path: Path, overwrite: bool) -> None:
+    """Refuse an output that cannot be written, or that exists and may not be replaced."""
     check_writable(path)
     if path.exists() and not overwrite:
         raise OffrlError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
 
 
 def overlap(one: PathLike, other: PathLike) -> bool:
-    """Whether they are the same place, or one lies within the other."""
-    one, other = Path(one).resolve(), Path(other).resolve()
+    """Whether two paths are the same place, or one lies within the other."""
+    one = Path(one).resolve()
+    other = Path(other).resolve()
     return one.is_relative_to(other) or other.is_relative_to(one)
 
 
@@ -171,10 +190,13 @@ def check_apart(out: Path, source: object) -> None:
 
 
 def size_on_disk(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path.rglob("[!.]*") if path.is_dir() else [path]) if file.is_file())
+    """Count the bytes of a file, or of the files in a folder that are not hidden."""
+    paths = path.rglob("[!.]*") if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in paths if file.is_file())
 
 
 def write_file(path: Path, content: bytes) -> None:
+    """Replace a file's content all at once, and wait until it is on the disk."""
     draft = beside(path, "draft")
     try:
         draft.write_bytes(content)
@@ -207,6 +229,7 @@ def file_lock(path: Path, mode: int) -> Iterator[None]:
 
 
 def _is_at(descriptor: int, path: Path) -> bool:
+    """Whether an open file is still the one that `path` names."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except OSError as error:
@@ -217,7 +240,7 @@ def _is_at(descriptor: int, path: Path) -> bool:
 
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
-    """Refuse any other writer of `path` meanwhile."""
+    """Keep any other writer of `path` out until the block ends, or raise if there is one already."""
     check_writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -233,13 +256,15 @@ def sole_writer(path: Path) -> Iterator[None]:
 @contextmanager
 def no_writer(path: Path) -> Iterator[None]:
     """Refuse `path` if it is being written, and keep writers out meanwhile. Readers can do so together."""
-    lock, mode = beside(path.resolve(), "lock"), fcntl.LOCK_SH | fcntl.LOCK_NB
+    lock = beside(path.resolve(), "lock")
+    mode = fcntl.LOCK_SH | fcntl.LOCK_NB
     with ExitStack() as stack:
         try:
             if os.access(lock.parent, os.W_OK):
                 stack.enter_context(file_lock(lock, mode))
             elif lock.exists():
-                fcntl.flock(stack.enter_context(lock.open("rb")), mode)
+                file = stack.enter_context(lock.open("rb"))
+                fcntl.flock(file, mode)
         except BlockingIOError:
             raise OffrlError(f"{path} is being written. Wait for that to finish.") from None
         yield

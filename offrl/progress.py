@@ -11,13 +11,20 @@ Report: TypeAlias = Callable[[int, str], None]
 
 SECONDS_BETWEEN_LINES = 5.0
 
+# In characters.
+_TEXT_WIDTH = 90  # kept free for the label, the counts and the status
+_NARROWEST_BAR = 10
+_WIDEST_BAR = 40
+
 
 @contextmanager
 def show_progress(label: str, total: int | None, enabled: bool) -> Iterator[Report]:
+    """Yield a function to report progress to. `total` is None if it is not known."""
     if not enabled:
         yield lambda done, status: None
         return
-    with (_bar if sys.stderr.isatty() else _lines)(label, total) as report:
+    display = _bar if sys.stderr.isatty() else _lines
+    with display(label, total) as report:
         yield report
 
 
@@ -26,9 +33,10 @@ def _bar(label: str, total: int | None) -> Iterator[Report]:
     from rich import console, progress, table
 
     terminal = console.Console(stderr=True)
+    bar_width = min(max(terminal.width - _TEXT_WIDTH, _NARROWEST_BAR), _WIDEST_BAR)
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(min(max(terminal.width - 90, 10), 40), table_column=table.Column(no_wrap=True)),
+        progress.BarColumn(bar_width, table_column=table.Column(no_wrap=True)),
         progress.MofNCompleteColumn(table_column=table.Column(no_wrap=True)),
         progress.TimeRemainingColumn(elapsed_when_finished=True, table_column=table.Column(no_wrap=True)),
         progress.TextColumn("{task.fields[status]}", markup=False, table_column=table.Column(overflow="fold")),
@@ -46,7 +54,8 @@ def _lines(label: str, total: int | None) -> Iterator[Report]:
 
     def report(done: int, status: str) -> None:
         nonlocal due
-        if (total is not None and done >= total) or time.monotonic() >= due:
+        is_finished = total is not None and done >= total
+        if is_finished or time.monotonic() >= due:
             due = time.monotonic() + SECONDS_BETWEEN_LINES
             amount = f"{done:,}" if total is None else f"{done:,}/{total:,}"
             print(f"{label}: {amount} {status}".rstrip(), file=sys.stderr, flush=True)
