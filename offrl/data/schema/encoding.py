@@ -13,7 +13,7 @@ from offrl.data.schema import spaces
 
 
 def name_key(name: str) -> str:
-    """Equal for spellings of a column's name that differ in case, spaces and punctuation."""
+    """Reduce a column's name to a key that ignores case, spaces and punctuation."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()
     return re.sub(r"[\W_]+", "_", words).strip("_") or name.strip()
 
@@ -29,11 +29,20 @@ class Field:
     @property
     def size(self) -> int:
         """How many numbers it holds."""
-        return 0 if self.labels is not None else self.width or 1
+        if self.labels is not None:
+            return 0
+        return self.width or 1
+
+    @staticmethod
+    def from_json(content: dict[str, Any]) -> "Field":
+        labels = None if content["labels"] is None else tuple(content["labels"])
+        return Field(content["name"], content["width"], labels)
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """The columns of a log that make up the observation, the action and the action mask."""
+
     features: tuple[Field, ...]
     actions: tuple[Field, ...]
     choices: tuple[tuple[Any, ...], ...] | None = None
@@ -42,17 +51,22 @@ class Encoding:
 
     @property
     def texts(self) -> list[Field]:
+        """The features that hold text."""
         return [field for field in self.features if field.labels is not None]
 
     def labels(self) -> list[Any]:
-        """All that gives stored ids their meaning. Empty if there are none, as with data from an environment."""
-        return [field.labels for field in self.texts] + ([self.choices] if self.choices else [])
+        """List all that gives stored ids their meaning: the labels of each text feature, and then the choices."""
+        labels: list[Any] = [field.labels for field in self.texts]
+        if self.choices:
+            labels.append(self.choices)
+        return labels
 
     def layout(self) -> list[tuple[str, int]]:
-        """Equal for logs with the same features in the same order."""
+        """List the features' keys and sizes, which are equal for logs with the same features in the same order."""
         return [(name_key(field.name), field.size) for field in self.features]
 
     def observation_space(self, dtype: type[np.floating]) -> Space:
+        """Make the space of the features: a Box of numbers, or with text features a Dict of `labels` and `numbers`."""
         size = sum(field.size for field in self.features)
         numbers = {"numbers": Box(-np.inf, np.inf, (size,), dtype)} if size else {}
         if not self.texts:
@@ -63,42 +77,50 @@ class Encoding:
         return MultiDiscrete([len(field.labels or ()) for field in self.texts], dtype=np.int16)
 
     def observations(self, space: Space, numbers: np.ndarray, ids: np.ndarray, name: str = "obs") -> spaces.Columns:
-        """The leaves of `space`, from a matrix of the numeric features and one of the text features' ids."""
+        """Make the columns of `space` from a matrix of the numeric features and one of the text features' ids."""
         if not self.texts:
             return spread(space, numbers, name)
-        return {f"{name}/labels": ids} | ({f"{name}/numbers": numbers} if numbers.shape[1] else {})
+        columns = {f"{name}/labels": ids}
+        if numbers.shape[1]:
+            columns[f"{name}/numbers"] = numbers
+        return columns
 
     def logged_actions(self, actions: np.ndarray) -> np.ndarray:
-        """Stored actions as the log would have them. Several columns lie along the last axis."""
+        """Turn stored actions into what the log would have. Several columns lie along the last axis."""
         if self.choices is None:
             return actions
         is_text = any(isinstance(value, str) for value in self.choices[0])
         table = np.array(self.choices, object if is_text else None)
-        return (table[:, 0] if table.shape[1] == 1 else table)[actions]
+        if table.shape[1] == 1:
+            table = table[:, 0]
+        return table[actions]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Encoding":
-        def fields(entries: list[dict[str, Any]]) -> tuple[Field, ...]:
-            return tuple(
-                Field(e["name"], e["width"], None if e["labels"] is None else tuple(e["labels"])) for e in entries
-            )
-
         choices = None if content["choices"] is None else tuple(map(tuple, content["choices"]))
-        return Encoding(fields(content["features"]), fields(content["actions"]), choices, fields(content["masks"]))
+        return Encoding(
+            features=tuple(map(Field.from_json, content["features"])),
+            actions=tuple(map(Field.from_json, content["actions"])),
+            choices=choices,
+            masks=tuple(map(Field.from_json, content["masks"])),
+        )
 
 
 def size_of(space: Space) -> int:
+    """Count the numbers in one value of `space`."""
     return sum(math.prod(spaces.shape_of(leaf)) for leaf in spaces.leaves(space, "obs").values())
 
 
 def spread(space: Space, numbers: np.ndarray, name: str) -> spaces.Columns:
-    """Deal a matrix's columns out to the leaves of `space`, in order."""
-    columns, start = {}, 0
+    """Divide a matrix's columns among the leaves of `space`, in order."""
+    columns = {}
+    start = 0
     for path, leaf in spaces.leaves(space, name).items():
         shape = spaces.shape_of(leaf)
-        columns[path] = numbers[:, start : start + math.prod(shape)].reshape(len(numbers), *shape)
-        start += math.prod(shape)
+        stop = start + math.prod(shape)
+        columns[path] = numbers[:, start:stop].reshape(len(numbers), *shape)
+        start = stop
     return columns

@@ -17,12 +17,13 @@ BLOCK_BYTES = 1 << 23  # of rows that are handled at once
 
 
 def within(amount: int, limit: int, owner: object, what: str) -> None:
+    """Refuse an `amount` past `limit`, with the message "`owner` has `amount` `what`"."""
     if amount > limit:
         raise OffrlError(f"{owner} has {amount:,} {what}, and offrl takes at most {limit:,}.")
 
 
 def metadata(text: str | bytes, owner: object) -> Any:
-    """Parsed JSON. `ValueError` if it is not that."""
+    """Parse JSON whose size and depth are within bounds. It raises `ValueError` if the text is not JSON."""
     within(len(text), MOST_LINE_BYTES, owner, "bytes of metadata")
     try:
         return json.loads(text)
@@ -31,4 +32,5 @@ def metadata(text: str | bytes, owner: object) -> Any:
 
 
 def block_rows(row_bytes: int) -> int:
+    """Count the rows of this size that make a block: at least one."""
     return max(BLOCK_BYTES // max(row_bytes, 1), 1)

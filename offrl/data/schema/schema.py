@@ -14,7 +14,7 @@ from offrl.errors import OffrlError
 
 @dataclass(frozen=True)
 class EnvRecord:
-    """Enough to make an environment again. `module` is only a hint for messages: it is never imported."""
+    """What it takes to make an environment again. `module` is only a hint for messages: it is never imported."""
 
     id: str
     args: dict[str, Any] = field(default_factory=dict)
@@ -31,8 +31,12 @@ class Schema:
     has_propensity: bool = False
     encoding: Encoding | None = None  # if it came from a log
 
+    def space(self, part: str) -> Space:
+        """Return the space of "obs" or of "action"."""
+        return self.observation_space if part == "obs" else self.action_space
+
     def observed(self) -> dict[str, spaces.Leaf]:
-        """The columns that describe a state, and so have one more entry at the end of each episode."""
+        """List the columns that describe a state, and so have one more entry at the end of each episode."""
         columns = spaces.leaves(self.observation_space, "obs")
         if self.has_mask:
             assert isinstance(self.action_space, Discrete)
@@ -40,10 +44,11 @@ class Schema:
         return columns
 
     def actions(self) -> dict[str, spaces.Leaf]:
+        """List the columns that make up an action."""
         return spaces.leaves(self.action_space, "action")
 
     def row_types(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
-        """The dtype and shape of one row of each per-transition column, as callers see it."""
+        """List the dtype and shape of one row of each per-transition column, as callers see it."""
         parts = self.observed() | self.actions()
         types = {name: (np.dtype(leaf.dtype), spaces.shape_of(leaf)) for name, leaf in parts.items()}
         scalars = {"reward": "float64", "terminated": "bool", "truncated": "bool"}
@@ -52,7 +57,7 @@ class Schema:
         return types | {name: (np.dtype(dtype), ()) for name, dtype in scalars.items()}
 
     def choices(self) -> list[tuple[Any, ...]]:
-        """What each discrete action stands for: a log's labels, or else its id."""
+        """List what each discrete action stands for: a log's labels, or else its id."""
         if self.encoding and self.encoding.choices:
             return list(self.encoding.choices)
         space = self.action_space
@@ -60,12 +65,14 @@ class Schema:
         return [(int(space.start) + index,) for index in range(space.n)]
 
     def labels(self) -> list[Any]:
-        """What gives its ids their meaning, if they stand for a log's labels."""
+        """List what gives the stored ids their meaning. It is empty unless they stand for a log's labels."""
         return self.encoding.labels() if self.encoding else []
 
     def check_limits(self) -> None:
-        for name, space in [("obs", self.observation_space), ("action", self.action_space)]:
-            spaces.check_size(name, [spaces.shape_of(leaf) for leaf in spaces.leaves(space, name).values()])
+        """Refuse a schema that is past one of the `limits`, or that has masks for actions that are not discrete."""
+        for name in ("obs", "action"):
+            leaves = spaces.leaves(self.space(name), name)
+            spaces.check_size(name, [spaces.shape_of(leaf) for leaf in leaves.values()])
         if self.has_mask:
             if not isinstance(self.action_space, Discrete):
                 raise OffrlError("action_mask needs a Discrete action space.")
@@ -79,13 +86,15 @@ class Schema:
                 limits.within(len(part.labels or ()), limits.MOST_LABELS, f'"{part.name}"', "labels")
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        content = {
             "observation_space": spaces.to_json(self.observation_space),
             "action_space": spaces.to_json(self.action_space),
             "has_mask": self.has_mask,
             "has_propensity": self.has_propensity,
-            **({"encoding": self.encoding.to_json()} if self.encoding else {}),
         }
+        if self.encoding:
+            content["encoding"] = self.encoding.to_json()
+        return content
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Schema":

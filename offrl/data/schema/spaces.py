@@ -13,28 +13,38 @@ from offrl.data.schema import limits
 from offrl.errors import OffrlError
 
 Leaf: TypeAlias = Box | Discrete | MultiDiscrete | MultiBinary
+"""A space whose value is one array, and so one column of a store."""
 Columns: TypeAlias = dict[str, np.ndarray]
 """Arrays by column name, with rows along the first axis."""
 
+_SHORTEST_IMAGE_SIDE = 8
+
 
 def _children(space: Dict | Tuple, name: str) -> Iterator[tuple[Any, Space, str]]:
-    """Each child's key, space and column name. Odd characters are escaped: a key must not become a path."""
-    for key, child in space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces):
+    """Yield each child's key, space and column name. Odd characters are escaped: a key must not become a path."""
+    children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+    for key, child in children:
         if isinstance(space, Dict) and not isinstance(key, str):
             raise OffrlError(f"{name} has the key {key!r}. The keys of a Dict space must be text.")
-        escaped = re.sub(r"^_|[^A-Za-z0-9_-]", lambda odd: "%" + odd[0].encode().hex("%").upper(), str(key))
+        escaped = re.sub(r"^_|[^A-Za-z0-9_-]", _percent_encoded, str(key))
         yield key, child, f"{name}/{escaped or '%'}"
 
 
+def _percent_encoded(character: re.Match[str]) -> str:
+    return "%" + character[0].encode().hex("%").upper()
+
+
 def leaves(space: Space, name: str) -> dict[str, Leaf]:
-    """The array-valued parts of `space` by column name: `obs`, or `obs/key` and `obs/0` when nested."""
+    """List the array-valued parts of `space` by column name: `obs`, or `obs/key` and `obs/0` when nested."""
     if isinstance(space, Leaf):
         return {name: space}
     if isinstance(space, Dict | Tuple) and len(space) > 0:
         if name.count("/") >= limits.MOST_DEPTH:
             raise _too_deep(name.partition("/")[0])
-        nested = (leaves(child, path) for _, child, path in _children(space, name))
-        return {path: leaf for part in nested for path, leaf in part.items()}
+        found: dict[str, Leaf] = {}
+        for _, child, path in _children(space, name):
+            found |= leaves(child, path)
+        return found
     raise OffrlError(
         f"{name} is in {space}, which offrl cannot store. Wrap the environment so that it uses Box, "
         "Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
@@ -67,7 +77,7 @@ def flatten(space: Space, value: Any, name: str) -> dict[str, Any]:
 
 
 def unflatten(space: Space, parts: Mapping[str, Any], name: str) -> Any:
-    """The inverse of `flatten`."""
+    """Put the leaves that `flatten` gave together again, as a value of `space`."""
     if name in parts:
         return parts[name]
     assert isinstance(space, Dict | Tuple)
@@ -80,14 +90,14 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
 
 
 def is_image(leaf: Space) -> bool:
-    """A uint8 or bool Box of at least 8x8: (H, W), (H, W, C) or (C, H, W)."""
+    """Whether a space is a uint8 or bool Box of at least 8x8: (H, W), (H, W, C) or (C, H, W)."""
     if not isinstance(leaf, Box) or leaf.dtype not in (np.uint8, np.bool_) or len(leaf.shape) not in (2, 3):
         return False
-    return min(leaf.shape[:2]) >= 8 or min(leaf.shape[-2:]) >= 8
+    return min(leaf.shape[:2]) >= _SHORTEST_IMAGE_SIDE or min(leaf.shape[-2:]) >= _SHORTEST_IMAGE_SIDE
 
 
 def id_range(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
-    """The lowest and highest value of a leaf that holds ids. A Box has none: its bounds are not enforced."""
+    """Return the lowest and highest value of a leaf that holds ids. A Box has none: its bounds are not enforced."""
     if isinstance(leaf, Box):
         return None
     if isinstance(leaf, MultiBinary):
@@ -98,7 +108,7 @@ def id_range(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def describe(space: Space) -> str:
-    """A short one-line name for messages."""
+    """Name a space in one short line, for messages."""
     if isinstance(space, Dict):
         return "Dict(" + ", ".join(f"{key}: {describe(child)}" for key, child in space.items()) + ")"
     if isinstance(space, Tuple):
@@ -119,25 +129,28 @@ def to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
     if isinstance(space, MultiDiscrete):
-        nvec, start = space.nvec.tolist(), space.start.tolist()
-        return {"type": "MultiDiscrete", "nvec": nvec, "start": start, "dtype": dtype}
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}
     assert isinstance(space, Box)
-    low, high = _bound_to_json(space.low), _bound_to_json(space.high)
+    low = _bound_to_json(space.low)
+    high = _bound_to_json(space.high)
     return {"type": "Box", "shape": list(shape_of(space)), "dtype": dtype, "low": low, "high": high}
 
 
 def from_json(spec: Mapping[str, Any], name: str = "The space") -> Space:
-    """Sizes are checked first, because a Box allocates its bounds."""
+    """Build the space that `to_json` described. Sizes are checked first, because a Box allocates its bounds."""
     check_size(name, list(_declared_shapes(spec, name)))
-    return _built(spec)
+    return _build(spec)
 
 
 def _declared_shapes(spec: Mapping[str, Any], name: str, depth: int = 0) -> Iterator[Sequence[int]]:
+    """Yield the shape of each leaf that `spec` describes, without building it."""
     if spec["type"] in ("Dict", "Tuple"):
         if depth >= limits.MOST_DEPTH:
             raise _too_deep(name)
         for child in spec["spaces"]:
-            yield from _declared_shapes(child[1] if spec["type"] == "Dict" else child, name, depth + 1)
+            if spec["type"] == "Dict":
+                child = child[1]  # after its key
+            yield from _declared_shapes(child, name, depth + 1)
         return
     dtype = spec.get("dtype", "int8")
     if not isinstance(dtype, str) or np.dtype(dtype).kind not in "biuf":
@@ -154,12 +167,12 @@ def _declared_shapes(spec: Mapping[str, Any], name: str, depth: int = 0) -> Iter
     yield shape
 
 
-def _built(spec: Mapping[str, Any]) -> Space:
+def _build(spec: Mapping[str, Any]) -> Space:
     match spec["type"]:
         case "Dict":
-            return Dict([(key, _built(child)) for key, child in spec["spaces"]])
+            return Dict([(key, _build(child)) for key, child in spec["spaces"]])
         case "Tuple":
-            return Tuple([_built(child) for child in spec["spaces"]])
+            return Tuple([_build(child) for child in spec["spaces"]])
         case "MultiBinary":
             return MultiBinary(spec["n"])
         case "Discrete":
@@ -167,14 +180,17 @@ def _built(spec: Mapping[str, Any]) -> Space:
         case "MultiDiscrete":
             return MultiDiscrete(spec["nvec"], start=spec["start"], dtype=spec["dtype"])
         case "Box":
-            shape, dtype = tuple(spec["shape"]), np.dtype(spec["dtype"])
-            low, high = (np.resize(np.array(spec[side], dtype), shape) for side in ("low", "high"))
+            shape = tuple(spec["shape"])
+            dtype = np.dtype(spec["dtype"])
+            low = np.resize(np.array(spec["low"], dtype), shape)
+            high = np.resize(np.array(spec["high"], dtype), shape)
             return Box(low, high, shape, dtype.type)
     raise ValueError(f"unknown space type {spec['type']!r}")
 
 
 def _bound_to_json(bound: np.ndarray) -> list[Any]:
-    """Flat, with a single entry when all are equal. JSON has no infinity, so that is written as text."""
+    """Write a bound as a flat list, with a single entry when all are equal. JSON has no infinity, so that is text."""
     flat = bound.ravel()
-    values = (flat[:1] if (flat == flat[:1]).all() else flat).tolist()
-    return [str(value) if value in (np.inf, -np.inf) else value for value in values]
+    if (flat == flat[:1]).all():
+        flat = flat[:1]
+    return [str(value) if value in (np.inf, -np.inf) else value for value in flat.tolist()]

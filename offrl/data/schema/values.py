@@ -10,12 +10,17 @@ from offrl.errors import OffrlError
 
 
 class BadValueError(OffrlError):
+    """A value that its column cannot hold. A caller who knows the row by another name can reword it from its parts."""
+
     def __init__(self, column: str, row: int, problem: str) -> None:
         super().__init__(f'Row {row}: "{column}" {problem}. Correct it, or leave its episode out.')
-        self.column, self.row, self.problem = column, row, problem
+        self.column = column
+        self.row = row
+        self.problem = problem
 
 
 def as_numbers(name: str, values: Any) -> np.ndarray:
+    """Turn a column's values into an array of numbers, or raise."""
     try:
         array = np.asarray(values)
     except ValueError:
@@ -26,17 +31,20 @@ def as_numbers(name: str, values: Any) -> np.ndarray:
 
 
 def checked(schema: Schema, columns: spaces.Columns, row_numbers: np.ndarray) -> spaces.Columns:
-    """`columns` in the dtypes of `schema`. Raises for the earliest row that holds a bad value."""
-    types, parts = schema.row_types(), schema.observed() | schema.actions()
-    result, errors = {}, []
+    """Cast `columns` to the dtypes of `schema`, or raise for the earliest row that holds a bad value."""
+    types = schema.row_types()
+    leaves = schema.observed() | schema.actions()
+    result = {}
+    errors = []
     for name, given in columns.items():
-        plain = name.removeprefix("final_").removeprefix("next_")
-        dtype, shape = types[plain]
+        base_name = name.removeprefix("final_").removeprefix("next_")
+        dtype, shape = types[base_name]
         if given.shape[1:] != shape:
             raise OffrlError(f'A row of "{name}" has the shape {given.shape[1:]}, and must have {shape}.')
         with np.errstate(invalid="ignore", over="ignore"):
-            result[name] = cast = given.astype(dtype, copy=False)
-        bad, expected = _faults(plain, parts.get(plain), given, cast)
+            result[name] = given.astype(dtype, copy=False)
+
+        bad, expected = _bad_values(base_name, leaves.get(base_name), given, result[name])
         if bad.any():
             where = np.unravel_index(bad.argmax(), bad.shape)
             problem = f"is {given[where]}, and must be {expected}"
@@ -46,12 +54,15 @@ def checked(schema: Schema, columns: spaces.Columns, row_numbers: np.ndarray) ->
     return result
 
 
-def _faults(name: str, leaf: spaces.Leaf | None, given: np.ndarray, cast: np.ndarray) -> tuple[np.ndarray, str]:
+def _bad_values(name: str, leaf: spaces.Leaf | None, given: np.ndarray, cast: np.ndarray) -> tuple[np.ndarray, str]:
+    """Return a mask of a column's bad values, and in words what they must be."""
     if name == "propensity":  # NaN stands for "not known"
         return (cast <= 0) | (cast > 1), "a probability above 0"
     if cast.dtype.kind == "f":
         return ~np.isfinite(cast), "a finite number"
-    altered = np.zeros(0, bool) if cast is given else cast != given
-    if leaf is not None and (ids := spaces.id_range(leaf)):
-        return (cast != given) | (cast < ids[0]) | (cast > ids[1]), f"in {spaces.describe(leaf)}"
-    return altered, "0 or 1" if cast.dtype == bool else f"a whole number that fits {cast.dtype}"
+    if leaf is not None and (id_range := spaces.id_range(leaf)):
+        low, high = id_range
+        return (cast != given) | (cast < low) | (cast > high), f"in {spaces.describe(leaf)}"
+    altered = np.zeros(0, bool) if cast is given else cast != given  # spares a pass over images
+    expected = "0 or 1" if cast.dtype == bool else f"a whole number that fits {cast.dtype}"
+    return altered, expected
