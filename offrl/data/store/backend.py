@@ -9,21 +9,24 @@ from offrl.data.store.header import Header
 from offrl.errors import OffrlError
 
 SUFFIXES = {"hdf5": (".h5", ".hdf5"), "zarr": (".zarr",)}
+CHECKSUM_BYTES = 4  # at the end of an encoded chunk, in either format
 
 
 class ChunkReader(Protocol):
-    """A store as it was when opened. Later appends do not show."""
+    """Reads the encoded chunks of a store as it was when opened. Later appends do not show."""
 
     header: Header
 
     def size(self, name: str, index: int) -> int:
-        """How many bytes a chunk takes, without reading it. `KeyError` if it is missing."""
+        """Count a chunk's bytes without reading it. It raises `KeyError` if the chunk is missing."""
 
     def chunk(self, name: str, index: int) -> np.ndarray:
-        """A chunk's encoded bytes, mapped where possible. `KeyError` if it is missing."""
+        """Return a chunk's encoded bytes, mapped where possible. It raises `KeyError` if the chunk is missing."""
 
 
 class ChunkWriter(Protocol):
+    """Adds encoded chunks to a store."""
+
     def put(self, name: str, index: int, encoded: bytes) -> None:
         """Store a chunk. Readers do not see its new rows until `commit`."""
 
@@ -35,6 +38,8 @@ class ChunkWriter(Protocol):
 
 
 class Backend(Protocol):
+    """A file format for stores. The modules `hdf5_backend` and `zarr_backend` are the two that there are."""
+
     NAME: str
 
     def create(self, path: Path, header: Header) -> None:
@@ -47,13 +52,15 @@ class Backend(Protocol):
     def clear_for(self, path: Path) -> None:
         """Get ready to replace `path`, or refuse if it cannot be a store of this format."""
 
-    def encode(self, raw: bytes, compressed: bool) -> bytes: ...
+    def encode(self, raw: bytes, compressed: bool) -> bytes:
+        """Compress a chunk if asked to, and add its checksum."""
 
     def decode(self, encoded: np.ndarray, compressed: bool, size: int) -> np.ndarray:
-        """A chunk's `size` bytes: a view of `encoded` if it is not compressed. `ValueError` if damaged."""
+        """Return a chunk's `size` bytes, as a view of `encoded` if it is not compressed. Damage raises `ValueError`."""
 
 
 def backend_for(path: Path) -> Backend:
+    """Choose the format by the suffix of `path`."""
     from offrl.data.store import hdf5_backend, zarr_backend
 
     if path.suffix.lower() in SUFFIXES["hdf5"]:

@@ -11,6 +11,7 @@ from numcodecs import Fletcher32
 
 from offrl.data.schema import limits
 from offrl.data.store import journal
+from offrl.data.store.backend import CHECKSUM_BYTES
 from offrl.data.store.header import Header, damaged
 from offrl.data.store.memory_map import map_descriptor
 from offrl.errors import OffrlError
@@ -24,19 +25,21 @@ _OPTIONS: dict[str, Any] = {"libver": ("v110", "v110"), "alignment_threshold": 4
 
 
 def encode(raw: bytes, compressed: bool) -> bytes:
-    return bytes(Fletcher32().encode(zlib.compress(raw, _GZIP_LEVEL) if compressed else raw))
+    body = zlib.compress(raw, _GZIP_LEVEL) if compressed else raw
+    return bytes(Fletcher32().encode(body))
 
 
 def decode(encoded: np.ndarray, compressed: bool, size: int) -> np.ndarray:
-    if len(encoded) <= 4:
+    if len(encoded) <= CHECKSUM_BYTES:
         raise ValueError("is cut short")
+    body = encoded[:-CHECKSUM_BYTES]
     try:
         Fletcher32().decode(encoded)
         if compressed:
-            return np.frombuffer(zlib.decompressobj().decompress(encoded[:-4].data, size), np.uint8)
+            return np.frombuffer(zlib.decompressobj().decompress(body.data, size), np.uint8)
     except (RuntimeError, zlib.error) as error:
         raise ValueError("fails its checksum") from error
-    return encoded[:-4]
+    return body
 
 
 def _write_header(file: h5py.File, header: Header) -> None:
@@ -59,7 +62,7 @@ def create(path: Path, header: Header) -> None:
                     shape=(0, *column.shape),
                     maxshape=(None, *column.shape),
                     dtype=column.dtype,
-                    chunks=(column.chunk_rows, *column.shape),
+                    chunks=column.chunk_shape,
                     compression=_GZIP_LEVEL if column.compressed else None,
                     fletcher32=True,
                 )
@@ -75,24 +78,23 @@ def clear_for(path: Path) -> None:
 
 
 class _Reader:
-    """Notes where every chunk lies and closes h5py again, because an open handle would block a writer."""
+    """Reads chunks from a memory map of the file.
+
+    It notes where every chunk lies and closes h5py again, because an open handle would block a writer.
+    """
 
     def __init__(self, path: Path) -> None:
         if path.is_dir():
             raise OffrlError(f"{path} is not an offrl store: it is a folder.")
-        self._extents: dict[tuple[str, int], slice] = {}
-        self._last_chunks: dict[tuple[str, int], np.ndarray] = {}
+        # Both by column name and chunk index.
+        self._extents: dict[tuple[str, int], slice] = {}  # where the full chunks lie in the file
+        self._last_chunks: dict[tuple[str, int], np.ndarray] = {}  # copies of those that are not full
         with journal.committed_content(path.resolve()) as content:
             start = content.read(min(len(SIGNATURE), content.size))
             if not (start and SIGNATURE.startswith(start)):
                 raise OffrlError(f"{path} is not an offrl store: it does not begin as an HDF5 file does.")
             try:
-                with h5py.File(content, "r") as file:
-                    if "offrl" not in file.attrs:
-                        raise OffrlError(f"{path} is not an offrl store: it is HDF5, without an offrl header.")
-                    self.header = Header.from_json(limits.metadata(file.attrs["offrl"], path), path)
-                    for name in self.header.columns:
-                        self._locate(file, name, content)
+                self._read_structure(path, content)
             except OffrlError:
                 raise
             except (OSError, RuntimeError, ValueError) as error:
@@ -100,15 +102,32 @@ class _Reader:
                 raise damaged(path, "the file is cut short" if is_short else str(error)) from error
             self._map = map_descriptor(content.descriptor)
 
-    def _locate(self, file: h5py.File, name: str, content: journal.PatchedFile) -> None:
+    def _read_structure(self, path: Path, content: journal.PatchedFile) -> None:
+        """Read the header, and find every chunk."""
+        with h5py.File(content, "r") as file:
+            if "offrl" not in file.attrs:
+                raise OffrlError(f"{path} is not an offrl store: it is HDF5, without an offrl header.")
+            self.header = Header.from_json(limits.metadata(file.attrs["offrl"], path), path)
+            for name in self.header.columns:
+                array = self._checked_array(file, name)
+                self._locate_chunks(array, name, content)
+
+    def _checked_array(self, file: h5py.File, name: str) -> h5py.Dataset:
+        """Open a column, if no link leads to it and it is laid out as the header says."""
         parts = name.split("/")
-        for depth in range(len(parts)):
-            if not isinstance(file.get("/".join(parts[: depth + 1]), getlink=True), h5py.HardLink):
+        for depth in range(1, len(parts) + 1):
+            link = file.get("/".join(parts[:depth]), getlink=True)
+            if not isinstance(link, h5py.HardLink):
                 raise ValueError(f'column "{name}" is missing, or is a link')
-        array, column, length = file[name], self.header.columns[name], self.header.length(name)
-        layout = column.dtype, (column.chunk_rows, *column.shape)
-        if not isinstance(array, h5py.Dataset) or (array.dtype, array.chunks) != layout:
+        array = file[name]
+        column = self.header.columns[name]
+        if not isinstance(array, h5py.Dataset) or array.dtype != column.dtype or array.chunks != column.chunk_shape:
             raise ValueError(f'column "{name}" is not laid out as its header says')
+        return array
+
+    def _locate_chunks(self, array: h5py.Dataset, name: str, content: journal.PatchedFile) -> None:
+        column = self.header.columns[name]
+        length = self.header.length(name)
         chunks: list[Any] = []
         array.id.chunk_iter(chunks.append)
         for chunk in chunks:
@@ -131,7 +150,7 @@ class _Reader:
 
 
 class _Writer:
-    """Opens the file for one transaction at a time, so that it is closed and whole between commits."""
+    """Writes chunks. The file is open for one transaction at a time, so it is closed and whole between commits."""
 
     def __init__(self, path: Path, header: Header) -> None:
         self._path = path.resolve()
@@ -139,6 +158,7 @@ class _Writer:
         journal.roll_back(self._path)
 
     def _begin(self) -> tuple[journal.Transaction, h5py.File]:
+        """Return the transaction in progress and h5py's view of it, beginning one if there is none."""
         if self._open is None:
             transaction = journal.Transaction(self._path)
             self._open = transaction, h5py.File(transaction, "r+", **_OPTIONS)
@@ -150,7 +170,8 @@ class _Writer:
         start = index * array.chunks[0]
         # Only as far as the chunk's first row: `commit` must grow the array, as shrinking rewrites chunks.
         array.resize(max(len(array), start + 1), axis=0)
-        array.id.write_direct_chunk((start,) + (0,) * (array.ndim - 1), encoded)
+        corner = (start,) + (0,) * (array.ndim - 1)
+        array.id.write_direct_chunk(corner, encoded)
         transaction.check()
 
     def commit(self, header: Header) -> None:
@@ -164,7 +185,8 @@ class _Writer:
 
     def close(self) -> None:
         if self._open is not None:
-            (transaction, file), self._open = self._open, None
+            transaction, file = self._open
+            self._open = None
             file.close()
             transaction.abort()
 

@@ -18,9 +18,16 @@ FORMAT_VERSION = 1
 CHUNK_BYTES = 1 << 20
 MOST_CHUNK_ROWS = 1 << 16
 
+# The last chunk is padded, so small stores get small chunks: a share of their expected rows.
+_FEWEST_CHUNK_ROWS = 1024  # unless so many are more than CHUNK_BYTES
+_CHUNKS_PER_COLUMN = 8
+_EXPECTED_EPISODE_LENGTH = 16
+
 
 @dataclass(frozen=True)
 class Column:
+    """How one array of a store is laid out: in chunks of equally many rows."""
+
     dtype: str
     shape: tuple[int, ...]  # of one row
     chunk_rows: int  # a power of two
@@ -32,17 +39,23 @@ class Column:
         return np.dtype(self.dtype).itemsize * math.prod(self.shape)
 
     @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self.chunk_rows, *self.shape
+
+    @property
     def chunk_bytes(self) -> int:
         return self.chunk_rows * self.row_bytes
 
     @property
     def most_encoded_bytes(self) -> int:
-        """More than any codec makes of a chunk."""
+        """A size that is more than any codec makes of a chunk."""
         return 2 * self.chunk_bytes + 1024
 
 
 @dataclass(frozen=True)
 class Header:
+    """The description of a store as of one commit. `provenance` has an entry for each writer that added rows."""
+
     schema: Schema
     columns: dict[str, Column]
     rows: int = 0
@@ -52,21 +65,21 @@ class Header:
     provenance: tuple[dict[str, Any], ...] = ()
 
     def length(self, name: str) -> int:
-        """How many committed rows a column has."""
+        """Count the committed rows of a column."""
         return self.episodes if per_episode(name) else self.rows
 
     def fingerprint(self) -> str:
-        """Equal for stores that hold the same data, in either format, compressed or not."""
+        """Hash the data. Stores that hold the same get the same hash, in either format, compressed or not."""
         checksums = {name: column.crc32 for name, column in self.columns.items()}
         unnamed = replace(self.schema, encoding=None).to_json()
         return _digest([unnamed, self.rows, self.episodes, checksums, *self.schema.labels()])
 
     def source_fingerprints(self) -> list[str]:
-        """The fingerprints of the stores that this one was merged, split or filtered from."""
+        """List the fingerprints of the stores that this one was merged, split or filtered from."""
         return [source["fingerprint"] for entry in self.provenance for source in entry.get("sources", ())]
 
     def reading(self) -> dict[str, Any] | None:
-        """How the data was read, if it was converted."""
+        """Return the record of how the data was read, if it was converted."""
         return next((entry["reading"] for entry in self.provenance if "reading" in entry), None)
 
     def to_json(self) -> dict[str, Any]:
@@ -84,73 +97,100 @@ class Header:
 
     @staticmethod
     def from_json(content: dict[str, Any], path: Path) -> "Header":
-        if content["format_version"] > FORMAT_VERSION:
-            raise OffrlError(
-                f"{path} has format version {content['format_version']}, and this offrl reads up to "
-                f"{FORMAT_VERSION}. Upgrade offrl."
-            )
-        if content["checksum"] != _digest({key: content[key] for key in content.keys() - {"checksum"}}):
-            raise damaged(path, "its header fails its checksum")
+        """Read and check the header of the store at `path`."""
+        _check_version_and_checksum(path, content)
+
         # A checksum shows only that a header is as it was written, and anyone can write one.
         try:
             schema = Schema.from_json(content)
-            planned = plan_columns(schema, 0, None)
+            planned = plan_columns(schema, expected_rows=0, compress=None)
         except OffrlError as error:
             raise OffrlError(f"Cannot open {path}: {error}") from None
-        rows, episodes = content["rows"], content["episodes"]
-        if not (type(rows) is type(episodes) is int and (rows == episodes == 0 or 0 < episodes <= rows)):
-            raise damaged(path, f"its header counts {episodes!r} episodes in {rows!r} rows")
-        limits.within(rows, limits.MOST_ROWS, path, "rows")
-        if odd := content["columns"].keys() ^ planned.keys():
-            raise damaged(path, f'its columns and its spaces disagree about "{min(odd)}"')
-        columns = {name: _column(path, name, content["columns"][name], plan) for name, plan in planned.items()}
+        _check_counts(path, content["rows"], content["episodes"])
+        if unmatched := content["columns"].keys() ^ planned.keys():
+            raise damaged(path, f'its columns and its spaces disagree about "{min(unmatched)}"')
+        columns = {name: _read_column(path, name, content["columns"][name], plan) for name, plan in planned.items()}
         env = EnvRecord(**content["env"]) if content["env"] else None
         if env and not (isinstance(env.id, str) and isinstance(env.args, dict)):
             raise damaged(path, "its record of the environment is malformed")
+
         provenance = tuple(map(dict, content["provenance"]))
-        return Header(schema, columns, rows, episodes, tuple(content["inferred"]), env, provenance)
+        inferred = tuple(content["inferred"])
+        return Header(schema, columns, content["rows"], content["episodes"], inferred, env, provenance)
 
 
-def _column(path: Path, name: str, content: dict[str, Any], planned: Column) -> Column:
+def _check_version_and_checksum(path: Path, content: dict[str, Any]) -> None:
+    if content["format_version"] > FORMAT_VERSION:
+        raise OffrlError(
+            f"{path} has format version {content['format_version']}, and this offrl reads up to "
+            f"{FORMAT_VERSION}. Upgrade offrl."
+        )
+    summed = {key: value for key, value in content.items() if key != "checksum"}
+    if content["checksum"] != _digest(summed):
+        raise damaged(path, "its header fails its checksum")
+
+
+def _check_counts(path: Path, rows: Any, episodes: Any) -> None:
+    are_ints = type(rows) is int and type(episodes) is int
+    if not (are_ints and (rows == episodes == 0 or 0 < episodes <= rows)):
+        raise damaged(path, f"its header counts {episodes!r} episodes in {rows!r} rows")
+    limits.within(rows, limits.MOST_ROWS, path, "rows")
+
+
+def _read_column(path: Path, name: str, content: dict[str, Any], planned: Column) -> Column:
+    """Read a column's entry in a header. Its dtype and shape must be those `planned` from the spaces."""
     if (content["dtype"], tuple(content["shape"])) != (planned.dtype, planned.shape):
         raise damaged(path, f'its columns and its spaces disagree about "{name}"')
-    rows, most = content["chunk_rows"], max(1, min(MOST_CHUNK_ROWS, CHUNK_BYTES // planned.row_bytes))
+    rows = content["chunk_rows"]
+    most = _most_chunk_rows(planned.row_bytes)
     if not (type(rows) is int and 0 < rows <= most and rows.bit_count() == 1):
         raise damaged(path, f'"{name}" has chunks of {rows!r} rows, not a power of two up to {most:,}')
     return replace(planned, chunk_rows=rows, compressed=bool(content["compressed"]), crc32=int(content["crc32"]))
 
 
 def per_episode(name: str) -> bool:
+    """Whether a column has a row for each episode, and not for each transition."""
     return name.startswith("final_") or name == "episode_end"
 
 
 def plan_columns(schema: Schema, expected_rows: int, compress: bool | None) -> dict[str, Column]:
     """Lay out a new store. With `compress=None` only images are compressed: floats hardly shrink."""
     schema.check_limits()
-    parts = schema.observed() | schema.actions()
+    leaves = schema.observed() | schema.actions()
     types = schema.row_types()
     types |= {f"final_{name}": types[name] for name in schema.observed()}
     types["episode_end"] = (np.dtype(np.int64), ())
+
     columns = {}
     for name, (dtype, shape) in types.items():
-        leaf = parts.get(name.removeprefix("final_"))
         if 0 in shape:
             raise OffrlError(f"{name} has the shape {shape}, which holds no values. Leave it out.")
+        leaf = leaves.get(name.removeprefix("final_"))
         if isinstance(leaf, Discrete):
-            dtype = _narrowest(int(leaf.start), int(leaf.start) + int(leaf.n) - 1)
-        # The last chunk is padded, so small stores get small chunks.
-        wanted = min(max(expected_rows // (128 if per_episode(name) else 8), 1024), MOST_CHUNK_ROWS)
-        fitting = max(1, min(wanted, CHUNK_BYTES // (dtype.itemsize * math.prod(shape))))
-        compressed = (leaf is not None and spaces.is_image(leaf)) if compress is None else compress
-        columns[name] = Column(dtype.name, shape, 1 << (fitting.bit_length() - 1), compressed)
+            dtype = _narrowest_int(int(leaf.start), int(leaf.start) + int(leaf.n) - 1)
+        length = expected_rows // _EXPECTED_EPISODE_LENGTH if per_episode(name) else expected_rows
+        chunk_rows = _plan_chunk_rows(length, dtype.itemsize * math.prod(shape))
+        is_image = leaf is not None and spaces.is_image(leaf)
+        columns[name] = Column(dtype.name, shape, chunk_rows, compressed=is_image if compress is None else compress)
     return columns
 
 
+def _plan_chunk_rows(expected_length: int, row_bytes: int) -> int:
+    wanted = max(expected_length // _CHUNKS_PER_COLUMN, _FEWEST_CHUNK_ROWS)
+    rows = min(wanted, _most_chunk_rows(row_bytes))
+    return 1 << (rows.bit_length() - 1)  # rounded down to a power of two
+
+
+def _most_chunk_rows(row_bytes: int) -> int:
+    return max(1, min(MOST_CHUNK_ROWS, CHUNK_BYTES // row_bytes))
+
+
 def damaged(path: Path, cause: str) -> OffrlError:
+    """Make the error for a store that is not as it was written."""
     return OffrlError(f"{path} is damaged: {cause}. Restore it from a copy.")
 
 
-def _narrowest(low: int, high: int) -> np.dtype:
+def _narrowest_int(low: int, high: int) -> np.dtype:
     candidates = (np.iinfo(dtype) for dtype in ("int8", "int16", "int32", "int64"))
     return next(info.dtype for info in candidates if info.min <= low and high <= info.max)
 

@@ -21,9 +21,13 @@ from offrl import files
 from offrl.errors import OffrlError
 
 _ENTRY = struct.Struct("<QQ")  # offset and length; the old and the new bytes follow
+_DIGEST_BYTES = 32  # a journal ends in the SHA-256 of its entries
+_FEWEST_BYTES_TO_SYNC_EARLY = 1 << 18
 
 
 class _Change(NamedTuple):
+    """A range of the file, as it is before and after a commit."""
+
     offset: int
     old: bytes
     new: bytes
@@ -40,26 +44,44 @@ def _write_all(descriptor: int, content: bytes, offset: int) -> None:
         done += os.pwrite(descriptor, content[done:], offset + done)
 
 
+def _encode_journal(changes: list[_Change]) -> bytes:
+    body = b"".join(_ENTRY.pack(offset, len(old)) + old + new for offset, old, new in changes)
+    return body + hashlib.sha256(body).digest()
+
+
+def _decode_entries(body: bytes) -> list[_Change]:
+    changes = []
+    position = 0
+    while position < len(body):
+        offset, length = _ENTRY.unpack_from(body, position)
+        old_start = position + _ENTRY.size
+        new_start = old_start + length
+        position = new_start + length
+        changes.append(_Change(offset, old=body[old_start:new_start], new=body[new_start:position]))
+    return changes
+
+
+def _belongs_to(change: _Change, descriptor: int) -> bool:
+    """Whether each byte in the change's range of the file is the old or the new one. A torn write leaves a mixture."""
+    found = np.frombuffer(os.pread(descriptor, len(change.old), change.offset), np.uint8)
+    old = np.frombuffer(change.old, np.uint8)
+    new = np.frombuffer(change.new, np.uint8)
+    return len(found) == len(old) and bool(((found == old) | (found == new)).all())
+
+
 def _read_journal(path: Path, descriptor: int) -> list[_Change]:
-    """The changes of an unfinished commit, once it is certain that they belong to this file."""
+    """Read the changes of an unfinished commit, and make certain that they belong to this file."""
     journal = journal_path(path)
     try:
         content = journal.read_bytes()
     except FileNotFoundError:
         return []
-    body, position, changes = content[:-32], 0, []
-    if hashlib.sha256(body).digest() != content[-32:]:
+    body = content[:-_DIGEST_BYTES]
+    if hashlib.sha256(body).digest() != content[-_DIGEST_BYTES:]:
         raise OffrlError(f"{journal} is damaged, so {path} cannot be recovered. Restore it from a copy.")
-    while position < len(body):
-        offset, length = _ENTRY.unpack_from(body, position)
-        start = position + _ENTRY.size
-        position = start + 2 * length
-        changes.append(_Change(offset, body[start : start + length], body[start + length : position]))
-    for change in changes:
-        found = os.pread(descriptor, len(change.old), change.offset)
-        now, old, new = (np.frombuffer(part, np.uint8) for part in (found, change.old, change.new))
-        if len(now) != len(old) or not ((now == old) | (now == new)).all():
-            raise OffrlError(f"{journal} belongs to another file than {path}. Move the journal away.")
+    changes = _decode_entries(body)
+    if not all(_belongs_to(change, descriptor) for change in changes):
+        raise OffrlError(f"{journal} belongs to another file than {path}. Move the journal away.")
     return changes
 
 
@@ -79,21 +101,24 @@ class PatchedFile(io.RawIOBase):
     """A file with some byte ranges replaced in memory, in the form that h5py's file-object driver takes."""
 
     def __init__(self, path: Path, flags: int) -> None:
-        self.descriptor = -1
+        self.descriptor = -1  # for `close`, which runs even if opening fails
         self.descriptor = os.open(path, flags)
-        self.patches: list[tuple[int, bytes]] = []
+        self.patches: list[tuple[int, bytes]] = []  # offset and content; of those that overlap, the later wins
         self.size = os.fstat(self.descriptor).st_size
         self._position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        start, length = self._position, len(buffer)
+        start = self._position
+        length = len(buffer)
         content = bytearray(os.pread(self.descriptor, length, start).ljust(length, b"\0"))
         for offset, patch in self.patches:
-            low, high = max(start, offset), min(start + length, offset + len(patch))
+            low = max(start, offset)
+            high = min(start + length, offset + len(patch))
             if low < high:
                 content[low - start : high - start] = patch[low - offset : high - offset]
         memoryview(buffer).cast("B")[:] = content
@@ -108,30 +133,29 @@ class PatchedFile(io.RawIOBase):
 
 @contextmanager
 def committed_content(path: Path) -> Iterator[PatchedFile]:
-    """The file as of its last commit, without writing to it. Commits wait until the block ends."""
+    """Yield the file as of its last commit, without writing to it. Commits wait until the block ends."""
     with files.folder_lock(path, fcntl.LOCK_SH), PatchedFile(path, os.O_RDONLY) as file:
         file.patches = [(change.offset, change.old) for change in _read_journal(path, file.descriptor)]
         yield file
 
 
 class Transaction(PatchedFile):
+    """A file whose changes take effect all at once at `commit`, or not at all."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, os.O_RDWR)
-        self._path, self._old_size = path, self.size
+        self._path = path
+        self._old_size = self.size
         # An error raised inside a write can crash the HDF5 library, so it waits here for `check`.
         self._error: OSError | KeyboardInterrupt | None = None
 
     def write(self, buffer: Any) -> int:
-        content, start = bytes(buffer), self._position
-        held = min(max(self._old_size - start, 0), len(content))
+        content = bytes(buffer)
+        start = self._position
+        held = min(max(self._old_size - start, 0), len(content))  # the bytes that fall within the old file
         if self._error is None:
-            try:
-                _write_all(self.descriptor, content[held:], start + held)
-                if len(content) - held >= 1 << 18:
-                    files.start_syncing(self.descriptor, start + held, len(content) - held)
-            except (OSError, KeyboardInterrupt) as error:
-                self._error = error
-        if self._error is not None:
+            self._write_past_old_end(content[held:], start + held)
+        if self._error is not None:  # HDF5 must still be able to read back what it wrote
             held = len(content)
         if held:
             self.patches.append((start, content[:held]))
@@ -139,26 +163,32 @@ class Transaction(PatchedFile):
         self.size = max(self.size, self._position)
         return len(content)
 
+    def _write_past_old_end(self, content: bytes, offset: int) -> None:
+        try:
+            _write_all(self.descriptor, content, offset)
+            if len(content) >= _FEWEST_BYTES_TO_SYNC_EARLY:
+                files.start_syncing(self.descriptor, offset, len(content))
+        except (OSError, KeyboardInterrupt) as error:
+            self._error = error
+
     def truncate(self, size: int | None = None) -> int:
         # Never shrink: a reader that has mapped the end would die of SIGBUS.
         self.size = max(self.size, self._position if size is None else size)
         return self.size
 
     def check(self) -> None:
+        """Raise the error of a write that failed, if there was one."""
         if self._error is not None:
             raise self._error
 
     def commit(self) -> None:
+        """Apply the writes that were held back, under the protection of a journal, and close the file."""
         self.check()
         os.ftruncate(self.descriptor, self.size)
         os.fsync(self.descriptor)
-        changes = []
-        for offset, length in sorted({(offset, len(patch)) for offset, patch in self.patches}):
-            self.seek(offset)
-            changes.append(_Change(offset, os.pread(self.descriptor, length, offset), self.read(length)))
-        body = b"".join(_ENTRY.pack(offset, len(old)) + old + new for offset, old, new in changes)
+        changes = self._held_changes()
         with files.folder_lock(self._path, fcntl.LOCK_EX):
-            files.write_file(journal_path(self._path), body + hashlib.sha256(body).digest())
+            files.write_file(journal_path(self._path), _encode_journal(changes))
             self._old_size = self.size  # the new end may be referred to from here on, so `abort` keeps it
             for change in changes:
                 _write_all(self.descriptor, change.new, change.offset)
@@ -167,7 +197,17 @@ class Transaction(PatchedFile):
             files.sync(self._path.parent)
         self.close()
 
+    def _held_changes(self) -> list[_Change]:
+        changes = []
+        ranges = {(offset, len(patch)) for offset, patch in self.patches}
+        for offset, length in sorted(ranges):
+            old = os.pread(self.descriptor, length, offset)
+            self.seek(offset)
+            changes.append(_Change(offset, old, new=self.read(length)))
+        return changes
+
     def abort(self) -> None:
+        """Return the file to its last commit, and close it."""
         with suppress(OSError):  # if this fails too, the journal stays and still protects the file
             roll_back(self._path)
             os.ftruncate(self.descriptor, self._old_size)

@@ -24,10 +24,16 @@ MOST_BYTES_IN_MEMORY = 1 << 20  # a compressed column this small is not worth a 
 FEWEST_BYTES_TO_REMEMBER = 4 << 20  # less is as quick to read again
 SETTLING_SECONDS = 2.0  # file times are coarse, so a second change this soon after the first may not show
 
+_ONE_CHUNK_SHIFT = 62  # every row number is below 2**62, and so in chunk 0
+_BLOCK_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
 class MappedColumn:
-    """Row `r` lies at `addresses[r >> shift] + (r & (2**shift - 1)) * row_bytes`."""
+    """A column whose chunks are all in this process's address space.
+
+    Row `r` lies at `addresses[r >> shift] + (r & (2**shift - 1)) * row_bytes`.
+    """
 
     chunks: list[np.ndarray]  # keeps the memory alive
     addresses: np.ndarray
@@ -37,25 +43,30 @@ class MappedColumn:
     shape: tuple[int, ...]
 
     @staticmethod
-    def over(chunks: list[np.ndarray], shift: int = 62) -> "MappedColumn":
-        """Over C-contiguous chunks of `2**shift` rows; by default, over one chunk of any length."""
+    def over(chunks: list[np.ndarray], shift: int = _ONE_CHUNK_SHIFT) -> "MappedColumn":
+        """Make a column of C-contiguous chunks of `2**shift` rows; by default, of one chunk of any length."""
         first = chunks[0]
         addresses = np.array([chunk.ctypes.data for chunk in chunks], np.int64)
         return MappedColumn(chunks, addresses, shift, first[:1].nbytes, first.dtype, first.shape[1:])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy lies at other addresses."""
+        """Pickle it without its addresses, because a copy lies at others."""
         return MappedColumn.over, (self.chunks, self.shift)
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """All rows in order, in pieces of a fixed size, so that sums over them do not depend on the chunks."""
-        size, rows = max((1 << 20) // self.row_bytes, 1), sum(map(len, self.chunks))
+        """Yield all rows in order, in blocks of a fixed size, so that sums over them do not depend on the chunks."""
+        size = max(_BLOCK_BYTES // self.row_bytes, 1)
+        rows = sum(map(len, self.chunks))
         with reading_in_order(self.chunks):
             for start in range(0, rows, size):
-                stop = min(start + size, rows)
-                touched = range(start >> self.shift, ((stop - 1) >> self.shift) + 1)
-                firsts = [(self.chunks[index], index << self.shift) for index in touched]
-                yield np.concatenate([chunk[max(start - first, 0) : stop - first] for chunk, first in firsts])
+                yield self._copy_rows(start, min(start + size, rows))
+
+    def _copy_rows(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        for index in range(start >> self.shift, ((stop - 1) >> self.shift) + 1):
+            first_row = index << self.shift
+            parts.append(self.chunks[index][max(start - first_row, 0) : stop - first_row])
+        return np.concatenate(parts)
 
 
 def map_column(store: Store, name: str) -> MappedColumn:
@@ -64,17 +75,20 @@ def map_column(store: Store, name: str) -> MappedColumn:
     too_many_files = store.path.is_dir() and store.chunk_count(name) > MOST_MAPPED_FILES
     is_large = store.header.length(name) * column.row_bytes > MOST_BYTES_IN_MEMORY
     if too_many_files or (column.compressed and is_large):
-        return MappedColumn.over([_cached(store, name).view(column.dtype).reshape(-1, *column.shape)])
+        rows = _decoded_in_cache(store, name).view(column.dtype).reshape(-1, *column.shape)
+        return MappedColumn.over([rows])
+
     if column.compressed:
-        store.verify(name, chunks := list(store.chunks(name)))
+        chunks = list(store.chunks(name))
+        store.verify(name, chunks)
     else:
         chunks = store.unchecked_chunks(name)
         _verify_once(store, name, store.path, chunks, lambda: store.verify(name))
-    return MappedColumn.over(chunks, column.chunk_rows.bit_length() - 1)
+    return MappedColumn.over(chunks, shift=column.chunk_rows.bit_length() - 1)
 
 
 def _verify_once(store: Store, name: str, path: Path, parts: list[np.ndarray], verify: Callable[[], None]) -> None:
-    """Skip `verify` if it passed before on the very files that `parts` map, and those have not changed since."""
+    """Call `verify`, unless it passed before on the very files that `parts` map, and those have not changed since."""
     stamps = stamps_under(parts)
     can_remember = sum(part.nbytes for part in parts) >= FEWEST_BYTES_TO_REMEMBER and _are_settled(stamps, path)
     with reading_in_order(parts):
@@ -85,7 +99,8 @@ def _verify_once(store: Store, name: str, path: Path, parts: list[np.ndarray], v
 
 
 def _are_settled(stamps: list[Stamp], path: Path) -> bool:
-    if not stamps or time.time_ns() - max(stamp[-1] for stamp in stamps) < SETTLING_SECONDS * 1e9:
+    """Whether the stamps are old enough that any later change shows in them, and are those of the files at `path`."""
+    if not stamps or time.time_ns() - max(stamp.changed_ns for stamp in stamps) < SETTLING_SECONDS * 1e9:
         return False
     try:  # a folder's files were mapped just now, but a single file when the store was opened
         return path.is_dir() or stamps == [stamp_of(path.stat())]
@@ -93,7 +108,8 @@ def _are_settled(stamps: list[Stamp], path: Path) -> bool:
         return False
 
 
-def _cached(store: Store, name: str) -> np.ndarray:
+def _decoded_in_cache(store: Store, name: str) -> np.ndarray:
+    """Map the bytes of a column's decoded copy in the cache, which is made if it is missing or wrong."""
     header = store.header
     path = cache_folder() / header.fingerprint() / f"{list(header.columns).index(name)}.bin"
 

@@ -1,5 +1,6 @@
 """Reading a store's columns, with every chunk checked against its checksum."""
 
+import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,10 @@ import numpy as np
 from offrl import files
 from offrl.data.location import Location
 from offrl.data.schema.spaces import Columns
-from offrl.data.store.backend import backend_for
+from offrl.data.store.backend import CHECKSUM_BYTES, backend_for
 from offrl.data.store.header import damaged
 from offrl.errors import OffrlError
 
-_CHECKSUM_BYTES = 4
 _ROWS_SUMMED_AT_ONCE = 1 << 18
 # What JSON of the wrong form raises, here and in NumPy and Gymnasium.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError, RecursionError)
@@ -58,6 +58,11 @@ class Store:
         """What to call the data in messages: the URL or the path that the user gave."""
         return self.origin.address
 
+    @property
+    def is_converted_copy(self) -> bool:
+        """Whether the user named some other file, which was converted into this store."""
+        return self.origin is not self.location
+
     @cached_property
     def ends(self) -> np.ndarray:
         """The row after each episode's last."""
@@ -87,17 +92,20 @@ class Store:
         return float(self.episodes["return"].mean())
 
     def transitions(self, start: int, stop: int | None) -> Columns:
-        """Rows `start` to `stop`, counted as in a slice, by column name: `obs/key`, `next_obs/key`, `reward`."""
+        """Read rows `start` to `stop`, counted as in a slice, by column name: `obs/key`, `next_obs/key`, `reward`."""
         start, stop, _ = slice(start, stop).indices(self.header.rows)
         stop = max(start, stop)
-        first, last = np.searchsorted(self.ends, [start, stop], side="right")
+        first_episode, stop_episode = np.searchsorted(self.ends, [start, stop], side="right")
+        last_rows = self.ends[first_episode:stop_episode] - 1 - start  # of the episodes that end among these rows
         types = self.header.schema.row_types()
         columns = {name: self.read(name, start, stop).astype(dtype, copy=False) for name, (dtype, _) in types.items()}
+
+        # The next observation is that of the next row, except after an episode's last.
         for name in self.header.schema.observed():
             following = np.roll(columns[name], -1, axis=0)
             if start < stop < self.header.rows:
                 following[-1:] = self.read(name, stop, stop + 1)
-            following[self.ends[first:last] - 1 - start] = self.read(f"final_{name}", first, last)
+            following[last_rows] = self.read(f"final_{name}", first_episode, stop_episode)
             columns[f"next_{name}"] = following
         return columns
 
@@ -105,19 +113,21 @@ class Store:
         return OffrlError(f"Cannot read {error.filename or self.path}: {error.strerror or error}.")
 
     def _check_present(self, name: str) -> None:
-        """Callers allocate by the header's counts, so those must be backed by chunks."""
+        """Raise unless every chunk of a column is there, at a possible size: callers allocate by the header."""
         column = self.header.columns[name]
-        least = _CHECKSUM_BYTES + (1 if column.compressed else column.chunk_bytes)
+        least = CHECKSUM_BYTES + (1 if column.compressed else column.chunk_bytes)
         for index in range(self.chunk_count(name)):
             try:
                 size = self._reader.size(name, index)
             except KeyError:
                 raise damaged(self.path, f'chunk {index} of "{name}" is missing') from None
-            if not least <= size <= column.most_encoded_bytes:
-                raise damaged(self.path, f'chunk {index} of "{name}" is {"cut short" if size < least else "too long"}')
+            if size < least:
+                raise damaged(self.path, f'chunk {index} of "{name}" is cut short')
+            if size > column.most_encoded_bytes:
+                raise damaged(self.path, f'chunk {index} of "{name}" is too long')
 
     def chunk(self, name: str, index: int) -> np.ndarray:
-        """The committed rows of one chunk: read-only, and in place unless the column is compressed."""
+        """Return the committed rows of one chunk: read-only, and in place unless the column is compressed."""
         column = self.header.columns[name]
         size = column.chunk_bytes
         where = f'chunk {index} of "{name}"'
@@ -133,43 +143,51 @@ class Store:
             raise damaged(self.path, f"{where} {error}") from error
         if len(raw) != size:
             raise damaged(self.path, f"{where} has {len(raw)} bytes, not {size}")
-        if not encoded[-_CHECKSUM_BYTES:].any():
+        if not encoded[-CHECKSUM_BYTES:].any():
             self._verify_zeros(name)
-        rows = raw.view(column.dtype).reshape(column.chunk_rows, *column.shape)
+        rows = raw.view(column.dtype).reshape(column.chunk_shape)
         return rows[: self.header.length(name) - index * column.chunk_rows]
 
     def unchecked_chunks(self, name: str) -> list[np.ndarray]:
-        """The chunks of an uncompressed column, mapped but not read. The caller must see to their checksums."""
-        column, length, chunks = self.header.columns[name], self.header.length(name), []
+        """Map the chunks of an uncompressed column without reading them. The caller must see to their checksums."""
+        column = self.header.columns[name]
+        length = self.header.length(name)
+        chunks = []
         for index in range(self.chunk_count(name)):
             try:
-                raw = self._reader.chunk(name, index)[:-_CHECKSUM_BYTES]
-                rows = raw.view(column.dtype).reshape(column.chunk_rows, *column.shape)
+                raw = self._reader.chunk(name, index)[:-CHECKSUM_BYTES]
+                rows = raw.view(column.dtype).reshape(column.chunk_shape)
             except (KeyError, OSError, ValueError):
                 rows = self.chunk(name, index)  # says what is wrong
             chunks.append(rows[: length - index * column.chunk_rows])
         return chunks
 
     def _verify_zeros(self, name: str) -> None:
-        """The fletcher32 of zeros is zero, so only the column's checksum tells them from a chunk that was wiped."""
-        if name not in self._zeros_verified:
-            self._zeros_verified.add(name)
-            try:
-                self.verify(name)
-            except BaseException:
-                self._zeros_verified.discard(name)
-                raise
+        """Verify, once, a column in which a chunk's checksum is zero.
+
+        The fletcher32 of zeros is zero, so only the column's checksum tells them from a chunk that was wiped.
+        """
+        if name in self._zeros_verified:
+            return
+        self._zeros_verified.add(name)  # beforehand, because `verify` reads that chunk again
+        try:
+            self.verify(name)
+        except BaseException:
+            self._zeros_verified.discard(name)
+            raise
 
     def chunk_count(self, name: str) -> int:
-        return -(-self.header.length(name) // self.header.columns[name].chunk_rows)
+        return math.ceil(self.header.length(name) / self.header.columns[name].chunk_rows)
 
     def chunks(self, name: str) -> Iterator[np.ndarray]:
         return (self.chunk(name, index) for index in range(self.chunk_count(name)))
 
     def verify(self, name: str, parts: Iterable[np.ndarray] | None = None) -> None:
         """Check a whole column, or `parts` that hold it. A chunk's own checksum misses one in the wrong place."""
+        if parts is None:
+            parts = self.chunks(name)
         crc32 = 0
-        for part in self.chunks(name) if parts is None else parts:
+        for part in parts:
             crc32 = zlib.crc32(part.data, crc32)
         self.check_crc32(name, crc32)
 
@@ -178,29 +196,33 @@ class Store:
             raise damaged(self.path, f'column "{name}" does not match the checksum in its header')
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """A copy of rows `start` to `stop` of a column, in the dtype that it is stored in."""
+        """Copy rows `start` to `stop` of a column, in the dtype that it is stored in."""
         column = self.header.columns[name]
-        stop = self.header.length(name) if stop is None else stop
-        if stop > self.header.length(name):
-            raise damaged(self.path, f'"{name}" has {self.header.length(name):,} entries, and {stop:,} are needed')
+        length = self.header.length(name)
+        if stop is None:
+            stop = length
+        if stop > length:
+            raise damaged(self.path, f'"{name}" has {length:,} entries, and {stop:,} are needed')
+
         rows = np.empty((stop - start, *column.shape), column.dtype)
-        row = start
-        while row < stop:
-            index, skip = divmod(row, column.chunk_rows)
-            part = self.chunk(name, index)[skip : skip + stop - row]
-            rows[row - start : row - start + len(part)] = part
-            row += len(part)
-        if len(rows) == self.header.length(name):
+        done = 0
+        while done < len(rows):
+            index, skip = divmod(start + done, column.chunk_rows)
+            part = self.chunk(name, index)[skip : skip + len(rows) - done]
+            rows[done : done + len(part)] = part
+            done += len(part)
+        if len(rows) == length:
             self.verify(name, [rows])
         return rows
 
 
 def parts_folder(path: Path) -> Path:
-    """Where several workers collect a store."""
+    """Name the folder in which several workers collect the parts of a store."""
     return path.with_name(f"{path.name}.parts")
 
 
 def _how_to_get(path: Path) -> str:
+    """Finish the message that a store does not exist, with the likeliest remedy."""
     if parts_folder(path).is_dir():
         return " yet: its collection is unfinished. Wait for `offrl collect`, or repeat it if it was killed."
     if re.search(r"-v\d+$", path.name):

@@ -18,6 +18,7 @@ from numcodecs import Zstd
 
 from offrl import files
 from offrl.data.schema import limits
+from offrl.data.store.backend import CHECKSUM_BYTES
 from offrl.data.store.header import Header, damaged
 from offrl.data.store.memory_map import map_file
 from offrl.errors import OffrlError
@@ -26,14 +27,18 @@ NAME = "zarr"
 _ZSTD = Zstd(level=3)
 
 
+def _checksum(body: bytes) -> bytes:
+    return google_crc32c.value(body).to_bytes(CHECKSUM_BYTES, "little")
+
+
 def encode(raw: bytes, compressed: bool) -> bytes:
     body = bytes(_ZSTD.encode(raw)) if compressed else raw
-    return body + google_crc32c.value(body).to_bytes(4, "little")
+    return body + _checksum(body)
 
 
 def decode(encoded: np.ndarray, compressed: bool, size: int) -> np.ndarray:
-    body = encoded[:-4]
-    if google_crc32c.value(body.tobytes()).to_bytes(4, "little") != encoded[-4:].tobytes():
+    body = encoded[:-CHECKSUM_BYTES]
+    if _checksum(body.tobytes()) != encoded[-CHECKSUM_BYTES:].tobytes():
         raise ValueError("fails its checksum")
     if not compressed:
         return body
@@ -53,7 +58,7 @@ def create(path: Path, header: Header) -> None:
             name,
             shape=(0, *column.shape),
             dtype=column.dtype,
-            chunks=(column.chunk_rows, *column.shape),
+            chunks=column.chunk_shape,
             chunk_key_encoding={"name": "default", "separator": "."},
             compressors=[ZstdCodec(level=_ZSTD.level), Crc32cCodec()] if column.compressed else Crc32cCodec(),
         )
@@ -62,15 +67,18 @@ def create(path: Path, header: Header) -> None:
 
 
 def clear_for(path: Path) -> None:
-    if path.exists() and not (path / "zarr.json").is_file() and (path.is_file() or any(path.iterdir())):
+    if not path.exists() or (path / "zarr.json").is_file():
+        return
+    if path.is_file() or any(path.iterdir()):
         raise OffrlError(f"{path} is not a Zarr store, so offrl will not replace it. Choose another name.")
 
 
 def _chunk_key(header: Header, name: str, index: int) -> str:
+    """Name a chunk's file within the store, such as `obs/c.3.0`. Only the first axis is divided into chunks."""
     return f"{name}/c.{index}" + ".0" * len(header.columns[name].shape)
 
 
-def _metadata(path: Path, key: str = "zarr.json") -> Any:
+def _read_metadata(path: Path, key: str = "zarr.json") -> Any:
     limits.within((path / key).stat().st_size, limits.MOST_LINE_BYTES, path, "bytes of metadata")
     try:
         return limits.metadata((path / key).read_bytes(), path)
@@ -78,7 +86,13 @@ def _metadata(path: Path, key: str = "zarr.json") -> Any:
         raise damaged(path, f"{key} is not valid JSON") from None
 
 
+def _encode_metadata(content: Any) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
 class _Reader:
+    """Maps a chunk's file when it is asked for, and raises if the store was replaced since it was opened."""
+
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
         # While it is open, the file system cannot give this inode to a store that replaces this one.
@@ -86,7 +100,7 @@ class _Reader:
         weakref.finalize(self, os.close, descriptor)
         self._identity = os.fstat(descriptor).st_ino
         try:
-            content = _metadata(path)["attributes"]["offrl"]
+            content = _read_metadata(path)["attributes"]["offrl"]
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
             raise OffrlError(f"{path} is not an offrl store: it has no zarr.json with an offrl header.") from None
         self.header = Header.from_json(content, path)
@@ -97,15 +111,16 @@ class _Reader:
     def _check_layout(self, path: Path, name: str) -> None:
         column = self.header.columns[name]
         try:
-            array = _metadata(path, f"{name}/zarr.json")
+            array = _read_metadata(path, f"{name}/zarr.json")
         except FileNotFoundError:
             raise damaged(path, f"{name}/zarr.json is missing") from None
-        layout = column.dtype, [column.chunk_rows, *column.shape]
-        if (array["data_type"], array["chunk_grid"]["configuration"]["chunk_shape"]) != layout:
+        chunk_shape = array["chunk_grid"]["configuration"]["chunk_shape"]
+        if array["data_type"] != column.dtype or chunk_shape != list(column.chunk_shape):
             raise damaged(path, f'column "{name}" is not laid out as its header says')
 
     @contextmanager
     def _unreplaced(self) -> Iterator[None]:
+        """Raise after the block if the folder is no longer the one that was opened, in place of any other error."""
         try:
             yield
         finally:
@@ -128,24 +143,33 @@ class _Reader:
 
 
 class _Writer:
+    """Writes each chunk under a hidden name, and renames them all at a commit."""
+
     def __init__(self, path: Path, header: Header) -> None:
-        self._path, self._header = path, header
+        self._path = path
+        self._header = header
         self._waiting: dict[Path, Path] = {}  # drafts by the file that each will become
 
-    def _write(self, path: Path, content: bytes) -> None:
-        self._waiting[path] = draft = files.beside(path, "draft")
+    def _write_draft(self, path: Path, content: bytes) -> None:
+        draft = files.beside(path, "draft")
+        self._waiting[path] = draft
         draft.write_bytes(content)
         with draft.open("rb", buffering=0) as file:
-            files.start_syncing(file.fileno(), 0, 0)
+            files.start_syncing(file.fileno(), offset=0, length=0)
 
     def put(self, name: str, index: int, encoded: bytes) -> None:
-        self._write(self._path / _chunk_key(self._header, name, index), encoded)
+        self._write_draft(self._path / _chunk_key(self._header, name, index), encoded)
 
     def commit(self, header: Header) -> None:
         for name in header.columns:
-            array = json.loads((self._path / name / "zarr.json").read_bytes())
+            path = self._path / name / "zarr.json"
+            array = json.loads(path.read_bytes())
             array["shape"][0] = header.length(name)
-            self._write(self._path / name / "zarr.json", json.dumps(array, indent=2).encode() + b"\n")
+            self._write_draft(path, _encode_metadata(array))
+        self._publish_drafts()
+        self._write_header(header)
+
+    def _publish_drafts(self) -> None:
         # Waiting for all files together takes little longer than waiting for one.
         for draft in self._waiting.values():
             files.sync(draft)
@@ -154,14 +178,17 @@ class _Writer:
         for folder in {path.parent for path in self._waiting}:
             files.sync(folder)
         self._waiting.clear()
-        root = json.loads((self._path / "zarr.json").read_bytes())
+
+    def _write_header(self, header: Header) -> None:
+        path = self._path / "zarr.json"
+        root = json.loads(path.read_bytes())
         root["attributes"]["offrl"] = header.to_json()
-        text = json.dumps(root, indent=2).encode() + b"\n"
+        text = _encode_metadata(root)
         limits.within(len(text), limits.MOST_LINE_BYTES, "The new header", "bytes of metadata")
-        files.write_file(self._path / "zarr.json", text)
+        files.write_file(path, text)
 
     def close(self) -> None:
-        """Readers ignore rows past the committed count, and the next append replaces them."""
+        """Delete the drafts. Readers ignore rows past the committed count, and the next append replaces them."""
         for draft in self._waiting.values():
             draft.unlink(missing_ok=True)
 
