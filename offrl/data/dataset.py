@@ -16,20 +16,23 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MOST_TABLE_COLUMNS = 256  # a wider array, such as an image, takes one table column and not one for each value
+_MOST_HISTOGRAM_BINS = 10
 
 
 class Dataset:
     """A read-only view of a store as it was when opened. Get one from `open_dataset` or `from_arrays`."""
 
     def __init__(self, path: PathLike, _origin: PathLike | None = None) -> None:
-        self._store = Store(fetch(path), copy_of=None if _origin is None else fetch(_origin))
+        location = fetch(path)
+        origin = None if _origin is None else fetch(_origin)
+        self._store = Store(location, copy_of=origin)
         self._schema = self._store.header.schema
         self._absolute = self._store.location.url or self._store.path.absolute()
 
     def __reduce__(self) -> tuple[type["Dataset"], tuple[PathLike, str | None]]:
         """Pickle it as its path or URL, so that a copy opens the store as it is then."""
-        is_copy = self._store.origin is not self._store.location
-        return Dataset, (self._absolute, self._store.address if is_copy else None)
+        origin = self._store.address if self._store.is_converted_copy else None
+        return Dataset, (self._absolute, origin)
 
     def __len__(self) -> int:
         return self._store.header.rows
@@ -52,12 +55,12 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """Identifies the data, whatever the format, compression or path."""
+        """A hash that identifies the data, whatever the format, compression or path."""
         return self._store.header.fingerprint()
 
     @property
     def episodes(self) -> "pd.DataFrame":
-        """A row for each episode: `start`, `length`, `return`, and how it ended.
+        """A table with a row for each episode: `start`, `length`, `return`, and how it ended.
 
         An episode whose last step carries both flags counts as `terminated` only.
         """
@@ -66,72 +69,97 @@ class Dataset:
         return pd.DataFrame(self._store.episodes).rename_axis("episode")
 
     def transitions(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
-        """Rows `start` to `stop`, counted as in a slice, as NumPy arrays.
+        """Read rows `start` to `stop`, counted as in a slice, as NumPy arrays.
 
         The keys are `obs action reward next_obs terminated truncated`, and `propensity`, `action_mask` and
         `next_action_mask` where stored. Values of Dict and Tuple spaces are dicts and tuples of arrays.
         """
-        columns = self._store.transitions(start, stop)
-        nested = {"obs": self.observation_space, "action": self.action_space, "next_obs": self.observation_space}
-        fields = dict.fromkeys(name.partition("/")[0] for name in columns)
-        return {
-            field: spaces.unflatten(nested[field], columns, field) if field in nested else columns[field]
-            for field in fields
-        }
+        return nested_transitions(self._store, start, stop)
 
     def to_pandas(self, start: int = 0, stop: int | None = None) -> "pd.DataFrame":
-        """Transitions as a table, after `episode` and `step`. A vector becomes `obs_0`, `obs_1` and so on."""
+        """Read transitions as a table, after `episode` and `step`. A vector becomes `obs_0`, `obs_1` and so on."""
         import pandas as pd
 
         rows = np.arange(*slice(start, stop).indices(len(self)))
         episode = np.searchsorted(self._store.ends, rows, side="right")
-        table = [("episode", episode), ("step", rows - np.concatenate([[0], self._store.ends])[episode])]
+        episode_starts = np.concatenate([[0], self._store.ends])
+        table = [("episode", episode), ("step", rows - episode_starts[episode])]
         for name, values in self._store.transitions(start, stop).items():
-            name, width = name.replace("/", "."), int(np.prod(values.shape[1:]))
-            if values.ndim == 1:
-                table.append((name, values))
-            elif width <= MOST_TABLE_COLUMNS:
-                table += [(f"{name}_{i}", part) for i, part in enumerate(values.reshape(len(rows), width).T)]
-            else:
-                table.append((name, np.fromiter(values, object, len(values))))
+            table += _table_columns(name.replace("/", "."), values)
         return pd.concat([pd.Series(values, rows, name=name) for name, values in table], axis=1)
 
 
 def store_of(data: Dataset) -> Store:
-    """The store behind a dataset. A public function calls this once, and passes the store on."""
+    """Return the store behind a dataset. A public function calls this once, and passes the store on."""
     return data._store
 
 
+def nested_transitions(store: Store, start: int, stop: int | None) -> dict[str, Any]:
+    """Read rows of a store, with the columns of Dict and Tuple spaces put together as dicts and tuples."""
+    schema = store.header.schema
+    space_of = {"obs": schema.observation_space, "action": schema.action_space, "next_obs": schema.observation_space}
+    columns = store.transitions(start, stop)
+    fields = dict.fromkeys(name.partition("/")[0] for name in columns)
+    return {
+        field: spaces.unflatten(space_of[field], columns, field) if field in space_of else columns[field]
+        for field in fields
+    }
+
+
+def _table_columns(name: str, values: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Turn a stored column into named columns of one dimension."""
+    if values.ndim == 1:
+        return [(name, values)]
+    width = int(np.prod(values.shape[1:]))
+    if width > MOST_TABLE_COLUMNS:
+        return [(name, np.fromiter(values, object, len(values)))]
+    return [(f"{name}_{index}", part) for index, part in enumerate(values.reshape(len(values), width).T)]
+
+
 def _histogram(values: np.ndarray) -> dict[str, list[float]]:
-    low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
+    low = values.min() if len(values) else 0.0
+    high = values.max() if len(values) else 0.0
     # Values that differ only by rounding leave no room for edges between them.
-    bins = 1 if np.isclose(low, high, rtol=1e-9, atol=0) else min(10, len(np.unique(values)))
+    all_equal = np.isclose(low, high, rtol=1e-9, atol=0)
+    bins = 1 if all_equal else min(_MOST_HISTOGRAM_BINS, len(np.unique(values)))
     counts, edges = np.histogram(values, np.linspace(low, high, bins + 1))
     return {"edges": edges.tolist(), "counts": counts.tolist()}
 
 
-def summary(data: Dataset) -> dict[str, Any]:
-    store, episodes, reading = store_of(data), store_of(data).episodes, store_of(data).header.reading()
-    returns = episodes["return"]
+def _return_statistics(returns: np.ndarray) -> dict[str, float | None]:
     statistics: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
+    return {f"return_{name}": float(compute(returns)) if len(returns) else None for name, compute in statistics.items()}
+
+
+def summary(data: Dataset) -> dict[str, Any]:
+    """Describe a dataset in plain values, as `info` does."""
+    return store_summary(store_of(data))
+
+
+def store_summary(store: Store) -> dict[str, Any]:
+    """Describe a store in plain values: its spaces, counts, returns and size, and how it was read."""
+    header = store.header
+    schema = header.schema
+    reading = header.reading()
+    returns = store.episodes["return"]
     return {
-        "path": store_of(data).address,
-        "format": reading["format"] if reading and store.origin is not store.location else store.backend.NAME,
-        "env": store.header.env.id if store.header.env else None,
-        "observation_space": spaces.describe(data.observation_space),
-        "action_space": spaces.describe(data.action_space),
-        "transitions": len(data),
+        "path": store.address,
+        "format": reading["format"] if reading and store.is_converted_copy else store.backend.NAME,
+        "env": header.env.id if header.env else None,
+        "observation_space": spaces.describe(schema.observation_space),
+        "action_space": spaces.describe(schema.action_space),
+        "transitions": header.rows,
         "episodes": len(returns),
-        "terminated": int(episodes["terminated"].sum()),
-        "truncated": int(episodes["truncated"].sum()),
+        "terminated": int(store.episodes["terminated"].sum()),
+        "truncated": int(store.episodes["truncated"].sum()),
         "reward_sum": float(returns.sum()),
-        **{f"return_{name}": float(of(returns)) if len(data) else None for name, of in statistics.items()},
+        **_return_statistics(returns),
         "return_histogram": _histogram(returns),
-        "has_propensity": store.header.schema.has_propensity,
-        "has_mask": store.header.schema.has_mask,
-        "compressed": any(column.compressed for column in store.header.columns.values()),
-        "bytes": files.size_on_disk(data.path),
-        "fingerprint": data.fingerprint,
-        "columns": store.header.schema.encoding and store.header.schema.encoding.to_json(),
+        "has_propensity": schema.has_propensity,
+        "has_mask": schema.has_mask,
+        "compressed": any(column.compressed for column in header.columns.values()),
+        "bytes": files.size_on_disk(store.origin.path),
+        "fingerprint": header.fingerprint(),
+        "columns": schema.encoding.to_json() if schema.encoding else None,
         "reading": reading,
     }

@@ -1,7 +1,7 @@
-"""New stores from old ones. The old are never changed."""
+"""Making new stores from old ones, which are never changed."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,69 +11,99 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from offrl import files
-from offrl.data.dataset import Dataset, store_of
-from offrl.data.merging import joined, translated, unknown_label
-from offrl.data.open import as_dataset
-from offrl.data.schema.schema import Schema
+from offrl.data.dataset import Dataset, nested_transitions, store_of
+from offrl.data.merging import merged_schema, translate_ids, unknown_label
+from offrl.data.open import open_store
+from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError, as_numbers
 from offrl.data.store.copying import extents, stored_blocks
+from offrl.data.store.reader import Store
 from offrl.data.store.writer import Writer, check_destination
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 
 
-def _writer(sources: Sequence[Dataset], out: Path, rows: int, origin: dict[str, Any], **options: Any) -> Writer:
-    """For a store like the first of `sources`, unless `options` say otherwise."""
-    header = store_of(sources[0]).header
+def _writer(
+    sources: Sequence[Store],
+    out: Path,
+    rows: int,
+    origin: dict[str, Any],
+    *,
+    compress: bool | None = None,
+    **options: Any,
+) -> Writer:
+    """Open a writer for a store like the first of `sources`, unless `options` for the `Writer` say otherwise.
+
+    `origin` tells how the store is made, and goes into its provenance with the names of the sources.
+    """
     for source in sources:
-        files.check_apart(out, source.path)
-    origin = origin | {"sources": [{"name": data.path.name, "fingerprint": data.fingerprint} for data in sources]}
-    usual: dict[str, Any] = {"schema": header.schema, "env": header.env, "inferred": header.inferred}
-    if options.get("compress") is None and header.columns["reward"].compressed:
-        options["compress"] = True
-    return Writer(out, source=origin, expected_rows=rows, **usual | options)
+        files.check_apart(out, source.origin.path)
+    named = [{"name": source.origin.path.name, "fingerprint": source.header.fingerprint()} for source in sources]
+
+    header = sources[0].header
+    if compress is None and header.columns["reward"].compressed:  # by default only images are compressed
+        compress = True
+    options = {"schema": header.schema, "env": header.env, "inferred": header.inferred} | options
+    return Writer(out, source=origin | {"sources": named}, expected_rows=rows, compress=compress, **options)
 
 
-def _fill(writer: Writer, blocks: Iterable[tuple[Columns, Columns]]) -> Dataset:
+def _write_all(writer: Writer, blocks: Iterable[tuple[Columns, Columns]]) -> None:
+    """Append the blocks, commit them and close the writer."""
     with writer:
         for rows, finals in blocks:
             writer.append(rows, finals)
         writer.commit()
-    return Dataset(writer.path)
+
+
+def _translated_blocks(stores: Sequence[Store], schema: Schema) -> Iterator[tuple[Columns, Columns]]:
+    """Yield the blocks of each store in turn, with the ids that their labels have in `schema`."""
+    for store in stores:
+        own = store.header.schema
+        for rows, finals in stored_blocks(store):
+            yield translate_ids(rows, own, schema), translate_ids(finals, own, schema)
 
 
 def copy_store(data: Dataset, out: Path, *, compress: bool | None, overwrite: bool) -> Dataset:
-    writer = _writer([data], out, len(data), {"made_by": "convert"}, compress=compress, overwrite=overwrite)
-    return _fill(writer, stored_blocks(store_of(data)))
+    """Copy a dataset to the store `out`, in the format that its name asks for."""
+    store = store_of(data)
+    writer = _writer([store], out, store.header.rows, {"made_by": "convert"}, compress=compress, overwrite=overwrite)
+    _write_all(writer, stored_blocks(store))
+    return Dataset(out)
 
 
 def in_terms_of(data: Dataset, schema: Schema, copy: Path) -> Dataset:
-    """`data` with the ids that `schema` has for labels and discrete actions: itself, or else a `copy`."""
-    header = store_of(data).header
-    own, wanted = header.schema, schema.action_space
-    has_fewer = (
-        isinstance(wanted, Discrete) and isinstance(own.action_space, Discrete) and own.action_space.n < wanted.n
-    )
-    same_labels = own.labels() == schema.labels()
-    if same_labels and (own.has_mask or not has_fewer):
+    """Return `data` with the ids that `schema` has for labels and discrete actions: itself, or else a `copy`."""
+    store = store_of(data)
+    own = store.header.schema
+    if own.labels() == schema.labels() and (own.has_mask or not _has_fewer_actions(own, schema)):
         return data
-    target = replace(schema, has_mask=own.has_mask, has_propensity=own.has_propensity)
     try:
-        if same_labels:
-            target = replace(own, action_space=wanted)
-        elif unknown := unknown_label(own, target):
-            raise OffrlError(f"it has {unknown}, which the policy has never seen")
-        with _writer([data], copy, len(data), {"made_by": "estimate"}, schema=target) as writer:
-            for rows, finals in stored_blocks(store_of(data)):
-                writer.append(translated(rows, own, target), translated(finals, own, target))
-            writer.commit()
+        target = _schema_in_terms_of(own, schema)
+        writer = _writer([store], copy, store.header.rows, {"made_by": "estimate"}, schema=target)
+        _write_all(writer, _translated_blocks([store], target))
     except OffrlError as cause:
         raise OffrlError(
-            f"{data.path} does not match the policy: {str(cause).rstrip('.')}. "
+            f"{store.origin.path} does not match the policy: {str(cause).rstrip('.')}. "
             "Convert all logs as one, and use `offrl split`."
         ) from None
-    return Dataset(copy, store_of(data).origin)
+    return Dataset(copy, store.origin)
+
+
+def _has_fewer_actions(own: Schema, policy: Schema) -> bool:
+    if isinstance(own.action_space, Discrete) and isinstance(policy.action_space, Discrete):
+        return bool(own.action_space.n < policy.action_space.n)
+    return False
+
+
+def _schema_in_terms_of(own: Schema, policy: Schema) -> Schema:
+    """Give the data's `own` schema a policy's labels and actions, or raise if it has a label that the policy lacks."""
+    if own.labels() == policy.labels():
+        return replace(own, action_space=policy.action_space)
+    target = replace(policy, has_mask=own.has_mask, has_propensity=own.has_propensity)
+    if unknown := unknown_label(own, target):
+        raise OffrlError(f"it has {unknown}, which the policy has never seen")
+    return target
 
 
 def merge(sources: Sequence[Dataset | PathLike], out: PathLike, *, overwrite: bool = False) -> Dataset:
@@ -83,28 +113,36 @@ def merge(sources: Sequence[Dataset | PathLike], out: PathLike, *, overwrite: bo
     """
     if not isinstance(sources, list | tuple) or not sources:
         raise OffrlError("merge takes a list of datasets or paths.")
-    check_destination(Path(out), overwrite=overwrite)
-    datasets = [as_dataset(source) for source in sources]
-    headers = [store_of(data).header for data in datasets]
-    schema, inferred = joined([(data.path, header) for data, header in zip(datasets, headers, strict=True)])
-    envs = [header.env for header in headers if header.env]
-    if differ := any(env != envs[0] for env in envs):
-        notify(f"The sources come from different environments or arguments, so {out} names none.")
-    if len({data.fingerprint for data in datasets}) < len(datasets):
+    path = Path(out)
+    check_destination(path, overwrite=overwrite)
+    stores = [open_store(source) for source in sources]
+
+    schema, inferred = merged_schema(stores)
+    env = _common_env(stores, out)
+    if len({store.header.fingerprint() for store in stores}) < len(stores):
         notify(f"Some of the sources hold the same data, so {out} has those episodes more than once.")
-    how = {"schema": schema, "inferred": inferred, "env": envs[0] if envs and not differ else None}
-    writer = _writer(datasets, Path(out), sum(map(len, datasets)), {"made_by": "merge"}, overwrite=overwrite, **how)
-    blocks = (
-        (translated(rows, header.schema, schema), translated(finals, header.schema, schema))
-        for data, header in zip(datasets, headers, strict=True)
-        for rows, finals in stored_blocks(store_of(data))
+
+    rows = sum(store.header.rows for store in stores)
+    writer = _writer(
+        stores, path, rows, {"made_by": "merge"}, schema=schema, inferred=inferred, env=env, overwrite=overwrite
     )
-    return _fill(writer, blocks)
+    _write_all(writer, _translated_blocks(stores, schema))
+    return Dataset(path)
+
+
+def _common_env(stores: Sequence[Store], out: PathLike) -> EnvRecord | None:
+    """Find the environment that the stores name, or warn if they name several."""
+    envs = [store.header.env for store in stores if store.header.env]
+    if any(env != envs[0] for env in envs):
+        notify(f"The sources come from different environments or arguments, so {out} names none.")
+        return None
+    return envs[0] if envs else None
 
 
 def draw_episodes(count: int, fraction: float, seed: int) -> np.ndarray:
-    """True for a random `fraction` of `count` episodes: at least one, and not all."""
-    return np.random.default_rng(seed).permutation(count) < min(max(round(fraction * count), 1), count - 1)
+    """Draw a mask that is true for a random `fraction` of `count` episodes: at least one, and not all."""
+    drawn = min(max(round(fraction * count), 1), count - 1)
+    return np.random.default_rng(seed).permutation(count) < drawn
 
 
 def split(
@@ -119,24 +157,27 @@ def split(
     """Write a random `fraction` of the episodes to the store `first` and the others to `second`, each in order."""
     if not 0 < fraction < 1:
         raise OffrlError(f"fraction must lie between 0 and 1, not {fraction}.")
-    outs, seed = [Path(first), Path(second)], whole_number("seed", seed, 0)
+    seed = whole_number("seed", seed, 0)
     files.check_writable(first, second)
     if files.overlap(first, second):
         raise OffrlError(f"{first} and {second} overlap. Give the parts different names, neither inside the other.")
-    data = as_dataset(data)
-    if len(lengths := store_of(data).episodes["length"]) < 2:
-        raise OffrlError(f"{data.path} has fewer than 2 episodes, so it cannot be split by episode.")
+    store = open_store(data)
+    lengths = store.episodes["length"]
+    if len(lengths) < 2:
+        raise OffrlError(f"{store.origin.path} has fewer than 2 episodes, so it cannot be split by episode.")
+
     chosen = draw_episodes(len(lengths), fraction, seed)
+    parts = [chosen, ~chosen]
     origin = {"made_by": "split", "fraction": float(fraction), "seed": seed}
     with ExitStack() as stack:
-        parts = [
-            (stack.enter_context(_writer([data], out, int(lengths[part].sum()), origin, overwrite=overwrite)), part)
-            for out, part in zip(outs, (chosen, ~chosen), strict=True)
-        ]
-        for writer, part in parts:
-            for rows, finals in stored_blocks(store_of(data), part):
+        writers = []
+        for out, part in zip([first, second], parts, strict=True):
+            writer = _writer([store], Path(out), int(lengths[part].sum()), origin, overwrite=overwrite)
+            writers.append(stack.enter_context(writer))
+        for writer, part in zip(writers, parts, strict=True):
+            for rows, finals in stored_blocks(store, part):
                 writer.append(rows, finals)
-        for writer, _ in parts:
+        for writer in writers:  # only once both are written, so that bad data leaves neither
             writer.commit()
     return Dataset(first), Dataset(second)
 
@@ -156,32 +197,57 @@ def filter(
 
     `top` then keeps that fraction of them with the highest returns, rounded up. Of equal ones, the earlier stay.
     """
-    given = {"min_return": min_return, "max_return": max_return, "min_length": min_length, "max_length": max_length}
-    asked = {name: float(value) for name, value in (given | {"top": top}).items() if value is not None}
-    if not asked:
+    given = {
+        "min_return": min_return,
+        "max_return": max_return,
+        "min_length": min_length,
+        "max_length": max_length,
+        "top": top,
+    }
+    criteria = {name: float(value) for name, value in given.items() if value is not None}
+    if not criteria:
         raise OffrlError("Say which episodes to keep: --min-return, --max-return, --min-length, --max-length or --top.")
     if top is not None and not 0 < top <= 1:
         raise OffrlError(f"top is a fraction above 0 and at most 1, not {top}.")
     files.check_writable(out)
-    data = as_dataset(data)
-    episodes = store_of(data).episodes
+    store = open_store(data)
+
+    chosen = _within_bounds(store.episodes, criteria)
+    if not chosen.any():
+        raise OffrlError(f"No episode passes the filter. {store.origin.path} has {_describe_ranges(store)}.")
+    if top is not None:
+        chosen = _best(store.episodes["return"], chosen, top)
+
+    origin = {"made_by": "filter"} | {name: value for name, value in criteria.items() if math.isfinite(value)}
+    rows = int(store.episodes["length"][chosen].sum())
+    writer = _writer([store], Path(out), rows, origin, overwrite=overwrite)
+    _write_all(writer, stored_blocks(store, chosen))
+    return Dataset(writer.path)
+
+
+def _within_bounds(episodes: Columns, bounds: dict[str, float]) -> np.ndarray:
     chosen = np.ones(len(episodes["length"]), bool)
     for name in ("return", "length"):
-        chosen &= episodes[name] >= asked.get(f"min_{name}", -math.inf)
-        chosen &= episodes[name] <= asked.get(f"max_{name}", math.inf)
-    if not chosen.any():
-        spans = (
-            [f"{name}s from {episodes[name].min():g} to {episodes[name].max():g}" for name in ("return", "length")]
-            if len(data)
-            else ["no episodes"]
-        )
-        raise OffrlError(f"No episode passes the filter. {data.path} has {' and '.join(spans)}.")
-    if top is not None:
-        ranked = np.flatnonzero(chosen)[np.argsort(-episodes["return"][chosen], kind="stable")]
-        chosen[ranked[max(math.ceil(round(top * len(ranked), 6)), 1) :]] = False
-    origin = {"made_by": "filter"} | {name: value for name, value in asked.items() if math.isfinite(value)}
-    writer = _writer([data], Path(out), int(episodes["length"][chosen].sum()), origin, overwrite=overwrite)
-    return _fill(writer, stored_blocks(store_of(data), chosen))
+        chosen &= episodes[name] >= bounds.get(f"min_{name}", -math.inf)
+        chosen &= episodes[name] <= bounds.get(f"max_{name}", math.inf)
+    return chosen
+
+
+def _best(returns: np.ndarray, chosen: np.ndarray, fraction: float) -> np.ndarray:
+    """Narrow the mask `chosen` to the `fraction` of its episodes with the highest returns."""
+    ranked = np.flatnonzero(chosen)[np.argsort(-returns[chosen], kind="stable")]
+    count = max(math.ceil(round(fraction * len(ranked), 6)), 1)  # 0.07 * 100 is a little more than 7
+    best = np.zeros_like(chosen)
+    best[ranked[:count]] = True
+    return best
+
+
+def _describe_ranges(store: Store) -> str:
+    if not store.header.rows:
+        return "no episodes"
+    episodes = store.episodes
+    ranges = [f"{name}s from {episodes[name].min():g} to {episodes[name].max():g}" for name in ("return", "length")]
+    return " and ".join(ranges)
 
 
 def relabel(
@@ -193,11 +259,11 @@ def relabel(
     The copy names no environment, whose rewards would no longer be the data's.
     """
     files.check_writable(out)
-    data = as_dataset(data)
-    store = store_of(data)
-    with _writer([data], Path(out), len(data), {"made_by": "relabel"}, env=None, overwrite=overwrite) as writer:
+    store = open_store(data)
+    origin = {"made_by": "relabel"}
+    with _writer([store], Path(out), store.header.rows, origin, env=None, overwrite=overwrite) as writer:
         for (start, stop), (rows, finals) in zip(extents(store), stored_blocks(store), strict=True):
-            rewards = as_numbers("reward", reward(data.transitions(start, stop)))
+            rewards = as_numbers("reward", reward(nested_transitions(store, start, stop)))
             if rewards.shape not in ((stop - start,), (stop - start, 1)):
                 raise OffrlError(f"The reward function got {stop - start} rows and returned the shape {rewards.shape}.")
             try:

@@ -10,6 +10,8 @@ from offrl.errors import OffrlError
 
 @dataclass(frozen=True)
 class Location:
+    """A path on this machine, with the URL that it was downloaded from, if any."""
+
     path: Path
     url: str | None = None  # what `path` is a downloaded copy of
     hold: object = field(default=None, compare=False)  # keeps that copy in the cache

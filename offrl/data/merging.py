@@ -1,8 +1,7 @@
-"""One schema for the rows of several stores."""
+"""Finding one schema for the rows of several stores, and translating their ids into it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,95 +9,132 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offrl.data.schema import spaces
-from offrl.data.schema.encoding import Encoding
+from offrl.data.schema.encoding import Encoding, Field
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
-from offrl.data.store.header import Header
+from offrl.data.store.reader import Store
 from offrl.errors import OffrlError
 
+_MOST_FEATURES_SHOWN = 8
 
-def joined(sources: Sequence[tuple[object, Header]]) -> tuple[Schema, tuple[str, ...]]:
-    """For named headers: a schema that holds the rows of all, and which of its spaces are still only inferred."""
-    first, header = sources[0]
-    schema, inferred = header.schema, set(header.inferred)
-    for name, other in sources[1:]:
+
+def merged_schema(stores: Sequence[Store]) -> tuple[Schema, tuple[str, ...]]:
+    """Return a schema that holds the rows of all `stores`, and which of its spaces are still only inferred."""
+    first, *others = stores
+    schema = first.header.schema
+    inferred = first.header.inferred
+    for other in others:
         try:
-            schema = _schema(schema, other.schema, inferred, set(other.inferred))
+            schema = _merge_schemas(schema, other.header.schema, inferred, other.header.inferred)
         except OffrlError as cause:
-            raise OffrlError(f"Cannot merge {name} with {first}: {cause}.") from None
-        inferred &= set(other.inferred)
-    return schema, tuple(name for name in header.inferred if name in inferred)
+            raise OffrlError(f"Cannot merge {other.origin.path} with {first.origin.path}: {cause}.") from None
+        inferred = tuple(name for name in inferred if name in other.header.inferred)
+    return schema, inferred
 
 
-def _schema(one: Schema, other: Schema, inferred: set[str], also_inferred: set[str]) -> Schema:
+def _merge_schemas(one: Schema, other: Schema, inferred: Sequence[str], other_inferred: Sequence[str]) -> Schema:
     if one.has_mask != other.has_mask:
         raise OffrlError("only one has action masks")
-    encoding = united(_spelled_out(one, other), _spelled_out(other, one))
-    observations = _space(
-        "obs", one.observation_space, other.observation_space, "obs" in inferred, "obs" in also_inferred
-    )
-    actions = _space("action", one.action_space, other.action_space, "action" in inferred, "action" in also_inferred)
+    encoding = _merge_encodings(_with_choices(one, other), _with_choices(other, one))
+
+    def merge_spaces(part: str) -> Space:
+        declared = []
+        if part not in inferred:
+            declared.append(one.space(part))
+        if part not in other_inferred:
+            declared.append(other.space(part))
+        return _merge_spaces(part, one.space(part), other.space(part), declared)
+
+    observations = merge_spaces("obs")
+    actions = merge_spaces("action")
+
     if encoding and encoding.texts:
         assert isinstance(observations, Dict)
         observations = Dict(observations.spaces | {"labels": encoding.label_space()})
     if encoding and encoding.choices:
         actions = Discrete(len(encoding.choices))
-        if encoding.choices == tuple((index,) for index in range(actions.n)):
+        if encoding.choices == _ids_as_choices(actions):
             encoding = replace(encoding, choices=None)
     if one.has_mask and not one.action_space == other.action_space == actions:
         raise OffrlError("their masks are for different actions")
     return Schema(observations, actions, one.has_mask, one.has_propensity or other.has_propensity, encoding)
 
 
-def _spelled_out(schema: Schema, beside: Schema) -> Encoding | None:
-    """Ids from 0 need no table of choices, until they meet a log that has one."""
-    encoding, space = schema.encoding, schema.action_space
-    if (
-        encoding
-        and not encoding.choices
-        and beside.encoding
-        and beside.encoding.choices
-        and isinstance(space, Discrete)
-    ):
+def _ids_as_choices(space: Space) -> tuple[tuple[int], ...]:
+    """Make the table of choices in which each action stands for its own index. It is empty for a Box."""
+    return tuple((index,) for index in range(getattr(space, "n", 0)))
+
+
+def _with_choices(schema: Schema, other: Schema) -> Encoding | None:
+    """Return the encoding of `schema`, with a table of choices if `other` has one. On their own, ids need none."""
+    encoding = schema.encoding
+    if encoding is None or encoding.choices:
+        return encoding
+    if other.encoding and other.encoding.choices and isinstance(schema.action_space, Discrete):
         return replace(encoding, choices=tuple(schema.choices()))
     return encoding
 
 
-def united(one: Encoding | None, other: Encoding | None) -> Encoding | None:
-    """An encoding with the labels of both."""
+def _merge_encodings(one: Encoding | None, other: Encoding | None) -> Encoding | None:
+    """Make an encoding with the labels of both, or raise if they differ in more than labels."""
     if one is None or other is None:
-        if (known := one or other) and known.labels():
+        known = one or other
+        if known and known.labels():
             raise OffrlError("only one has labels in place of ids")
         return known
     if one.layout() != other.layout():
-        names = [", ".join(field.name for field in side.features[:8]) for side in (one, other)]
-        raise OffrlError(f"their features differ in name, kind or order: {names[1]}, and {names[0]}")
-    features = tuple(
-        mine if mine.labels is None else replace(mine, labels=tuple(sorted({*mine.labels, *(theirs.labels or ())})))
-        for mine, theirs in zip(one.features, other.features, strict=True)
-    )
-    kinds = [side.choices and [isinstance(part, str) for part in side.choices[0]] for side in (one, other)]
-    if kinds[0] != kinds[1]:
+        raise OffrlError(
+            f"their features differ in name, kind or order: {_feature_names(other)}, and {_feature_names(one)}"
+        )
+    if _text_action_columns(one) != _text_action_columns(other):
         raise OffrlError("their actions are of different kinds")
+
+    features = tuple(map(_merge_fields, one.features, other.features))
     choices = tuple(sorted({*one.choices, *other.choices})) if one.choices and other.choices else None
     return replace(one, features=features, choices=choices)
 
 
-def _space(name: str, one: Space, other: Space, is_inferred: bool, also_inferred: bool) -> Space:
-    """A declared space stands. Inferred ones grow to hold each other's values."""
+def _feature_names(encoding: Encoding) -> str:
+    return ", ".join(field.name for field in encoding.features[:_MOST_FEATURES_SHOWN])
+
+
+def _text_action_columns(encoding: Encoding) -> list[bool] | None:
+    """Tell for each action column whether it holds text. None if there is no table of choices."""
+    if not encoding.choices:
+        return None
+    return [isinstance(value, str) for value in encoding.choices[0]]
+
+
+def _merge_fields(one: Field, other: Field) -> Field:
+    if one.labels is None:
+        return one
+    labels = {*one.labels, *(other.labels or ())}
+    return replace(one, labels=tuple(sorted(labels)))
+
+
+def _merge_spaces(part: str, one: Space, other: Space, declared: list[Space]) -> Space:
+    """Merge two spaces of "obs" or "action". Those that were `declared` stand, and inferred ones grow as needed."""
     wide = _widened(one, other)
-    declared = [space for space, guessed in [(one, is_inferred), (other, also_inferred)] if not guessed]
-    if wide is not None and (
-        all(space == wide for space in declared) or (name == "obs" and len(declared) == 1 and _holds(declared[0], wide))
-    ):
-        return declared[0] if declared else wide
-    shown = [spaces.describe(space) for space in (other, one)]
-    detail = "have other bounds" if shown[0] == shown[1] else f"are {shown[0]}, not {shown[1]}"
-    raise OffrlError(f"its {'observations' if name == 'obs' else 'actions'} {detail}")
+    if wide is not None:
+        if not declared:
+            return wide
+        if all(space == wide for space in declared):
+            return declared[0]
+        if part == "obs" and len(declared) == 1 and _holds_observations(declared[0], wide):
+            return declared[0]
+
+    expected = spaces.describe(one)
+    found = spaces.describe(other)
+    subject = "observations" if part == "obs" else "actions"
+    detail = "have other bounds" if found == expected else f"are {found}, not {expected}"
+    raise OffrlError(f"its {subject} {detail}")
 
 
-def _holds(declared: Space, wide: Space) -> bool:
-    """Observations are never held to a Box's bounds, and inferred ones have none. A narrower dtype would round them."""
+def _holds_observations(declared: Space, wide: Space) -> bool:
+    """Whether the observations of `wide` can be stored as those of `declared`.
+
+    Observations are never held to a Box's bounds, and inferred ones have none. A narrower dtype would round them.
+    """
     wanted = spaces.leaves(wide, "obs")
     return all(
         leaf.dtype == wanted[name].dtype if isinstance(leaf, Box) else leaf == wanted[name]
@@ -107,21 +143,30 @@ def _holds(declared: Space, wide: Space) -> bool:
 
 
 def _widened(one: Any, other: Any) -> Space | None:
+    """Find the smallest space that holds the values of both. None if they differ in kind or shape."""
     if one == other:
         return one
     if type(one) is not type(other) or one.shape != other.shape:
         return None
-    if isinstance(one, Dict | Tuple):
-        keys: Any = list(one.keys()) if isinstance(one, Dict) else range(len(one))
-        if len(one) != len(other) or (isinstance(one, Dict) and one.keys() != other.keys()):
+    if isinstance(one, Dict):
+        if one.keys() != other.keys():
             return None
-        parts: dict[Any, Any] = {key: _widened(one[key], other[key]) for key in keys}
-        if None in parts.values():
+        by_key: dict[str, Any] = {key: _widened(child, other[key]) for key, child in one.items()}
+        return None if None in by_key.values() else Dict(list(by_key.items()))
+    if isinstance(one, Tuple):
+        if len(one) != len(other):
             return None
-        return Dict(list(parts.items())) if isinstance(one, Dict) else Tuple(parts.values())
+        children: list[Any] = list(map(_widened, one, other))
+        return None if None in children else Tuple(children)
+    return _widened_leaf(one, other)
+
+
+def _widened_leaf(one: Any, other: Any) -> Space:
     dtype = np.result_type(one.dtype, other.dtype)
-    lows, highs = zip(*(spaces.id_range(leaf) or (leaf.low, leaf.high) for leaf in (one, other)), strict=True)
-    low, high = np.asarray(reduce(np.minimum, lows)), np.asarray(reduce(np.maximum, highs))
+    one_low, one_high = spaces.id_range(one) or (one.low, one.high)
+    other_low, other_high = spaces.id_range(other) or (other.low, other.high)
+    low = np.asarray(np.minimum(one_low, other_low))
+    high = np.asarray(np.maximum(one_high, other_high))
     if isinstance(one, Box):
         return Box(low.astype(dtype), high.astype(dtype), one.shape, dtype.type)
     if isinstance(one, Discrete):
@@ -130,37 +175,46 @@ def _widened(one: Any, other: Any) -> Space | None:
 
 
 def unknown_label(old: Schema, new: Schema) -> str | None:
-    """A label of `old` that `new` lacks, in words."""
-    mine, theirs = _spelled_out(old, new), _spelled_out(new, old)
-    united(mine, theirs)  # refuses other features
-    assert mine and theirs
-    for was, now in zip(mine.texts, theirs.texts, strict=True):
-        if stray := sorted(set(was.labels or ()) - set(now.labels or ())):
-            return f'"{stray[0]}" in "{was.name}"'
-    actions = sorted(set(mine.choices or ()) - set(theirs.choices or ()))
-    return f"the action {', '.join(map(str, actions[0]))}" if actions else None
+    """Describe a label of `old` that `new` lacks, if there is one."""
+    old_encoding = _with_choices(old, new)
+    new_encoding = _with_choices(new, old)
+    _merge_encodings(old_encoding, new_encoding)  # refuses other features
+    assert old_encoding and new_encoding
+
+    for old_field, new_field in zip(old_encoding.texts, new_encoding.texts, strict=True):
+        if labels := set(old_field.labels or ()) - set(new_field.labels or ()):
+            return f'"{min(labels)}" in "{old_field.name}"'
+    if actions := set(old_encoding.choices or ()) - set(new_encoding.choices or ()):
+        return f"the action {', '.join(map(str, min(actions)))}"
+    return None
 
 
-def translated(columns: Columns, old: Schema, new: Schema) -> Columns:
-    """Columns of `old` with the ids that their labels have in `new`, which must know them all."""
+def translate_ids(columns: Columns, old: Schema, new: Schema) -> Columns:
+    """Give columns of `old` the ids that their labels have in `new`, which must know them all."""
     if old.labels() == new.labels():
         return columns
-    old = replace(old, encoding=_spelled_out(old, new))
-    assert old.encoding and new.encoding
+    encoding = _with_choices(old, new)
+    assert encoding and new.encoding
     columns = dict(columns)
-    if old.encoding.texts:
-        pairs = zip(old.encoding.texts, new.encoding.texts, columns["obs/labels"].T, strict=True)
-        columns["obs/labels"] = np.stack([_ids(was.labels, now.labels)[ids] for was, now, ids in pairs], axis=1)
-    choices = new.encoding.choices or [(index,) for index in range(getattr(new.action_space, "n", 0))]
-    if old.encoding.choices and "action" in columns:
-        columns["action"] = _ids(old.encoding.choices, choices)[columns["action"]]
-    if old.encoding.choices and "action_mask" in columns:
-        masks = np.zeros((len(columns["action_mask"]), len(choices)), np.int8)
-        masks[:, _ids(old.encoding.choices, choices)] = columns["action_mask"]
-        columns["action_mask"] = masks
+
+    if encoding.texts:
+        features = zip(encoding.texts, new.encoding.texts, columns["obs/labels"].T, strict=True)
+        translated = [_positions(old_field.labels, new_field.labels)[ids] for old_field, new_field, ids in features]
+        columns["obs/labels"] = np.stack(translated, axis=1)
+
+    if encoding.choices:
+        choices = new.encoding.choices or _ids_as_choices(new.action_space)
+        new_ids = _positions(encoding.choices, choices)
+        if "action" in columns:
+            columns["action"] = new_ids[columns["action"]]
+        if "action_mask" in columns:
+            masks = np.zeros((len(columns["action_mask"]), len(choices)), np.int8)
+            masks[:, new_ids] = columns["action_mask"]
+            columns["action_mask"] = masks
     return columns
 
 
-def _ids(labels: Any, among: Any) -> np.ndarray:
-    places = {label: index for index, label in enumerate(among)}
-    return np.array([places[label] for label in labels])
+def _positions(labels: Any, among: Any) -> np.ndarray:
+    """Find the index that each of `labels` has in `among`."""
+    index_of = {label: index for index, label in enumerate(among)}
+    return np.array([index_of[label] for label in labels])
