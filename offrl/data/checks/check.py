@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data.checks.findings import suspicions
+from offrl.data.checks.findings import find_warnings
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.open import open_to_look
 from offrl.data.schema.spaces import Columns
@@ -26,22 +26,30 @@ def check(data: Dataset | PathLike) -> dict[str, Any]:
     store = store_of(dataset)
     for name in store.header.columns:
         store.verify(name)
-    warnings = suspicions(store, _sound_blocks(store))
-    counts = {"transitions": len(dataset), "episodes": store.header.episodes}
-    return {"path": store_of(dataset).address, **counts, "warnings": warnings}
+    return {
+        "path": store.address,
+        "transitions": store.header.rows,
+        "episodes": store.header.episodes,
+        "warnings": find_warnings(store, _checked_blocks(store)),
+    }
 
 
-def _sound_blocks(store: Store) -> Iterator[tuple[int, Columns]]:
-    schema, start = store.header.schema, 0
+def _checked_blocks(store: Store) -> Iterator[tuple[int, Columns]]:
+    """Yield the number of each block's first row and its rows, once all its values are known to be valid."""
+    start = 0
     for rows, finals in stored_blocks(store):
-        numbers = np.arange(start, start + len(rows["reward"]))
-        ends = numbers[rows["terminated"] | rows["truncated"]]
-        try:
-            for columns, where in [(rows, numbers), ({f"final_{name}": part for name, part in finals.items()}, ends)]:
-                # A bool is a byte, which can hold more than 0 and 1.
-                as_stored = {name: part.view("u1") if part.dtype == bool else part for name, part in columns.items()}
-                checked(schema, as_stored, where)
-        except BadValueError as error:
-            raise damaged(store.path, f'in row {error.row}, "{error.column}" {error.problem}') from None
+        row_numbers = np.arange(start, start + len(rows["reward"]))
+        last_rows = row_numbers[rows["terminated"] | rows["truncated"]]
+        _check_values(store, rows, row_numbers)
+        _check_values(store, {f"final_{name}": values for name, values in finals.items()}, last_rows)
         yield start, rows
-        start += len(numbers)
+        start += len(row_numbers)
+
+
+def _check_values(store: Store, columns: Columns, row_numbers: np.ndarray) -> None:
+    # A bool is a byte, which can hold more than 0 and 1.
+    as_stored = {name: values.view("u1") if values.dtype == bool else values for name, values in columns.items()}
+    try:
+        checked(store.header.schema, as_stored, row_numbers)
+    except BadValueError as error:
+        raise damaged(store.path, f'in row {error.row}, "{error.column}" {error.problem}') from None

@@ -1,7 +1,7 @@
 """Warnings about data that is sound but may not be what its owner meant."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -20,24 +20,41 @@ MOST_ROWS_OFF = 3  # a jump further than this from any flag has lost its own
 Finding: TypeAlias = dict[str, Any]
 
 
-def suspicions(store: Store, blocks: Iterable[tuple[int, Columns]]) -> list[Finding]:
-    """`blocks` are all of the store's rows, each after its first row's number."""
+class _Detector(Protocol):
+    """Looks for one kind of likely mistake, a block of rows at a time."""
+
+    def scan(self, start: int, rows: Columns) -> None:
+        """Take in the next block, whose first row has the number `start`."""
+
+    def findings(self) -> Iterator[Finding]:
+        """Yield the warning about all rows so far, if there is one."""
+
+
+def find_warnings(store: Store, blocks: Iterable[tuple[int, Columns]]) -> list[Finding]:
+    """List the warnings about a store. `blocks` are all of its rows, each block after its first row's number."""
     schema = store.header.schema
-    watchers: list[_Bounds | _Forbidden | _Constants | _Untaken] = [_Bounds(schema), _Forbidden(schema)]
+    detectors: list[_Detector] = [_ActionsOutOfBounds(schema), _MaskedActionsTaken(schema)]
     if store.header.rows > 1:  # one row is constant and takes one action, whatever it holds
-        watchers += [_Constants(schema), _Untaken(schema)]
+        detectors += [_ConstantFeatures(schema), _ActionsNeverTaken(schema)]
     for start, rows in blocks:
-        for watcher in watchers:
-            watcher.see(start, rows)
-    return [*_misplaced_flags(store), *(finding for watcher in watchers for finding in watcher.findings())]
+        for detector in detectors:
+            detector.scan(start, rows)
+
+    findings = list(_misplaced_flags(store))
+    for detector in detectors:
+        findings.extend(detector.findings())
+    return findings
 
 
 def _listed(items: Sequence[Any], count: int) -> str:
+    """Show the first few of `count` items, and how many more there are."""
     shown = ", ".join(map(str, items[:MOST_SHOWN]))
-    return shown + (f" and {count - MOST_SHOWN:,} more" if count > MOST_SHOWN else "")
+    if count > MOST_SHOWN:
+        return f"{shown} and {count - MOST_SHOWN:,} more"
+    return shown
 
 
-class _Rows:
+class _RowTally:
     """Counts rows, and keeps the numbers of the first."""
 
     def __init__(self) -> None:
@@ -55,29 +72,35 @@ class _Rows:
         return {"kind": kind, "message": message, "count": self.count, "rows": self.rows}
 
 
-class _Constants:
+class _ConstantFeatures:
+    """Finds the values of the observation that are the same in every row."""
+
     def __init__(self, schema: Schema) -> None:
         self._names = Names(schema, "obs")
+        # Both flat, for each leaf.
         self._first: Columns = {}
         self._varies: Columns = {}
 
-    def see(self, start: int, rows: Columns) -> None:
+    def scan(self, start: int, rows: Columns) -> None:
         for name in self._names.leaves:
             values = rows[name].reshape(len(rows[name]), -1)
             first = self._first.setdefault(name, values[0].copy())
             self._varies[name] = self._varies.get(name, False) | (values != first).any(axis=0)
 
     def findings(self) -> Iterator[Finding]:
-        count, constant = 0, list[tuple[str, str]]()
+        count = 0
+        constant: list[tuple[str, str]] = []  # name and value
         for name, varies in self._varies.items():
+            room = MOST_LISTED - len(constant)
             if not spaces.is_image(self._names.leaves[name]):
                 count += int((~varies).sum())
-                for index in np.flatnonzero(~varies)[: MOST_LISTED - len(constant)].tolist():
+                for index in np.flatnonzero(~varies)[:room].tolist():
                     value = self._names.value(name, index, self._first[name][index])
                     constant.append((self._names.name(name, index), value))
             elif not varies.any():  # most images have pixels that never change
                 count += 1
-                constant += [(name, "the same image")][: MOST_LISTED - len(constant)]
+                if room:
+                    constant.append((name, "the same image"))
         if count:
             shown = _listed([f"{name} (always {value})" for name, value in constant], count)
             subject = "A feature never changes" if count == 1 else f"{count:,} features never change"
@@ -86,15 +109,21 @@ class _Constants:
             yield {"kind": "constant_features", "message": message, "count": count, "features": features}
 
 
-class _Bounds:
+class _ActionsOutOfBounds:
+    """Finds the rows whose action lies outside the bounds of its Box."""
+
     def __init__(self, schema: Schema) -> None:
-        self._names, self._outside, self._example = Names(schema, "action"), _Rows(), ""
+        self._names = Names(schema, "action")
+        self._outside = _RowTally()
+        self._example = ""
         self._boxes = {name: leaf for name, leaf in self._names.leaves.items() if isinstance(leaf, Box)}
 
-    def see(self, start: int, rows: Columns) -> None:
+    def scan(self, start: int, rows: Columns) -> None:
         marked = np.zeros(len(rows["reward"]), bool)
         for name, box in self._boxes.items():
-            values, low, high = rows[name].reshape(len(marked), -1), box.low.ravel(), box.high.ravel()
+            values = rows[name].reshape(len(marked), -1)
+            low = box.low.ravel()
+            high = box.high.ravel()
             outside = (values < low) | (values > high)
             marked |= outside.any(axis=1)
             if not self._example and outside.any():
@@ -114,22 +143,36 @@ class _Bounds:
             yield self._outside.finding("actions_out_of_bounds", message)
 
 
-class _Untaken:
+class _TakenIds(NamedTuple):
+    """Which ids have occurred in one leaf of the action, which may hold several values."""
+
+    lowest: np.ndarray  # the lowest id of each value
+    offsets: np.ndarray  # where that id has its flag in `taken`
+    taken: np.ndarray  # a flag for each id of each value
+
+
+class _ActionsNeverTaken:
+    """Finds the discrete actions that no row has."""
+
     def __init__(self, schema: Schema) -> None:
-        self._names, self._choices = Names(schema, "action"), schema.encoding and schema.encoding.choices
-        # For each leaf: the lowest id of each of its values, where that has its place in `taken`, and `taken`.
-        self._ids: dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+        self._names = Names(schema, "action")
+        self._choices = schema.encoding.choices if schema.encoding else None
+        self._ids: dict[str, _TakenIds] = {}
+        most_flags = limits.MOST_VALUES // len(self._names.leaves)
         for name, leaf in self._names.leaves.items():
-            if ids := spaces.id_range(leaf):
-                low, high = (np.broadcast_to(side, spaces.shape_of(leaf)).ravel() for side in ids)
-                if (counts := high - low + 1).sum(dtype=float) <= limits.MOST_VALUES // len(self._names.leaves):
-                    self._ids[name] = low, counts.cumsum() - counts, np.zeros(counts.sum(), bool)
+            if id_range := spaces.id_range(leaf):
+                lowest, highest = (np.broadcast_to(side, spaces.shape_of(leaf)).ravel() for side in id_range)
+                counts = highest - lowest + 1
+                if counts.sum(dtype=float) <= most_flags:
+                    self._ids[name] = _TakenIds(lowest, counts.cumsum() - counts, np.zeros(counts.sum(), bool))
 
-    def see(self, start: int, rows: Columns) -> None:
-        for name, (low, places, taken) in self._ids.items():
-            taken[rows[name].reshape(-1, len(low)).astype(np.int64) - low + places] = True
+    def scan(self, start: int, rows: Columns) -> None:
+        for name, ids in self._ids.items():
+            values = rows[name].reshape(-1, len(ids.lowest)).astype(np.int64)
+            ids.taken[values - ids.lowest + ids.offsets] = True
 
-    def _action(self, name: str, index: int, value: int) -> Any:
+    def _describe(self, name: str, index: int, value: int) -> Any:
+        """Name an action as the user knows it: by the log's label, by its id, or like `action[1] = 3`."""
         if self._choices and value < len(self._choices):
             choice = self._choices[value]
             return choice[0] if len(choice) == 1 else list(choice)
@@ -137,12 +180,14 @@ class _Untaken:
         return value if is_one_id else f"{self._names.name(name, index)} = {value}"
 
     def findings(self) -> Iterator[Finding]:
-        count, actions = 0, list[Any]()
-        for name, (low, places, taken) in self._ids.items():
-            count += len(taken) - int(np.count_nonzero(taken))
-            for place in np.flatnonzero(~taken)[: MOST_LISTED - len(actions)].tolist():
-                index = int(np.searchsorted(places, place, side="right")) - 1
-                actions.append(self._action(name, index, int(low[index] + place - places[index])))
+        count = 0
+        actions: list[Any] = []
+        for name, ids in self._ids.items():
+            count += len(ids.taken) - int(np.count_nonzero(ids.taken))
+            for place in np.flatnonzero(~ids.taken)[: MOST_LISTED - len(actions)].tolist():
+                index = int(np.searchsorted(ids.offsets, place, side="right")) - 1
+                value = int(ids.lowest[index] + place - ids.offsets[index])
+                actions.append(self._describe(name, index, value))
         if count:
             subject = "An action is" if count == 1 else f"{count:,} actions are"
             message = (
@@ -152,14 +197,18 @@ class _Untaken:
             yield {"kind": "actions_never_taken", "message": message, "count": count, "actions": actions}
 
 
-class _Forbidden:
-    def __init__(self, schema: Schema) -> None:
-        self._space, self._forbidden = schema.action_space, _Rows()
+class _MaskedActionsTaken:
+    """Finds the rows whose action is one that their own mask forbids."""
 
-    def see(self, start: int, rows: Columns) -> None:
+    def __init__(self, schema: Schema) -> None:
+        self._space = schema.action_space
+        self._forbidden = _RowTally()
+
+    def scan(self, start: int, rows: Columns) -> None:
         if "action_mask" in rows and isinstance(self._space, Discrete):
             index = rows["action"].astype(np.int64) - int(self._space.start)
-            self._forbidden.add(start + np.flatnonzero(rows["action_mask"][np.arange(len(index)), index] == 0))
+            is_forbidden = rows["action_mask"][np.arange(len(index)), index] == 0
+            self._forbidden.add(start + np.flatnonzero(is_forbidden))
 
     def findings(self) -> Iterator[Finding]:
         if self._forbidden.count:
@@ -171,30 +220,50 @@ class _Forbidden:
 
 
 def _misplaced_flags(store: Store) -> Iterator[Finding]:
-    jumps = _Rows()
+    """Yield a warning if the observation jumps inside episodes, with a guess at what is wrong with their flags."""
+    jumps = _RowTally()
     for found in find_jumps(store):
         jumps.add(found)
     if not jumps.count:
         return
+
     rows = np.array(jumps.rows)
-    episodes, starts, ends = np.zeros_like(rows), np.zeros_like(rows), np.full_like(rows, store.header.rows)
-    for chunk in store.chunks("episode_end"):
-        before = np.searchsorted(chunk, rows, side="right")
-        episodes += before
-        starts = np.where(before > 0, chunk[before - 1], starts)
-        ends = np.where(before < len(chunk), np.minimum(ends, chunk[before % len(chunk)]), ends)
+    episodes, starts, ends = _episodes_of(store, rows)
     # How far the flag before a jump is early, and the one after it late. No flag comes before the first episode.
-    early, late = np.where(starts > 0, rows + 1 - starts, store.header.rows), np.maximum(ends - 1 - rows, 1)
-    causes = np.where(np.minimum(early, late) > MOST_ROWS_OFF, "missing", np.where(early <= late, "early", "late"))
-    cause = max(("missing", "early", "late"), key=lambda name: int((causes == name).sum()))
-    if cause == "missing":
-        guess = "An episode may end there without a flag"
-    else:
-        off = int(np.median((early if cause == "early" else late)[causes == cause]))
-        guess = f"The terminated or truncated flags may be {off} {'row' if off == 1 else 'rows'} {cause}"
+    early = np.where(starts > 0, rows + 1 - starts, store.header.rows)
+    late = np.maximum(ends - 1 - rows, 1)
+    cause, guess = _likeliest_cause(early, late)
     message = (
         f"The observation jumps inside an episode after {jumps}, first in episode "
         f"{episodes[0]} after step {rows[0] - starts[0]}. {guess}. Ignore this if the state can truly jump, as an "
         "angle that wraps does."
     )
     yield jumps.finding("jumps", message) | {"flags": cause}
+
+
+def _episodes_of(store: Store, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Find the number, the first row and the after-last row of the episode that each of `rows` is in.
+
+    It reads the episodes' ends a chunk at a time, so that memory does not grow with the store.
+    """
+    episodes = np.zeros_like(rows)
+    starts = np.zeros_like(rows)
+    ends = np.full_like(rows, store.header.rows)
+    for chunk in store.chunks("episode_end"):
+        before = np.searchsorted(chunk, rows, side="right")
+        episodes += before
+        starts = np.where(before > 0, chunk[before - 1], starts)
+        ends = np.where(before < len(chunk), np.minimum(ends, chunk[before % len(chunk)]), ends)
+    return episodes, starts, ends
+
+
+def _likeliest_cause(early: np.ndarray, late: np.ndarray) -> tuple[str, str]:
+    """Decide whether the flags of most jumps are "missing", "early" or "late", and also say so in a sentence."""
+    rows_off = np.minimum(early, late)
+    causes = np.where(early <= late, "early", "late")
+    causes = np.where(rows_off > MOST_ROWS_OFF, "missing", causes)
+    cause = max(("missing", "early", "late"), key=lambda name: int((causes == name).sum()))
+    if cause == "missing":
+        return cause, "An episode may end there without a flag"
+    usual = int(np.median(rows_off[causes == cause]))
+    return cause, f"The terminated or truncated flags may be {usual} {'row' if usual == 1 else 'rows'} {cause}"
