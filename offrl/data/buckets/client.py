@@ -32,9 +32,22 @@ UPLOAD_SILENCE_SECONDS = 20.0  # the wait for an answer begins while a slow line
 BLOCK_BYTES = 8 << 20
 AT_ONCE = 8  # requests
 
-_PAUSES, TRANSFER_PAUSES = (0.1, 0.2, 0.4, 0.8), (2, 4, 8, 16)  # seconds between tries
+_MOST_PARTS = 9000  # of an upload; S3 takes 10,000
+_PART_ATTEMPTS = 5  # by botocore, so that one part does not fail the file
+_SLOWEST_UPLOAD = 10_000  # bytes a second
+
+# Seconds between tries.
+_PAUSES = (0.1, 0.2, 0.4, 0.8)
+TRANSFER_PAUSES = (2, 4, 8, 16)  # after those, for a transfer
 _JITTER = random.SystemRandom()  # the shared generator belongs to the caller
-_LOST = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, TransportError, TimeoutError)
+_CONNECTION_ERRORS = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    TransportError,
+    TimeoutError,
+)
+_TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 _SET_CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
@@ -44,7 +57,7 @@ class MissingError(OffrlError):
 
 
 class DeniedError(OffrlError):
-    """Also the answer about a missing object, to those who may not list its bucket."""
+    """Access is denied. It is also the answer about a missing object, to those who may not list its bucket."""
 
 
 class ChangedError(OffrlError):
@@ -52,11 +65,25 @@ class ChangedError(OffrlError):
 
 
 def head(url: Url, **options: Any) -> dict[str, Any]:
+    """Ask for an object's headers. Here and below, `options` are parameters of the S3 request."""
     return _request(url, lambda s3: s3.call_s3("head_object", Bucket=url.bucket, Key=url.key, **options))
 
 
+def find(url: Url) -> dict[str, Any] | None:
+    """Ask for an object's headers, or return None if it does not exist for this user."""
+    try:
+        return head(url)
+    except (MissingError, DeniedError):
+        return None
+
+
+def metadata_of(headers: dict[str, Any]) -> dict[str, str]:
+    """Pick an object's own metadata out of its headers, by names in lower case, since servers differ in that."""
+    return {name.lower(): value for name, value in headers.get("Metadata", {}).items()}
+
+
 def get(url: Url, **options: Any) -> tuple[bytes, str]:
-    """The content and the ETag. s3fs's own reads take no conditions."""
+    """Download an object's content, and return it with its ETag. s3fs's own reads take no conditions."""
 
     async def read(s3: Any) -> tuple[bytes, str]:
         response = await s3._call_s3("get_object", Bucket=url.bucket, Key=url.key, **options)
@@ -65,37 +92,41 @@ def get(url: Url, **options: Any) -> tuple[bytes, str]:
         finally:
             response["Body"].close()
 
-    return _request(url, lambda s3: sync(s3.loop, read, s3), transfers="Range" in options)
+    return _request(url, lambda s3: sync(s3.loop, read, s3), is_download="Range" in options)
 
 
 def objects_under(url: Url) -> dict[str, dict[str, Any]]:
-    """By relative name, without the empty objects that stand for folders. s3fs's own listings tidy odd names."""
-    found: dict[str, dict[str, Any]] = {}
-    options = {"Bucket": url.bucket, "Prefix": f"{url.key}/"}
+    """List a folder's objects by relative name, without the empty ones that stand for folders."""
+    # Paged here: s3fs's listings tidy odd names, and botocore's paginator cannot repeat just the page that failed.
+    prefix = f"{url.key}/"
+    options = {"Bucket": url.bucket, "Prefix": prefix}
+    found = {}
     while True:
         page = _request(url, lambda s3: s3.call_s3("list_objects_v2", **options))
-        entries = (entry for entry in page.get("Contents", ()) if not entry["Key"].endswith("/"))
-        found |= {entry["Key"].removeprefix(f"{url.key}/"): entry for entry in entries}
+        for entry in page.get("Contents", ()):
+            if not entry["Key"].endswith("/"):
+                found[entry["Key"].removeprefix(prefix)] = entry
         if not page.get("IsTruncated"):
             return found
         options["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def put(url: Url, content: bytes, **options: Any) -> None:
-    arguments = {"Bucket": url.bucket, "Key": url.key, "Body": content, **options}
-    _request(url, lambda s3: s3.call_s3("put_object", timeout=_deadline(len(content)), **arguments), uploads=True)
+    """Upload an object in one request."""
+    options |= {"Bucket": url.bucket, "Key": url.key, "Body": content, "timeout": _upload_timeout(len(content))}
+    _request(url, lambda s3: s3.call_s3("put_object", **options), is_upload=True)
 
 
 def put_file(url: Url, path: Path, sent: Callable[[int], object], *, overwrite: bool = True, **options: Any) -> None:
-    """A large file goes in parts, which the server shows only once it has all. `sent` gets the bytes so far."""
+    """Upload a file, and call `sent` with the bytes so far. A large one goes in parts, and shows once all are there."""
     size = path.stat().st_size
     options |= {
         "mode": "overwrite" if overwrite else "create",
-        "chunksize": max(BLOCK_BYTES, size // 9000),  # S3 takes 10,000 parts
+        "chunksize": max(BLOCK_BYTES, size // _MOST_PARTS),
         "callback": Callback(hooks={"sent": lambda size, value: sent(value)}),
-        "timeout": _deadline(size),
+        "timeout": _upload_timeout(size),
     }
-    _request(url, lambda s3: s3.put_file(str(path), str(url), **options), uploads=True)
+    _request(url, lambda s3: s3.put_file(str(path), str(url), **options), is_upload=True)
 
 
 def delete(url: Url) -> None:
@@ -103,8 +134,9 @@ def delete(url: Url) -> None:
 
 
 def in_parallel(work: Callable[[Item], Value], items: Iterable[Item]) -> Generator[Value, None, None]:
-    """The results in order, with at most `AT_ONCE` of them in memory."""
-    pool, pending = ThreadPoolExecutor(AT_ONCE), deque[Future[Value]]()
+    """Yield `work(item)` for each item, in order. Threads compute them, with at most `AT_ONCE` in memory."""
+    pool = ThreadPoolExecutor(AT_ONCE)
+    pending: deque[Future[Value]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(work, item))
@@ -116,56 +148,77 @@ def in_parallel(work: Callable[[Item], Value], items: Iterable[Item]) -> Generat
         pool.shutdown(cancel_futures=True)
 
 
-def _deadline(size: int) -> float:
-    """Nothing else ends an upload to a server that stops reading."""
-    return 4 * UPLOAD_SILENCE_SECONDS + size / 10_000
+def _upload_timeout(size: int) -> float:
+    """Allow an upload so many seconds in all. Nothing else ends one to a server that stops reading."""
+    return 4 * UPLOAD_SILENCE_SECONDS + size / _SLOWEST_UPLOAD
 
 
 @lru_cache(maxsize=2)
-def _file_system(uploads: bool, *identity: object) -> Any:
+def _file_system(is_upload: bool, process: int, environment: tuple[tuple[str, str], ...]) -> Any:
+    """Connect, once for uploads and once for all else. A fork or a changed `environment` gets a new connection."""
     config = {
         "connect_timeout": SILENCE_SECONDS,
-        "read_timeout": UPLOAD_SILENCE_SECONDS if uploads else SILENCE_SECONDS,
-        "retries": {"mode": "standard", "total_max_attempts": 5 if uploads else 1},  # a part must not fail the file
+        "read_timeout": UPLOAD_SILENCE_SECONDS if is_upload else SILENCE_SECONDS,
+        "retries": {"mode": "standard", "total_max_attempts": _PART_ATTEMPTS if is_upload else 1},
         "response_checksum_validation": "when_required",  # some servers send a whole object's with a part of it
     }
     anonymous = os.environ.get("OFFRL_S3_ANONYMOUS", "").lower() not in ("", "0", "false", "no")
     s3 = S3FileSystem(anon=anonymous, config_kwargs=config, max_concurrency=AT_ONCE, skip_instance_cache=True)
-    s3.retries = 1
+    s3.retries = 1  # a single attempt, in s3fs's counting
     s3.connect()
     return s3
 
 
-def _request(url: Url, send: Callable[[Any], Value], uploads: bool = False, transfers: bool = False) -> Value:
-    """A transfer comes after the server has answered, so it outlasts an outage that a first contact does not.
+def _request(url: Url, send: Callable[[Any], Value], *, is_upload: bool = False, is_download: bool = False) -> Value:
+    """Call `send` with the file system, again after errors that may pass, and raise any other as an `OffrlError`.
 
+    A transfer comes after the server has answered, so it outlasts an outage that a first contact does not.
     The libraries' messages can quote keys, signatures and the endpoint, so they are never passed on.
     """
-    settings = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "OFFRL_S3_")))
-    pauses, give_up = list(_PAUSES), time.monotonic() + 1.5 * SILENCE_SECONDS
-    if uploads or transfers:
-        pauses, give_up = [*_PAUSES, *TRANSFER_PAUSES], math.inf
+    # Retried here: botocore's retries have no deadline and miss a body that breaks off, and s3fs's skip most 5xx.
+    pauses = list(_PAUSES)
+    deadline = time.monotonic() + 1.5 * SILENCE_SECONDS  # a silent server gets two tries
+    if is_upload or is_download:
+        pauses += TRANSFER_PAUSES
+        deadline = math.inf
+
+    environment = tuple(sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "OFFRL_S3_"))))
     while True:
         try:
-            return send(_file_system(uploads, os.getpid(), *settings))
+            return send(_file_system(is_upload, os.getpid(), environment))
         except Exception as raised:
             cause = raised.__cause__ if isinstance(raised.__cause__, boto.ClientError) else raised  # s3fs wraps those
-            error, may_pass = _explained(url, cause)
-        if not (may_pass and pauses and time.monotonic() < give_up):
+        # Outside the `except`, so that no traceback shows the library's error.
+        if not (_is_transient(cause) and pauses and time.monotonic() < deadline):
+            error = _explain(url, cause)
             if type(error) is OffrlError:
                 _file_system.cache_clear()  # the remedy may be a change to the AWS files
             raise error
         time.sleep(pauses.pop(0) * _JITTER.uniform(1, 1.5))
 
 
-def _explained(url: Url, error: BaseException) -> tuple[OffrlError, bool]:
-    """What to tell the user, and whether another try may help."""
+def _status_and_code(error: boto.ClientError) -> tuple[int, str]:
+    """Return the HTTP status of a refusal and its S3 error code, cut to one word so that it can quote nothing."""
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code = error.response.get("Error", {}).get("Code") or status
+    return status, re.sub(r"\W.*", "", str(code))
+
+
+def _is_transient(error: BaseException) -> bool:
+    """Whether another try may help."""
     if isinstance(error, boto.ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        code = re.sub(r"\W.*", "", str(error.response.get("Error", {}).get("Code") or status))
-        return _refusal(url, status, code), status in (429, 500, 502, 503, 504) or code == "RequestTimeout"
+        status, code = _status_and_code(error)
+        return status in _TRANSIENT_STATUSES or code == "RequestTimeout"
+    return isinstance(error, _CONNECTION_ERRORS)
+
+
+def _explain(url: Url, error: BaseException) -> OffrlError:
+    """Turn a library's error into one that says what to do, and repeats nothing of its text."""
+    if isinstance(error, boto.ClientError):
+        status, code = _status_and_code(error)
+        return _explain_refusal(url, status, code)
     kind = type(error).__name__
-    if isinstance(error, _LOST):
+    if isinstance(error, _CONNECTION_ERRORS):
         message = f"Cannot reach the server of {url} ({kind}). Check the network and AWS_ENDPOINT_URL, and try again."
     elif isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
         message = f"No credentials for {url}. Set {_SET_CREDENTIALS}; to read a public bucket, OFFRL_S3_ANONYMOUS=1."
@@ -173,10 +226,10 @@ def _explained(url: Url, error: BaseException) -> tuple[OffrlError, bool]:
         message = "AWS_ENDPOINT_URL is no URL. Begin it with https:// or http://."
     else:
         message = f"Cannot use {url} ({kind}). Check AWS_PROFILE, AWS_ENDPOINT_URL and the files in ~/.aws."
-    return OffrlError(message), isinstance(error, _LOST)
+    return OffrlError(message)
 
 
-def _refusal(url: Url, status: int, code: str) -> OffrlError:
+def _explain_refusal(url: Url, status: int, code: str) -> OffrlError:
     if code == "NoSuchBucket":
         return OffrlError(f'There is no bucket "{url.bucket}". Check its name and AWS_ENDPOINT_URL, or create it.')
     if code in _BAD_CREDENTIALS:

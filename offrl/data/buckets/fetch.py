@@ -9,20 +9,25 @@ from offrl.files import PathLike, is_url
 
 
 def fetch(given: PathLike, needs: str | None = None) -> Location:
-    """A URL is downloaded, unless the cache has it. A folder that lacks the file `needs` is refused before that."""
+    """Find a path or a URL on this machine. A URL is downloaded, unless the cache has it.
+
+    A URL's folder that lacks the file `needs` is refused before that.
+    """
     if isinstance(given, Location):
         return given
     if not is_url(given):
-        return Location(_unless_published(Path(given)))
+        path = Path(given)
+        _refuse_published_copy(path)
+        return Location(path)
     from offrl.data.buckets.download import download
 
     return download(given, needs)
 
 
-def _unless_published(path: Path) -> Path:
+def _refuse_published_copy(path: Path) -> None:
+    """Refuse a folder that another tool copied out of a bucket, manifest and all."""
     if os.path.isfile(path / "offrl.json") and any(path.glob("v[0-9]*-*/")):
         raise OffrlError(
             f"{path} is a copy of what was published. Use its s3:// URL, or move the `edition` folder that its "
             f"offrl.json names to a place of its own, as {path.name}."
         )
-    return path

@@ -10,6 +10,8 @@ from offrl.files import DOWNLOAD_MARK, PathLike
 
 @dataclass(frozen=True)
 class Url:
+    """The address of an object in a bucket, or of a folder of them."""
+
     bucket: str
     key: str
 
@@ -25,7 +27,7 @@ class Url:
 
 
 def parse(given: PathLike) -> Url:
-    """What is refused here may hold a secret, so no message repeats it."""
+    """Read an `s3://` URL. What is refused here may hold a secret, so no message repeats it."""
     scheme, _, rest = os.fspath(given).partition(":/")
     bucket, _, key = rest.removeprefix("/").rstrip("/").partition("/")
     if scheme.lower() != "s3":

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fsspec.asyn import sync_wrapper
 
 import offrl
 from offrl import OffrlError
 from offrl.data import cache
 from offrl.data.buckets import client
 from offrl.data.buckets.fetch import fetch
+from offrl.data.buckets.urls import Url
 from offrl.data.dataset import store_of
 from offrl.files import size_on_disk
 from tests.s3_server import NAME
@@ -180,6 +182,21 @@ def test_a_download_outlasts_more_failures_than_a_first_contact(bucket, stores, 
     bucket.copy_in(stores["old.h5"].path, "d.h5")
     bucket.disturb("GET .*d.h5", 503, times=8)
     assert len(offrl.open_dataset(f"{bucket.url}/d.h5")) == 25
+
+
+def test_a_listing_follows_its_pages_and_repeats_only_one_that_fails(bucket, monkeypatch):
+    call = client.S3FileSystem._call_s3
+
+    async def in_pages_of_two(s3, method, **options):
+        return await call(s3, method, MaxKeys=2, **options)
+
+    monkeypatch.setattr(client.S3FileSystem, "call_s3", sync_wrapper(in_pages_of_two))
+    for name in "abcde":
+        bucket.put(f"folder/{name}", b"x")
+    bucket.requests()
+    bucket.disturb("GET .*list-type", 503, after=1, times=1)
+    assert list(client.objects_under(Url(NAME, "folder"))) == list("abcde")
+    assert [request["status"] for request in bucket.requests()] == [200, 503, 200, 200]
 
 
 def test_empty_objects_that_mark_folders_are_passed_over(bucket, stores):
