@@ -62,6 +62,6 @@ def assert_resident_equals_windows(data, device):
     index = np.random.default_rng(0).permutation(len(table)).repeat(2)
     weight = np.linspace(0, 1, len(index), dtype=np.float32)
     for window in [(1, 0.99, 1), (3, 0.9, 4), (2, 0.0, 2), (100, 0.97, 32)]:
-        found = Resident(table, *window, torch.device(device)).read(index, weight)
+        found = Resident(Windows(table, *window), torch.device(device)).read(index, weight)
         expected = Windows(table, *window).read(index) | {"weight": weight}
         assert_same({name: part.numpy(force=True) for name, part in found.items()}, expected)

@@ -59,10 +59,10 @@ def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _summary_once(folder: str, call: Callable[[], "offrl.Run"]) -> dict[str, Any]:
     """Of ranks that train together, rank 0 prints the result, and the first to fail prints the error."""
-    from offrl.training.distributed.rendezvous import is_echo, meet
+    from offrl.training.distributed.rendezvous import is_echo, rendezvous
 
     try:
-        with meet(folder) as ranks:
+        with rendezvous(folder) as ranks:
             run = call()
     except BaseException as error:
         if is_echo(error):

@@ -19,6 +19,7 @@ class Logged:
 
     def __init__(self, table: Table, gamma: float, chosen: np.ndarray | None = None) -> None:
         self.table, self.schema, self.gamma = table, table.schema, gamma
+        self.chosen = chosen
         lengths = np.diff(table.ends, prepend=0)
         self.places = np.arange(len(table)) if chosen is None else np.flatnonzero(np.repeat(chosen, lengths))
         """Of the rows, in the table."""

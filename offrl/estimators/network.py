@@ -16,12 +16,30 @@ from offrl.learners.registry import Algorithm
 from offrl.models.model import Model
 from offrl.models.settings import resolve
 from offrl.models.updater import Updater
+from offrl.replay.stream import Stream
 
 LEFT_OF_HORIZON = 0.01  # the share of the discounted future that a fit may leave uncovered
 FEWEST_UPDATES = 1500
 READINGS = 12  # of the value, while the horizon is covered once
 MOST_COVERS = 3
 DRIFT = 0.1  # of the data's spread of values: a value that moves less than this has settled
+
+
+class _Drawn:
+    """A sampler that draws from `rows` with replacement. A row that is listed twice comes twice as often."""
+
+    def __init__(self, rows: np.ndarray, rng: np.random.Generator) -> None:
+        self._rows = rows
+        self._rng = rng
+
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._rows[self._rng.integers(len(self._rows), size=count)], np.ones(count, np.float32)
+
+    def state(self) -> dict[str, Any]:
+        return dict(self._rng.bit_generator.state)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state
 
 
 class Fitter:
@@ -48,14 +66,15 @@ class Fitter:
         next_actions: Callable[[np.ndarray, Columns], np.ndarray] | None = None,
     ) -> None:
         """On batches drawn from `rows`. The learning rate stays as it is, or if it `anneals` falls to its end."""
-        settings = self.model.settings
+        needs = self.model.needs()
+        stream = Stream(self._logged.table, needs, lambda _: _Drawn(rows, rng), episodes=self._logged.chosen)
         for done in range(0, updates, self._updater.most_at_once):
             count = min(self._updater.most_at_once, updates - done)
-            drawn = rows[rng.integers(len(rows), size=count * settings.batch_size)]
-            fields = self._logged.read(drawn, settings.frame_stack) | {"weight": np.ones(len(drawn), np.float32)}
-            fields["action"] = self.coded(self._logged.action[drawn])
-            fields["next_action"] = self.coded(next_actions(drawn, fields)) if next_actions else fields["action"]
-            self._updater.run(fields, np.arange(done, done + count) / updates * anneals)
+            fields = stream.draw(count * needs.rows)
+            if next_actions:
+                fields["next_action"] = self.coded(next_actions(stream.drawn, fields))
+            progress = np.arange(done, done + count) / updates if anneals else 0.0
+            self._updater.run(fields, progress)
 
     def coded(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.int64) if self._logged.choices else self.model.actions.to_learner(actions)

@@ -15,23 +15,23 @@ from offrl.data.schema.schema import Schema
 from offrl.errors import OffrlError
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.logged import Logged
+from offrl.models.loading import load_model
 from offrl.models.matching import check_match
-from offrl.runs.checkpoints import Checkpoints
-from offrl.runs.run import Run, as_run, load_model, plan_of, run_address
-from offrl.training.validation import held_out
+from offrl.runs.folder import RunFolder
+from offrl.runs.run import open_folder
 
 RANDOM = ("random", "uniform")
 
 
 @dataclass(frozen=True)
 class Candidate:
-    run: Run | None
+    run: RunFolder | None
     """None is the policy that picks a legal action uniformly."""
     checkpoint: int | None = None
 
     @property
     def name(self) -> str:
-        return f"{run_address(self.run)} at {self.checkpoint}" if self.run else RANDOM[0]
+        return f"{self.run.address} at {self.checkpoint}" if self.run else RANDOM[0]
 
     def decisions(self, logged: Logged, parts: Mapping[str, Any]) -> Decisions:
         if self.run is None:
@@ -45,7 +45,9 @@ class Candidate:
 
     def trained_on(self, data: Dataset) -> bool:
         """On it, on what it was cut from, or on a part of it."""
-        record = (plan_of(self.run).data if self.run else None) or {}
+        record = self.run.record.data if self.run else None
+        if record is None:
+            return False
         own, theirs = record.get("fingerprint"), data.fingerprint
         return (
             own == theirs or own in store_of(data).header.source_fingerprints() or theirs in record.get("sources", ())
@@ -56,33 +58,33 @@ def find_candidates(runs: Any, checkpoint: str | int | None) -> list[Candidate]:
     given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if not given:
         raise OffrlError("There is nothing to estimate. Name a run, or random.")
-    opened = [None if run in RANDOM and not Path(run).exists() else as_run(run) for run in given]
+    opened = [None if run in RANDOM and not Path(run).exists() else open_folder(run) for run in given]
     which = checkpoint if checkpoint is not None else "all" if sum(run is not None for run in opened) == 1 else "last"
     candidates = []
     for run in opened:
         if run is None:
             candidates.append(Candidate(None))
         else:
-            numbers = run.checkpoints[::-1] if which == "all" else [Checkpoints(run.path).find(which)]
+            numbers = run.checkpoints.numbers()[::-1] if which == "all" else [run.checkpoints.find(which)]
             candidates += [Candidate(run, number) for number in numbers]
     return candidates
 
 
-def runs_of(candidates: Sequence[Candidate]) -> list[Run]:
+def runs_of(candidates: Sequence[Candidate]) -> list[RunFolder]:
     return list(dict.fromkeys(candidate.run for candidate in candidates if candidate.run))
 
 
-def shared_gamma(runs: Sequence[Run]) -> float:
-    if len(gammas := {run.settings["gamma"] for run in runs} or {0.99}) > 1:
+def shared_gamma(runs: Sequence[RunFolder]) -> float:
+    if len(gammas := {run.record.settings["gamma"] for run in runs} or {0.99}) > 1:
         raise OffrlError(f"The runs were trained with different discounts, {sorted(gammas)}. Pass one as --gamma.")
     return float(gammas.pop())
 
 
-def matched(data: Dataset, runs: Sequence[Run], scratch: Path) -> Dataset:
+def matched(data: Dataset, runs: Sequence[RunFolder], scratch: Path) -> Dataset:
     """The data with the runs' ids for labels, and with an id for every action of the log or of a run."""
     if not runs:
         return data
-    header, plans = store_of(data).header, [plan_of(run) for run in runs]
+    header, plans = store_of(data).header, [run.record for run in runs]
     schemas = [header.schema, *(plan.schema for plan in plans)]
     are_open = ["action" in inferred for inferred in (header.inferred, *(plan.inferred for plan in plans))]
     unites = any(are_open) and not header.schema.has_mask and all(isinstance(s.action_space, Discrete) for s in schemas)
@@ -110,15 +112,13 @@ def _offering(schema: Schema, choices: list[tuple[Any, ...]]) -> Schema:
     )
 
 
-def held_out_by(runs: Sequence[Run], data: Dataset) -> np.ndarray:
+def held_out_by(runs: Sequence[RunFolder], data: Dataset) -> np.ndarray:
     """The episodes that none of the runs trained on."""
     chosen = np.ones(store_of(data).header.episodes, bool)
     for run in runs:
-        plan = plan_of(run)
-        if (plan.data or {}).get("fingerprint") != data.fingerprint or (own := held_out(plan, len(chosen))) is None:
-            raise OffrlError(
-                f"{run_address(run)} held out no episodes of {store_of(data).address}. Leave out --held-out."
-            )
+        plan = run.record
+        if not plan.data or plan.data["fingerprint"] != data.fingerprint or (own := plan.held_out(len(chosen))) is None:
+            raise OffrlError(f"{run.address} held out no episodes of {store_of(data).address}. Leave out --held-out.")
         chosen &= own
     if chosen.sum() < 2:
         raise OffrlError(

@@ -24,7 +24,8 @@ from offrl.learners.fqe import FQESettings
 from offrl.models.threads import Threads
 from offrl.progress import show_progress
 from offrl.replay.table import map_store
-from offrl.runs.run import Run, plan_of, run_address, url_of
+from offrl.runs.folder import RunFolder
+from offrl.runs.run import Run
 from offrl.settings import declared
 from offrl.training.request import default_threads
 
@@ -78,7 +79,7 @@ def estimate(
     about = {"data": store_of(data).address, "gamma": gamma, "episodes": len(logged.lengths)}
     for run in runs_of(candidates):
         context = about | {"fingerprint": data.fingerprint, "behaviour": behaviour}
-        _keep(run, [entry | context for entry in entries if entry["run"] == run_address(run)])
+        _keep(run, [entry | context for entry in entries if entry["run"] == run.address])
     return about | {"estimates": entries, "behaviour": behaviour}
 
 
@@ -119,14 +120,14 @@ def _ranked(
     for i in order:
         candidate, warnings = candidates[i], faults[i] + scorer.doubts(scores[i], headline)
         if data is not None and candidate.run and candidate.trained_on(data):
-            remedy = "Pass --held-out" if plan_of(candidate.run).settings.get("holdout") else "Use other episodes"
+            remedy = "Pass --held-out" if candidate.run.record.settings.get("holdout") else "Use other episodes"
             warnings.append(f"The policy is scored on episodes that it was trained on, which flatters it. {remedy}.")
         if i in rivals or (i == best and rivals):
             more = f" and {len(rivals) - 1} more" if i == best and len(rivals) > 1 else ""
             warnings.append(f"It cannot be told apart from {candidates[rivals[0] if i == best else best].name}{more}.")
         entries.append(
             {
-                "run": run_address(candidate.run) if candidate.run else candidate.name,
+                "run": candidate.run.address if candidate.run else candidate.name,
                 "checkpoint": candidate.checkpoint,
                 **figures[i].to_json(),
                 "estimator": headline,
@@ -140,9 +141,9 @@ def _ranked(
     return entries
 
 
-def _keep(run: Run, entries: list[dict[str, Any]]) -> None:
+def _keep(run: RunFolder, entries: list[dict[str, Any]]) -> None:
     """In place of earlier estimates of the same checkpoints on the same data."""
-    if url := url_of(run):
+    if url := run.location.url:
         notify(f"{url} is read-only, so reports will lack these estimates. To keep them, estimate before publishing.")
         return
     path, key, latest = run.path / "estimates.json", itemgetter("checkpoint", "fingerprint", "gamma"), {}

@@ -12,11 +12,11 @@ from offrl.errors import notify, whole_number
 from offrl.evaluation.video import able_to_render, check_video, filming
 from offrl.files import PathLike, check_writable
 from offrl.models.actor import Actor
+from offrl.models.loading import load_model
 from offrl.models.matching import check_match
 from offrl.models.playing import play
 from offrl.models.threads import Threads
-from offrl.runs.checkpoints import Checkpoints
-from offrl.runs.run import Run, as_run, load_model, plan_of, run_address
+from offrl.runs.run import Run, open_folder
 from offrl.seeds import derive_seed
 
 
@@ -39,17 +39,17 @@ def evaluate(
     `parts` are your own modules, as for `load_policy`.
     """
     check_writable(video)
-    run, episodes = as_run(run), whole_number("episodes", episodes)
+    folder, episodes = open_folder(run), whole_number("episodes", episodes)
     if video is not None:
         check_video(video := Path(video), overwrite)
-    plan, number = plan_of(run), Checkpoints(run.path).find(checkpoint)
-    model = load_model(run, number, parts)
-    with Envs.chosen(env, env_args, plan.env, run_address(run)) as envs, Threads(1):
-        check_match(plan.schema, run_address(run), envs.schema(), envs.name, plan.inferred)
+    plan, number = folder.record, folder.checkpoints.find(checkpoint)
+    model = load_model(folder, number, parts)
+    with Envs.chosen(env, env_args, plan.env, folder.address) as envs, Threads(1):
+        check_match(plan.schema, folder.address, envs.schema(), envs.name, plan.inferred)
         seed = derive_seed(whole_number("seed", seed, 0), "evaluation")
 
         def remake() -> gym.Env:
-            drawing = Envs.chosen(env, {**(env_args or {}), "render_mode": "rgb_array"}, plan.env, run_address(run))
+            drawing = Envs.chosen(env, {**(env_args or {}), "render_mode": "rgb_array"}, plan.env, folder.address)
             return envs.enter_context(drawing).take(1)[0]
 
         scored, has_id = envs.take(1)[0], env is None or isinstance(env, str)
@@ -63,7 +63,7 @@ def evaluate(
                     f"The episode in {video} returned {shown:g}. From the same seed, undrawn, it was {returns[0]:g}."
                 )
     return {
-        "run": run_address(run),
+        "run": folder.address,
         "checkpoint": number,
         "episodes": episodes,
         "return_mean": float(returns.mean()),

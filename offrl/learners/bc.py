@@ -21,6 +21,7 @@ class BC(Learner):
     Settings = BCSettings
     PARTS = (*Learner.PARTS, "actor")
     POLICY = ("actor",)
+    SCORES_ARE_LOGITS = True
 
     def __init__(self, task: Task, settings: BCSettings) -> None:
         super().__init__(task, settings)

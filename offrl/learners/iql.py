@@ -32,6 +32,7 @@ class IQL(Learner):
     Settings = IQLSettings
     PARTS = (*Learner.PARTS, "actor", "critic", "loss")
     POLICY = ("actor",)
+    SCORES_ARE_LOGITS = True
     settings: IQLSettings
 
     def __init__(self, task: Task, settings: IQLSettings) -> None:

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from offrl.learners.building import Builder, Task
 from offrl.nets.batch import Batch
 from offrl.nets.networks import ACTIVATIONS, Twins, legal
-from offrl.nets.optimizer import MOMENTS, Optimizer
-from offrl.nets.ranks import ALONE
+from offrl.nets.optimizer import MOMENTS, Average, Optimizer
 from offrl.settings import setting
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -63,16 +62,20 @@ class Learner(nn.Module):
     """The networks that `forward` uses. Fine-tuning can switch to it from a learner that has these too."""
     WARM_START: ClassVar[Mapping[str, Any]] = {}
     """Defaults for going online with a policy that is already trained."""
+    WARM_START_WITHOUT: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """By a network's name, more such defaults for when the run that is fine-tuned does not have that network."""
+    SCORES_ARE_LOGITS: ClassVar[bool] = False
+    """Whether a softmax of `forward` gives discrete actions' probabilities. `predict` and `export` then offer them."""
     VARIANTS: ClassVar[tuple[Hashable, ...]] = (None,)
     """Every value that `variant` returns."""
     USES_NOISE: ClassVar[bool] = False
     """Whether `update` gets `inputs["noise"]`: standard normal, and shaped like a batch of actions."""
     ROLLOUT_INPUTS: ClassVar[tuple[str, ...]] = ()
     """What `assess` returns. A learner that names any is on-policy, and learns from rollouts and not from replay."""
-    _ranks = ALONE  # that it shares each batch with
 
     def __init__(self, task: Task, settings: Any) -> None:
         super().__init__()
+        self._average: Average = list
         self.task, self.settings = task, settings
 
     @staticmethod
@@ -127,7 +130,7 @@ class Learner(nn.Module):
 
     def mean_over_batch(self, values: Tensor) -> Tensor:
         """The mean of `values`, without a gradient. In data-parallel training, it covers the rows of all ranks."""
-        return self._ranks.mean([values.detach().mean()])[0]
+        return self._average([values.detach().mean()])[0]
 
     def assess(self, rollout: Batch, lanes: int, returns_so_far: np.ndarray) -> dict[str, np.ndarray]:
         """More `inputs` for each row of a rollout: step after step, with a row for each lane.

@@ -43,6 +43,7 @@ class PPO(Learner):
     Settings = PPOSettings
     PARTS = (*Learner.PARTS, "actor", "critic")
     POLICY = ("actor",)
+    SCORES_ARE_LOGITS = True
     WARM_START: ClassVar = {"initial_std": 0.3, "lr": 2e-4}
     ROLLOUT_INPUTS = ("log_prob", "value", "advantage", "return")
     settings: PPOSettings

@@ -26,6 +26,8 @@ class Algorithm:
     """Settings that make it this algorithm, and so do not carry over when fine-tuning switches to or from it."""
     unused: tuple[str, ...] = ()
     """Common settings that it accepts, and that have no effect on it."""
+    fine_tuned_as: str | None = None
+    """The algorithm that its runs go on with online, if it cannot explore itself."""
 
     @property
     def is_on_policy(self) -> bool:
@@ -65,6 +67,7 @@ ALGORITHMS = {
             "bc",
             BC,
             unused=("gamma", "layer_norm", "n_step", "buffer_size", "warmup", "updates_per_step", "train_every"),
+            fine_tuned_as="ppo",
         ),
         Algorithm("ppo", PPO),
     ]

@@ -4,7 +4,7 @@
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -39,6 +39,7 @@ class TD3(Learner):
     ACTIONS = ("continuous",)
     PARTS = (*Learner.PARTS, "actor", "critic", "loss")
     POLICY = ("actor",)
+    WARM_START_WITHOUT: ClassVar = {"critics": {"actor_warmup": 2000}}  # new critics would lead the actor astray
     VARIANTS = ("critics", "targets", "actor")  # how much moves: each includes those before it
     USES_NOISE = True
     settings: TD3Settings

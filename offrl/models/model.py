@@ -21,6 +21,7 @@ from offrl.nets.actions import ContinuousActions, DiscreteActions
 from offrl.nets.batch import Batch, assemble
 from offrl.nets.optimizer import Optimizer
 from offrl.nets.preprocess import Preprocess
+from offrl.replay.stream import Needs
 from offrl.replay.windows import delivered_dtype
 from offrl.seeds import derive_seed
 
@@ -82,6 +83,16 @@ class Model(nn.Module):
     def greedy(self, state: Columns) -> np.ndarray:
         """In the learner's own units."""
         return self.actions.greedy(self.scores(state))
+
+    def needs(self) -> Needs:
+        """What it asks of a stream of batches."""
+        return Needs(
+            rows=self.settings.batch_size,
+            gamma=self.settings.gamma,
+            frame_stack=self.settings.frame_stack,
+            recode_actions=self.actions.to_learner,
+            mask_size=self.actions.size if self.schema.has_mask else None,
+        )
 
     def batch(self, fields: Mapping[str, Tensor | np.ndarray]) -> Batch:
         """As a learner takes it, with its observations preprocessed."""

@@ -12,9 +12,10 @@ from offrl.data.schema import spaces
 from offrl.data.schema.values import as_numbers, checked
 from offrl.errors import OffrlError
 from offrl.files import PathLike
+from offrl.models.loading import load_model
 from offrl.models.model import Model
 from offrl.replay.windows import delivered_dtype
-from offrl.runs.run import Run, as_run, load_model
+from offrl.runs.run import Run, open_folder
 
 
 class Policy:
@@ -114,4 +115,4 @@ def load_policy(run: Run | PathLike, checkpoint: str | int = "last", **parts: An
 
     Code is never saved. If the run used your own modules, pass them again, as in `network=MyNetwork()`.
     """
-    return Policy(load_model(as_run(run), checkpoint, parts))
+    return Policy(load_model(open_folder(run), checkpoint, parts))

@@ -16,7 +16,7 @@ from offrl.errors import OffrlError
 from offrl.models.model import Model
 from offrl.nets.preprocess import Normalizer
 from offrl.replay.table import Table
-from offrl.runs.record import Plan
+from offrl.runs.record import Record
 
 FILE = "checkpoints/features.json"
 MOST_FEATURES = 4096  # in one part of an observation; a larger part is not watched
@@ -26,7 +26,7 @@ JOINT_MARGIN = 1.5  # times the distance of the farthest sampled row
 
 
 @dataclass(frozen=True)
-class Features:
+class Ranges:
     """Each array has an entry for each value of the `leaves`, flattened and side by side."""
 
     leaves: list[str]
@@ -63,7 +63,7 @@ def _distance_shares(centred: np.ndarray, precision: np.ndarray) -> np.ndarray:
     return centred @ precision * centred
 
 
-def _measure(schema: Schema, table: Table) -> Features | None:
+def _measure(schema: Schema, table: Table) -> Ranges | None:
     """Ranges and ids come from every row, and moments from evenly spaced ones."""
     leaves = spaces.leaves(schema.observation_space, "obs")
     sizes = {name: math.prod(spaces.shape_of(leaf)) for name, leaf in leaves.items() if not spaces.is_image(leaf)}
@@ -90,7 +90,7 @@ def _measure(schema: Schema, table: Table) -> Features | None:
     amounts = [place for place in range(start) if place not in seen and high[place] > low[place]]
     ids_seen = {place: sorted(ids) for place, ids in seen.items()}
     joint = _joint(sample, amounts, high - low)
-    return Features(list(sizes), low, high, sample.mean(axis=0), sample.std(axis=0), ids_seen, **joint)
+    return Ranges(list(sizes), low, high, sample.mean(axis=0), sample.std(axis=0), ids_seen, **joint)
 
 
 def _joint(sample: np.ndarray, places: list[int], widths: np.ndarray) -> dict[str, Any]:
@@ -123,35 +123,40 @@ def fit_normalizer(normalizer: Normalizer, table: Table, name: str) -> None:
         buffer.copy_(buffer.new_tensor(values[key]))
 
 
-def save_features(out: Path, plan: Plan, table: Table | None) -> None:
-    """Those of the run that is being fine-tuned, or else of the dataset."""
-    if plan.source and (inherited := Path(plan.source["run"]) / FILE).is_file():
-        content = inherited.read_bytes()
-    else:
-        what = ["features", plan.schema.to_json()]
-        if table is None or (text := table.remembered(what, lambda: _as_json(plan.schema, table))) is None:
-            return
-        content = text.encode()
-    (out / FILE).parent.mkdir(exist_ok=True)
-    files.write_file(out / FILE, content)
+def ranges_content(record: Record, table: Table | None) -> bytes | None:
+    """What to save with a new run: the ranges of the run that it fine-tunes, or else those of its dataset."""
+    if record.source:
+        inherited = Path(record.source["run"]) / FILE
+        if inherited.is_file():
+            return inherited.read_bytes()
+    if table is None:
+        return None
+    text = table.remembered(["features", record.schema.to_json()], lambda: _as_json(record.schema, table))
+    return None if text is None else text.encode()
 
 
-def load_features(run: Path, model: Model) -> Features | None:
+def save_ranges(run: Path, content: bytes | None) -> None:
+    if content is not None:
+        (run / FILE).parent.mkdir(exist_ok=True)
+        files.write_file(run / FILE, content)
+
+
+def load_ranges(run: Path, model: Model) -> Ranges | None:
     """As saved, or else as far as the normalisers know them."""
     if not (path := run / FILE).is_file():
         return _from_normalizers(model)
     try:
         content = json.loads(path.read_bytes())
         content |= {name: np.array(content[name], float) for name in ("low", "high", "mean", "std", "precision")}
-        return Features(**content | {"seen": {int(place): ids for place, ids in content["seen"].items()}})
+        return Ranges(**content | {"seen": {int(place): ids for place, ids in content["seen"].items()}})
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise OffrlError(f"{path} is damaged ({error!r}). Restore it from a copy, or delete it.") from error
 
 
-def _from_normalizers(model: Model) -> Features | None:
+def _from_normalizers(model: Model) -> Ranges | None:
     moments = {name: _flat(part.moments.numpy()) for name, part in model.preprocess.normalizers()}
     if not (moments := {name: part for name, part in moments.items() if part[0].all()}):
         return None
     _, mean, variance = np.concatenate(list(moments.values()), axis=1)
     std = np.sqrt(variance)
-    return Features(list(moments), mean - 5 * std, mean + 5 * std, mean, std)
+    return Ranges(list(moments), mean - 5 * std, mean + 5 * std, mean, std)

@@ -11,7 +11,7 @@ import torch
 from offrl.errors import OffrlError, unknown
 from offrl.learners.learner import LearnerSettings
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
-from offrl.replay.loader import SAMPLERS
+from offrl.replay.samplers import SAMPLERS, Sampling
 from offrl.settings import Setting, declared, read_config, setting
 
 OTHER_NAMES = {  # as other libraries call them
@@ -27,13 +27,17 @@ OTHER_NAMES = {  # as other libraries call them
 @dataclass(frozen=True)
 class ReplaySettings:
     n_step: int = setting(1, "Steps of reward in a target.", least=1)
-    sampler: str = setting("uniform", "How rows are drawn. Offline, the default is shuffle.", choices=SAMPLERS)
+    sampler: str = setting("uniform", "How rows are drawn. Offline, the default is shuffle.", choices=tuple(SAMPLERS))
     priority_alpha: float = setting(0.6, "How strongly prioritized sampling favours large errors.", most=1)
     priority_beta: float = setting(0.4, "First exponent of the importance weights; it rises to 1.", most=1)
     buffer_size: int = setting(1_000_000, "Most online transitions to keep.", least=1)
     warmup: int = setting(1000, "Random steps before the first update, when starting from nothing.")
     updates_per_step: float = setting(1.0, "Updates for each environment step; any ratio.")
     train_every: int = setting(1, "Steps to take before running the updates that they earn.", least=1)
+
+    def sampling(self, key: int, updates: int) -> Sampling:
+        """The sampler that these settings ask for, in a phase of so many `updates`."""
+        return Sampling(self.sampler, key, self.priority_alpha, self.priority_beta, max(updates, 1))
 
 
 @dataclass(frozen=True)

@@ -43,16 +43,26 @@ class Batch:
 def assemble(schema: Schema, fields: Mapping[str, Tensor]) -> Batch:
     """A batch from flat tensors that are named as columns are."""
     return Batch(
-        spaces.unflatten(schema.observation_space, fields, "obs"),
-        spaces.unflatten(schema.action_space, fields, "action"),
-        fields["reward"],
-        spaces.unflatten(schema.observation_space, fields, "next_obs"),
-        spaces.unflatten(schema.action_space, fields, "next_action"),
-        fields["has_next_action"],
-        fields["discount"],
-        fields["weight"],
-        fields["index"],
-        fields["truncated"],
-        fields.get("action_mask"),
-        fields.get("next_action_mask"),
+        obs=spaces.unflatten(schema.observation_space, fields, "obs"),
+        action=spaces.unflatten(schema.action_space, fields, "action"),
+        reward=fields["reward"],
+        next_obs=spaces.unflatten(schema.observation_space, fields, "next_obs"),
+        next_action=spaces.unflatten(schema.action_space, fields, "next_action"),
+        has_next_action=fields["has_next_action"],
+        discount=fields["discount"],
+        weight=fields["weight"],
+        index=fields["index"],
+        truncated=fields["truncated"],
+        action_mask=fields.get("action_mask"),
+        next_action_mask=fields.get("next_action_mask"),
     )
+
+
+def assemble_many(schema: Schema, fields: Mapping[str, Tensor], size: int) -> list[Batch]:
+    """Batches of `size` rows, from tensors that hold them one after another."""
+    # The parts do not overlap, so autograd need not track them as views, which is slower.
+    parts = {name: tensor.unsafe_split(size) for name, tensor in fields.items()}
+    by_batch = [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)]
+    if "obs" in fields and "action" in fields:  # nothing is nested, so the names are a batch's own
+        return [Batch(**tensors) for tensors in by_batch]
+    return [assemble(schema, tensors) for tensors in by_batch]

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from offrl.nets.exploration import boltzmann
 from offrl.nets.networks import pick
 
+LOG_STD_BOUNDS = (-5.0, 2.0)
+
 
 class Categorical(nn.Module):
     """Scores are logits."""
@@ -41,7 +43,9 @@ class Gaussian(nn.Module):
         self.log_std.copy_(self._log_std())
 
     def _log_std(self) -> Tensor:
-        return self.log_std.clamp(-5.0, 2.0)
+        """The parameter within its bounds. From torch 2.14, `clamp` alone passes no gradient to one at a bound."""
+        bounded = self.log_std.detach().clamp(*LOG_STD_BOUNDS)
+        return torch.where(bounded == self.log_std, self.log_std, bounded)
 
     def log_prob(self, scores: Tensor, action: Tensor) -> Tensor:
         log_std = self._log_std()
@@ -52,5 +56,5 @@ class Gaussian(nn.Module):
         return (self._log_std() + 0.5 * math.log(2 * math.pi * math.e)).sum().expand(len(scores))
 
     def sample(self, scores: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
-        std = np.exp(self.log_std.numpy(force=True).clip(-5.0, 2.0))
+        std = np.exp(self.log_std.numpy(force=True).clip(*LOG_STD_BOUNDS))
         return scores + std * rng.standard_normal(scores.shape, np.float32), None

@@ -1,15 +1,17 @@
 """The optimiser step: gradients, clipping, and a change of weights, all as tensor operations."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from offrl.errors import OffrlError
-from offrl.nets.ranks import ALONE
 
 MOMENTS = {"adam": 2, "rmsprop": 1, "sgd": 0}
+
+Average: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+"""Averages tensors over the processes that share a batch. In one process, they stay as they are."""
 
 
 class Optimizer(nn.Module):
@@ -20,7 +22,6 @@ class Optimizer(nn.Module):
     """
 
     step: Tensor
-    _ranks = ALONE  # that it averages gradients with
 
     def __init__(
         self,
@@ -33,6 +34,7 @@ class Optimizer(nn.Module):
         eps: float = 1e-8,
     ) -> None:
         super().__init__()
+        self._average: Average = list
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
         if not self._trained:
             raise OffrlError("The network has no trainable parameters. Check that they require gradients.")
@@ -58,7 +60,7 @@ class Optimizer(nn.Module):
         self, loss: Tensor, lr_scale: Tensor | None = None, measured: Mapping[str, Iterable[nn.Module]] | None = None
     ) -> dict[str, Tensor]:
         """One step down the gradient of `loss`. Returns its unclipped norm in each `measured` set of modules."""
-        found = self._ranks.mean(torch.autograd.grad(loss, self._trained, materialize_grads=True))
+        found = self._average(torch.autograd.grad(loss, self._trained, materialize_grads=True))
         with torch.no_grad():
             gradients, norms = [_laid_out_as(*pair) for pair in zip(found, self._trained, strict=True)], {}
             for name, modules in (measured or {}).items():

@@ -1,6 +1,7 @@
 """Sending arrays to a GPU while it works on the ones before."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,16 +22,18 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._is_cpu = device.type == "cpu"
         self._stream = torch.cuda.Stream(device) if devices.is_cuda(device) else None
         self._slots = [_Slot(), _Slot()] if self._stream is not None else []
 
-    def send(self, fields: Mapping[str, np.ndarray | Tensor]) -> dict[str, Tensor]:
+    def send(self, fields: Mapping[str, Any]) -> dict[str, Tensor]:
         """Tensors of the same types, for use on the current stream, which last as long as they are kept.
 
-        A tensor among `fields` is on the device already.
+        `fields` are arrays or, for a GPU, also tensors that are there already.
         """
         if self._stream is None:
-            return {name: torch.as_tensor(values, device=self._device) for name, values in fields.items()}
+            tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
+            return tensors if self._is_cpu else {name: tensor.to(self._device) for name, tensor in tensors.items()}
         self._slots.reverse()
         (slot, previous), current = self._slots, torch.cuda.current_stream(self._device)
         slot.copied.synchronize()  # only the copy before last, which may still be reading these buffers

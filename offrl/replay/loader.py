@@ -9,21 +9,16 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.open import as_dataset
-from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError, unknown, whole_number
 from offrl.files import PathLike
-from offrl.nets.batch import Batch, assemble
+from offrl.nets.batch import Batch, assemble, assemble_many
 from offrl.nets.devices import resolve_device
 from offrl.nets.uploads import Uploader
-from offrl.replay.prefetching import Prefetcher
-from offrl.replay.resident import resident_if_it_fits
 from offrl.replay.ring import RingBuffer, table_of
-from offrl.replay.samplers import Prioritized, Sampler, check_update, make_sampler
+from offrl.replay.samplers import SAMPLERS, Prioritized, Sampling, check_update
+from offrl.replay.stream import Needs, Stream
 from offrl.replay.table import MOST_FRAMES, map_store
-from offrl.replay.windows import Windows
 from offrl.seeds import derive_seed
-
-SAMPLERS = ("uniform", "shuffle", "blocks", "prioritized")
 
 
 class Loader(IterableDataset[Batch]):
@@ -64,56 +59,59 @@ class Loader(IterableDataset[Batch]):
                 raise OffrlError(f"{name} must be between 0 and 1, not {value}.")
         if whole_number("frame_stack", frame_stack) > MOST_FRAMES:
             raise OffrlError(f"frame_stack must be at most {MOST_FRAMES}, not {frame_stack}.")
-        self._batch_size, self._device = whole_number("batch_size", batch_size), resolve_device(device)
-        self._seed, self._epochs = whole_number("seed", seed, 0), 0
         data = data if isinstance(data, RingBuffer) else as_dataset(data)
-        self._table = table = table_of(data) if isinstance(data, RingBuffer) else map_store(store_of(data))
-        window = whole_number("n_step", n_step), float(gamma), int(frame_stack)
-        self._windows, self._uploader = Windows(table, *window), Uploader(self._device)
-        self._resident = None if isinstance(data, RingBuffer) else resident_if_it_fits(table, *window, self._device)
-        self._data, self._sampler_name = data, sampler
-        self._priorities = float(alpha), float(beta), whole_number("beta_batches", beta_batches)
-        self._worker: Any = None  # of a DataLoader, if this copy runs in one
-        self._passes = 0
-        self._begin("sampler")
+        self._arguments: dict[str, Any] = {
+            "data": data,
+            "batch_size": whole_number("batch_size", batch_size),
+            "n_step": whole_number("n_step", n_step),
+            "gamma": float(gamma),
+            "sampler": sampler,
+            "device": resolve_device(device),
+            "seed": whole_number("seed", seed, 0),
+            "frame_stack": int(frame_stack),
+            "alpha": float(alpha),
+            "beta": float(beta),
+            "beta_batches": whole_number("beta_batches", beta_batches),
+        }
+        self._data = data
+        self._device: torch.device = self._arguments["device"]
+        self._uploader = Uploader(self._device)
+        self._table = table_of(data) if isinstance(data, RingBuffer) else map_store(store_of(data))
+        self._batch_size = int(batch_size)
+        needs = Needs(rows=self._batch_size, n_step=int(n_step), gamma=float(gamma), frame_stack=int(frame_stack))
+        self._stream = Stream(self._table, needs, self._sampling(sampler, "sampler"), device=self._device)
+
         # Reading ahead spreads the cost of a call, but would miss new rows and new priorities.
         is_fixed = not isinstance(data, RingBuffer) and sampler != "prioritized"
-        self._ahead = self._windows.batches_at_once(self._batch_size) if is_fixed else 1
-
-    def _begin(self, *purpose: str | int) -> None:
-        self._sampler, self._prefetcher = self._stream(self._sampler_name, *purpose)
+        self._batches_ahead = self._stream.batches_at_once() if is_fixed else 1
         self._ready: list[Batch] = []  # the next is last
+        self._epochs = 0
+        self._worker: Any = None  # of a DataLoader, if this copy runs in one
+        self._worker_passes = 0
 
-    def _stream(self, name: str, *purpose: str | int) -> tuple[Sampler, Prefetcher]:
-        sampler = make_sampler(name, self._table, derive_seed(self._seed, *purpose), *self._priorities)
-        return sampler, Prefetcher(self._table, sampler, self._windows.n_step, self._windows.frame_stack)
+    def _sampling(self, name: str, *purpose: str | int) -> Sampling:
+        given = self._arguments
+        key = derive_seed(given["seed"], *purpose)
+        return Sampling(name, key, given["alpha"], given["beta"], given["beta_batches"])
 
     def __getstate__(self) -> dict[str, Any]:
         """A store travels as its path, and is mapped again."""
-        windows = self._windows
-        usual = (
-            self._data,
-            self._batch_size,
-            windows.n_step,
-            windows.gamma,
-            self._sampler_name,
-            self._device,
-            self._seed,
-        )
-        rest = dict(zip(("alpha", "beta", "beta_batches"), self._priorities, strict=True))
         return {
-            "arguments": (usual, rest | {"frame_stack": windows.frame_stack}),
+            "arguments": self._arguments,
             "fingerprint": self._data.fingerprint if isinstance(self._data, Dataset) else None,
-            "place": (self._sampler.state(), self._epochs, self._ready),
+            "sampler": self._stream.sampler.state(),
+            "epochs": self._epochs,
+            "ready": self._ready,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        usual, rest = state["arguments"]
-        if isinstance(data := usual[0], Dataset) and data.fingerprint != state["fingerprint"]:
+        data = state["arguments"]["data"]
+        if isinstance(data, Dataset) and data.fingerprint != state["fingerprint"]:
             raise OffrlError(f"{data.path} has changed since its loader was made. Make a new loader.")
-        Loader.__init__(self, *usual, **rest)
-        sampler, self._epochs, self._ready = state["place"]
-        self._sampler.restore(sampler)
+        Loader.__init__(self, **state["arguments"])
+        self._stream.sampler.restore(state["sampler"])
+        self._epochs = state["epochs"]
+        self._ready = state["ready"]
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
@@ -132,7 +130,7 @@ class Loader(IterableDataset[Batch]):
         if not self._ready:
             if len(self._table) == 0:
                 raise OffrlError("The buffer is empty. Add a transition before sampling.")
-            self._ready = self._draw(self._sampler, self._prefetcher, self._rows_at_once())[::-1]
+            self._ready = self._draw(self._stream, self._rows_at_once())[::-1]
         return self._ready.pop()
 
     def epoch(self) -> Iterator[Batch]:
@@ -140,65 +138,70 @@ class Loader(IterableDataset[Batch]):
         if get_worker_info() is not self._worker:
             self._begin_in_worker()
         self._epochs += 1
-        shared = () if self._worker is None else (self._worker.seed - self._worker.id,)
-        stream = self._stream("blocks" if self._sampler_name == "blocks" else "shuffle", "epoch", self._epochs, *shared)
-        rows, at_once = len(self._table), self._rows_at_once()
+        purpose: list[str | int] = ["epoch", self._epochs]
+        if self._worker is not None:
+            purpose.append(self._worker.seed - self._worker.id)
+        name = "blocks" if self._arguments["sampler"] == "blocks" else "shuffle"
+        stream = self._stream.resampled(self._sampling(name, *purpose))
+        rows = len(self._table)
+        at_once = self._rows_at_once()
         for start in range(0, rows, at_once):
-            yield from self._draw(*stream, min(at_once, rows - start))
+            yield from self._draw(stream, min(at_once, rows - start))
 
     def update_priorities(self, index: Any, error: Any) -> None:
         """Set the priorities of a batch's rows, `batch.index`, from their errors, such as TD errors."""
-        if not isinstance(self._sampler, Prioritized):
+        sampler = self._stream.sampler
+        if not isinstance(sampler, Prioritized):
             raise OffrlError('This loader has no priorities. Make it with sampler="prioritized".')
-        index, error = _as_vector(index), _as_vector(error).astype(np.float64)
+        index = _as_vector(index)
+        error = _as_vector(error).astype(np.float64)
         if len(index) != len(error):
             raise OffrlError(f"There are {len(index)} indices and {len(error)} errors. Pass one error a row.")
         in_range = finite = False
         if index.dtype.kind in "iu":
-            in_range, finite = check_update(index := index.astype(np.int64), error, len(self._table))
+            index = index.astype(np.int64)
+            in_range, finite = check_update(index, error, len(self._table))
         if not in_range:
             raise OffrlError(f"index must hold whole numbers from 0 to {len(self._table) - 1}.")
         if not finite:
             raise OffrlError("An error is NaN or infinite, so it cannot be a priority. Has training diverged?")
-        self._sampler.update(index, error)
+        sampler.update(index, error)
 
     def _begin_in_worker(self) -> None:
-        """All workers draw the same stream. New ones get a new seed from PyTorch, and persistent ones count passes."""
+        """Start the stream that all of a DataLoader's workers draw alike.
+
+        It differs from pass to pass: new workers get a new seed from PyTorch, and persistent ones count their passes.
+        """
         if isinstance(self._data, RingBuffer):
             raise OffrlError("A DataLoader's workers would not see rows that are added to a buffer. Use num_workers=0.")
-        if isinstance(self._sampler, Prioritized):
+        if isinstance(self._stream.sampler, Prioritized):
             raise OffrlError("A DataLoader's workers would not see new priorities. Use num_workers=0.")
         if self._device.type != "cpu":
             raise OffrlError(f'A DataLoader\'s workers cannot use {self._device}. Use device="cpu", or num_workers=0.')
-        self._worker, self._passes = get_worker_info(), self._passes + 1
-        self._begin("workers", self._worker.seed - self._worker.id, self._passes)
+        self._worker = get_worker_info()
+        self._worker_passes += 1
+        shared_seed = self._worker.seed - self._worker.id
+        sampling = self._sampling(self._arguments["sampler"], "workers", shared_seed, self._worker_passes)
+        self._stream = self._stream.resampled(sampling)
+        self._ready = []
 
     def _rows_at_once(self) -> int:
-        return self._ahead * self._batch_size * (1 if self._worker is None else self._worker.num_workers)
+        workers = 1 if self._worker is None else self._worker.num_workers
+        return self._batches_ahead * self._batch_size * workers
 
-    def _draw(self, sampler: Sampler, prefetcher: Prefetcher, count: int) -> list[Batch]:
-        prefetcher.expect(count)
-        index, weight = sampler.draw(count)
+    def _draw(self, stream: Stream, count: int) -> list[Batch]:
+        """The next `count` rows as batches. A DataLoader's workers take the batches in turn."""
+        own = None
         if self._worker is not None:
             own = np.arange(count) // self._batch_size % self._worker.num_workers == self._worker.id
-            index, weight = index[own], weight[own]
-        return self._batches(index, weight) if len(index) else []
-
-    def _batches(self, index: np.ndarray, weight: np.ndarray) -> list[Batch]:
-        if self._resident:
-            tensors = self._resident.read(index, weight)
-        else:
-            fields: Columns = self._windows.read(index) | {"weight": weight}
-            is_cpu = self._device.type == "cpu"
-            tensors = {k: torch.from_numpy(v) for k, v in fields.items()} if is_cpu else self._uploader.send(fields)
-        schema, size = self._table.schema, self._batch_size
-        if len(index) <= size:
-            return [assemble(schema, tensors)]
-        # The parts do not overlap, so autograd need not track them as views, which is slower.
-        parts = {name: tensor.unsafe_split(size) for name, tensor in tensors.items()}
-        if "obs" in parts and "action" in parts:  # nothing is nested
-            return list(map(Batch, *(parts[name] for name in Batch.__match_args__ if name in parts)))
-        return [assemble(schema, dict(zip(parts, part, strict=True))) for part in zip(*parts.values(), strict=True)]
+        fields = stream.draw(count, only=own)
+        rows = len(fields["index"])
+        if rows == 0:
+            return []
+        tensors = self._uploader.send(fields)
+        if rows <= self._batch_size:
+            return [assemble(self._table.schema, tensors)]
+        return assemble_many(self._table.schema, tensors, self._batch_size)
 
 
 def _as_vector(values: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from offrl.pointers import compiled
-from offrl.replay.samplers import Blocks, Prioritized, Sampler
+from offrl.replay.samplers import Blocks, Sampler, Shuffle, Uniform
 from offrl.replay.table import Part, Table
 
 ROWS_BETWEEN_LOOKS = 2048
@@ -44,7 +44,7 @@ class Prefetcher:
     def __init__(self, table: Table, sampler: Sampler, n_step: int, frame_stack: int, part: Part | None = None) -> None:
         self._table, self._sampler, self._part, self._reach = table, sampler, part, (frame_stack - 1, n_step)
         # Scattered rows of a store that fits are best left to the kernel, which reads their neighbours too.
-        can_help = isinstance(sampler, Blocks) or (table.exceeds_memory and not isinstance(sampler, Prioritized))
+        can_help = isinstance(sampler, Blocks) or (table.exceeds_memory and isinstance(sampler, Uniform | Shuffle))
         self._is_on = can_help and table.store is not None
         self._reads = disk_reads()
         self._unwatched = self._lead = self._patience = 0  # rows: since a look, requested, and until it is warm

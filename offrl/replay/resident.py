@@ -11,7 +11,7 @@ from offrl.errors import OffrlError
 from offrl.nets import devices
 from offrl.nets.uploads import Uploader
 from offrl.replay.table import Table
-from offrl.replay.windows import delivered_dtype
+from offrl.replay.windows import Windows, delivered_dtype
 
 FREE_SHARE = 0.5  # of a GPU's free memory that a dataset may take; the rest is for batches and activations
 Recode = Callable[[np.ndarray], np.ndarray]
@@ -23,15 +23,8 @@ class Resident:
     `recode` changes the actions, row by row, on their way to the device.
     """
 
-    def __init__(
-        self,
-        table: Table,
-        n_step: int,
-        gamma: float,
-        frame_stack: int,
-        device: torch.device,
-        recode: Recode | None = None,
-    ) -> None:
+    def __init__(self, windows: Windows, device: torch.device, recode: Recode | None = None) -> None:
+        table = windows.table
         self._rows, self._device, self._uploader = len(table), device, Uploader(device)
         self._columns = {
             name: _copy(table, name, dtype, device, recode if name in table.schema.actions() else None)
@@ -39,11 +32,11 @@ class Resident:
         }
         self._observed, self._actions = list(table.schema.observed()), list(table.schema.actions())
         self._bounds = torch.as_tensor(np.concatenate([[0], table.ends]).astype(np.int64), device=device)
-        longest = min(n_step, int(np.diff(table.ends, prepend=0).max()))
-        powers = np.cumprod([1.0, *[gamma] * longest])
+        longest = min(windows.n_step, int(np.diff(table.ends, prepend=0).max()))
+        powers = np.cumprod([1.0, *[windows.gamma] * longest])
         self._factors = powers[:-1].tolist()
         self._discounts = torch.as_tensor(powers.astype(np.float32), device=device)
-        self._back = torch.arange(frame_stack - 1, -1, -1, device=device) if frame_stack > 1 else None
+        self._back = torch.arange(windows.frame_stack - 1, -1, -1, device=device) if windows.frame_stack > 1 else None
 
     def read(self, index: np.ndarray, weight: np.ndarray) -> dict[str, Tensor]:
         """The fields of a `Batch`, for the rows at these positions."""
@@ -73,13 +66,11 @@ class Resident:
         return fields
 
 
-def resident_if_it_fits(
-    table: Table, n_step: int, gamma: float, frame_stack: int, device: torch.device, recode: Recode | None = None
-) -> Resident | None:
-    if not devices.is_cuda(device) or device_bytes(table) > _room(device):
+def resident_if_it_fits(windows: Windows, device: torch.device, recode: Recode | None = None) -> Resident | None:
+    if not devices.is_cuda(device) or device_bytes(windows.table) > _room(device):
         return None
     try:
-        return Resident(table, n_step, gamma, frame_stack, device, recode)
+        return Resident(windows, device, recode)
     except torch.OutOfMemoryError:
         return None
 

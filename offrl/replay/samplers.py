@@ -4,6 +4,8 @@ Random numbers are a hash of a key and a counter. So a sampler's state is a few 
 does not depend on how many batches are asked for at a time.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -272,9 +274,24 @@ class Prioritized:
         _set_leaves(self._tree, np.arange(len(state["priority"])), state["priority"])
 
 
-def make_sampler(name: str, table: Table, key: int, alpha: float, beta: float, beta_batches: int) -> Sampler:
-    if name == "prioritized":
-        return Prioritized(table, key, alpha, beta, beta_batches)
-    if name == "blocks":
-        return Blocks(table, key)
-    return Uniform(table, key) if name == "uniform" else Shuffle(table, key)
+@dataclass(frozen=True)
+class Sampling:
+    """A choice of sampler. Called with a table, it makes one. The last three fields are those of `Prioritized`."""
+
+    name: str
+    key: int
+    alpha: float = 0.6
+    beta: float = 0.4
+    beta_batches: int = 1
+
+    def __call__(self, table: Table) -> Sampler:
+        return SAMPLERS[self.name](table, self)
+
+
+# An entry here is a choice of `sampler` for both training and `Loader`.
+SAMPLERS: dict[str, Callable[[Table, Sampling], Sampler]] = {
+    "uniform": lambda table, how: Uniform(table, how.key),
+    "shuffle": lambda table, how: Shuffle(table, how.key),
+    "blocks": lambda table, how: Blocks(table, how.key),
+    "prioritized": lambda table, how: Prioritized(table, how.key, how.alpha, how.beta, how.beta_batches),
+}

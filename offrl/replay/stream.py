@@ -1,81 +1,109 @@
-"""Feeding an updater from tables of transitions: a dataset, a ring buffer, or both."""
+"""The one way from a table to a batch: a sampler picks rows, and their windows are gathered.
+
+Training, `Loader` and the estimators each tell a `Stream` what they need, and draw from it.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 
-from offrl.data.schema.spaces import Columns
-from offrl.errors import DivergedError
-from offrl.models.model import Model
-from offrl.models.settings import ReplaySettings
-from offrl.models.updater import Updater
 from offrl.replay.prefetching import Prefetcher
-from offrl.replay.samplers import Prioritized, make_sampler
+from offrl.replay.resident import Recode, resident_if_it_fits
+from offrl.replay.samplers import Prioritized, Sampler
 from offrl.replay.table import Part, Table
 from offrl.replay.windows import Windows
 
+Fields = dict[str, Any]
+"""The fields of a `Batch` by column name: arrays, or tensors if they were gathered on a GPU."""
 
-class Source:
-    """A share of `rows` in each batch, drawn from one table as the settings say. `batches` is for annealing.
 
-    It draws only from the `episodes` that are true there, if that is given.
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a batch must hold."""
+
+    rows: int
+    n_step: int = 1
+    gamma: float = 0.99
+    frame_stack: int = 1
+    recode_actions: Recode | None = None
+    """From the table's actions to the ones that are wanted."""
+    mask_size: int | None = None
+    """If set, a table that has no masks gets ones that allow this many actions."""
+
+
+class Stream:
+    """Rows of `table` in the order of a sampler, which `sampling` makes for the rows that it may draw.
+
+    It draws only from the `episodes` that are true there, if that is given. With a GPU as its `device`, it keeps a
+    store there if that fits.
     """
 
     def __init__(
         self,
         table: Table,
-        model: Model,
-        replay: ReplaySettings,
-        rows: int,
-        key: int,
-        batches: int,
+        needs: Needs,
+        sampling: Callable[[Table], Sampler],
+        *,
         episodes: np.ndarray | None = None,
+        device: torch.device | None = None,
     ) -> None:
-        self._model, self.rows = model, rows
-        self._windows = Windows(table, replay.n_step, model.settings.gamma, model.settings.frame_stack)
+        self.table = table
+        self.needs = needs
         self._part = None if episodes is None else Part(table, episodes)
-        alpha, beta = replay.priority_alpha, replay.priority_beta
-        self.sampler = make_sampler(
-            replay.sampler, self._part.extent if self._part else table, key, alpha, beta, max(batches, 1)
-        )
-        self._prefetcher = Prefetcher(table, self.sampler, replay.n_step, model.settings.frame_stack, self._part)
-        self.drawn = np.zeros(0, np.int64)  # the latest positions, as the sampler counts them
+        self._windows = Windows(table, needs.n_step, needs.gamma, needs.frame_stack)
+        self._resident = None
+        if device is not None and table.store is not None:
+            self._resident = resident_if_it_fits(self._windows, device, needs.recode_actions)
+        self._begin(sampling)
 
-    def draw(self, batches: int, share: slice | None = None) -> Columns:
-        """The next batches, one after another. Only the rows in `share` are read, if that is given."""
-        self._prefetcher.expect(batches * self.rows)
-        self.drawn, weight = self.sampler.draw(batches * self.rows)
-        index, weight = (self.drawn, weight) if share is None else (self.drawn[share].copy(), weight[share].copy())
+    def _begin(self, sampling: Callable[[Table], Sampler]) -> None:
+        self.sampler = sampling(self._part.extent if self._part else self.table)
+        self._prefetcher = Prefetcher(self.table, self.sampler, self.needs.n_step, self.needs.frame_stack, self._part)
+        self.drawn = np.zeros(0, np.int64)
+        """The positions of the latest draw, counted within the chosen episodes."""
+
+    def resampled(self, sampling: Callable[[Table], Sampler]) -> "Stream":
+        """A stream of the same rows in another order. It shares any copy on the GPU."""
+        other = copy.copy(self)
+        other._begin(sampling)
+        return other
+
+    def batches_at_once(self) -> int:
+        """How many batches are best drawn in one call."""
+        return self._windows.batches_at_once(self.needs.rows)
+
+    def draw(self, count: int, only: slice | np.ndarray | None = None) -> Fields:
+        """The next `count` rows. Where processes share a stream, each reads `only` its own among them."""
+        self._prefetcher.expect(count)
+        index, weight = self.sampler.draw(count)
+        self.drawn = index
+        if only is not None:
+            index = np.ascontiguousarray(index[only])
+            weight = np.ascontiguousarray(weight[only])
         return self.read(self._part.rows(index) if self._part else index, weight)
 
-    def read(self, index: np.ndarray, weight: np.ndarray) -> Columns:
-        fields, actions = self._windows.read(index), self._model.actions
-        fields["weight"] = weight
-        for name in ("action", "next_action"):
-            fields[name] = actions.to_learner(fields[name])
-        if self._model.schema.has_mask and "action_mask" not in fields:  # another source has masks, and this one none
-            fields["action_mask"] = fields["next_action_mask"] = np.ones((len(index), actions.size), bool)
+    def read(self, index: np.ndarray, weight: np.ndarray) -> Fields:
+        """The rows at these positions of the table."""
+        needs = self.needs
+        fields: Fields
+        if self._resident:
+            fields = self._resident.read(index, weight)
+        else:
+            fields = self._windows.read(index)
+            fields["weight"] = weight
+            if needs.recode_actions:
+                fields["action"] = needs.recode_actions(fields["action"])
+                fields["next_action"] = needs.recode_actions(fields["next_action"])
+        if needs.mask_size and "action_mask" not in fields:
+            every_action: Any = np.ones((len(index), needs.mask_size), bool)
+            fields["action_mask"] = fields["next_action_mask"] = every_action
         return fields
 
-
-def batches_at_once(updater: Updater, replay: ReplaySettings) -> int:
-    """Prioritised batches come one at a time, so that none is drawn from stale priorities."""
-    return 1 if replay.sampler == "prioritized" else updater.most_at_once
-
-
-def learn(updater: Updater, sources: list[Source], count: int, progress: float | np.ndarray) -> None:
-    """Run `count` updates, each on rows from every source."""
-    parts = [source.draw(count, updater.share) for source in sources]
-    fields = parts[0] if len(parts) == 1 else {name: _mixed([part[name] for part in parts], count) for name in parts[0]}
-    if (errors := updater.run(fields, progress)) is not None:
-        if not np.isfinite(errors).all():
-            raise DivergedError("the TD errors are no longer finite")
-        for source in sources:
-            assert isinstance(source.sampler, Prioritized)
-            source.sampler.update(source.drawn, errors[: source.rows])
-            errors = errors[source.rows :]
-
-
-def _mixed(parts: list[np.ndarray], batches: int) -> np.ndarray:
-    if batches == 1:
-        return np.concatenate(parts)
-    row = parts[0].shape[1:]
-    return np.concatenate([part.reshape(batches, -1, *row) for part in parts], axis=1).reshape(-1, *row)
+    def prioritize(self, errors: np.ndarray) -> None:
+        """Set the priorities of the latest draw's rows."""
+        assert isinstance(self.sampler, Prioritized)
+        self.sampler.update(self.drawn, errors)

@@ -16,7 +16,7 @@ from offrl.data.location import Location
 from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.runs.checkpoints import Checkpoints
-from offrl.runs.record import Plan
+from offrl.runs.record import DataRecord, Record, SourceRecord
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Trait:
 @dataclass(frozen=True)
 class History:
     folder: Location
-    plan: Plan
+    plan: Record
     metrics: pd.DataFrame  # by the run's own clock
     is_finished: bool
     source: "History | None"  # the run that it was fine-tuned from, if that is still there
@@ -88,7 +88,7 @@ class History:
 def read_history(run: PathLike, descendants: Sequence[str] = ()) -> History:
     folder = fetch(run, needs="run.json")
     path = folder.path
-    plan, source, line = Plan.read(path), None, [*descendants, folder.url or str(path.resolve())]
+    plan, source, line = Record.read(path), None, [*descendants, folder.url or str(path.resolve())]
     if plan.source and (origin := _origin(plan.source)) not in line:  # --overwrite can make a circle
         with suppress(OffrlError):
             source = read_history(origin, line)
@@ -96,18 +96,18 @@ def read_history(run: PathLike, descendants: Sequence[str] = ()) -> History:
     return History(folder, plan, _metrics(path / "metrics.csv"), is_finished, source)
 
 
-def _origin(record: dict[str, Any]) -> str:
+def _origin(record: SourceRecord) -> str:
     return str(record.get("url") or record["run"])
 
 
-def env_name(plan: Plan) -> str | None:
+def env_name(plan: Record) -> str | None:
     if plan.env is None:
         return None
     arguments = ", ".join(f"{name}={value}" for name, value in sorted(plan.env.args.items()))
     return f"{plan.env.id} ({arguments})" if arguments else plan.env.id
 
 
-def data_name(record: dict[str, Any]) -> str:
+def data_name(record: DataRecord) -> str:
     return f"{Path(record['path']).name} ({record['fingerprint'][:6]})"
 
 

@@ -13,7 +13,7 @@ from offrl.reports.groups import Group
 from offrl.reports.history import History, data_name
 from offrl.reports.intervals import Interval, interval_rows
 from offrl.reports.markup import Html, cautions, counted, join, note
-from offrl.training.request import find_data
+from offrl.runs.data import find_data
 
 RESAMPLES = 10_000
 LEAST_SEEDS, ENOUGH_SEEDS = 3, 10
@@ -72,10 +72,12 @@ def data_returns(groups: Sequence[Group], given: Sequence[Dataset]) -> tuple[dic
 
 
 def _trained_on(run: History) -> float | None:
-    record = run.plan.data or {}
+    record = run.plan.data
+    assert record is not None
     if "return_mean" in record:
         return float(record["return_mean"])
     with suppress(OffrlError):
-        if (data := find_data(run.folder.path, record, "")).fingerprint == record["fingerprint"]:
-            return store_of(data).mean_return()
+        store = find_data(run.folder.path, record, "")
+        if store.header.fingerprint() == record["fingerprint"]:
+            return store.mean_return()
     return None

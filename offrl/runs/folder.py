@@ -1,91 +1,45 @@
-"""Making a run folder, so that a start that fails costs nothing that was there."""
+"""An opened run folder. It is what the rest of offrl works with, behind a public `Run`."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Container, Mapping
+from typing import Any
 
-from offrl import files
-from offrl.data.store.journal import journal_path
-from offrl.data.store.writer import check_outside_stores
+from offrl.data.buckets.fetch import fetch
 from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.runs.checkpoints import Checkpoints
-from offrl.runs.metrics import has_progress
-from offrl.runs.record import Plan
-
-OWN_ENTRIES = ("estimates.json", "run.json", "metrics.csv", "checkpoints", "tensorboard", ".DS_Store")
-RUN_FILE = re.compile(  # of a finished run
-    r"run\.json|estimates\.json|metrics\.csv|tensorboard/events\.out\.tfevents[^/]*"
-    r"|checkpoints/(index\.json|features\.json|\d+/(checkpoint\.json|weights\.safetensors))"
-)
-LEFTOVERS = (".draft", ".draft-journal", ".lock", ".replaced")  # of the hidden files that a killed writer leaves
+from offrl.runs.record import Record, SourceRecord
 
 
-def check_out(out: Path, overwrite: bool, save_data: PathLike | None = None) -> None:
-    """Only an empty folder may be written to, or with `overwrite` one that holds a run and at most `save_data`."""
-    check_outside_stores(out)
-    if Path.cwd().is_relative_to(out.resolve()):  # a run folder is put in place by renaming
-        raise OffrlError(f"The run folder cannot be {out}, because you are working in it. Name a new folder.")
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not overwrite:
-        raise OffrlError(f"{out} exists. Choose another name, or pass --overwrite to replace it.")
-    if not (out / "run.json").is_file():
-        raise OffrlError(f"{out} is not a run folder, so offrl will not replace it. Choose another name.")
-    store = None if save_data is None else Path(save_data).resolve()
-    for path in sorted(out.iterdir()):
-        if path.name not in OWN_ENTRIES and not _is_replaceable(path, store):
-            raise OffrlError(f"Replacing {out} would delete {path}. Move that away, or choose another name.")
+class RunFolder:
+    """A run's record and checkpoints. `parts` are the user's own modules, if it was just trained with them."""
 
+    def __init__(self, path: PathLike, parts: Mapping[str, Any] | None = None) -> None:
+        self.location = fetch(path, needs="run.json")
+        self.path = self.location.path  # in the cache, if it was opened by URL
+        self.address = self.location.address
+        with self.location.named_in_errors():
+            self.record = Record.read(self.path)
+        self.checkpoints = Checkpoints(self.path)
+        self.parts = dict(parts or {})
 
-def _is_replaceable(path: Path, store: Path | None) -> bool:
-    if path.name.startswith(".") and path.suffix in LEFTOVERS:
-        return True
-    if store is None:
-        return False
-    if path.resolve() in (store, journal_path(store)):
-        return True
-    leads_to_store = path.is_dir() and store.is_relative_to(path.resolve())
-    return leads_to_store and all(_is_replaceable(child, store) for child in path.iterdir())
+    def own_parts(self, given: Mapping[str, Any], wanted: Container[str]) -> dict[str, Any]:
+        """Those of the user's own modules and functions that the run needs and that are `wanted`.
 
+        Code is never saved, so each must be among those `given`, unless the run was just trained with it.
+        """
+        available = self.parts | dict(given)
+        names = [name for name in self.record.parts if name in wanted]
+        missing = [name for name in names if name not in available]
+        if missing:
+            raise OffrlError(
+                f"{self.path} was trained with your own {' and '.join(missing)}, and code is never saved. "
+                f"Pass it again from Python, as {missing[0]}=..."
+            )
+        return {name: available[name] for name in names}
 
-@contextmanager
-def new_folder(plan: Plan, out: Path, overwrite: bool) -> Iterator[None]:
-    """Make `out`, whose sole writer the caller is.
-
-    A run that was there waits under a hidden name until `drop_previous`, and an error before then puts it back.
-    With no such run, an error before any progress leaves no folder.
-    """
-    check_out(out, overwrite, plan.save_data["path"] if plan.save_data else None)
-    out = out.resolve()
-    previous, draft = files.beside(out, "previous"), files.beside(out, "draft")
-    files.remove(draft)
-    draft.mkdir()
-    plan.write(draft)
-    drop_previous(out)
-    if (out / "run.json").exists() and not previous.exists():  # else a killed start has set one aside already
-        out.rename(previous)
-    try:
-        files.publish(draft, out)
-        yield
-    except BaseException:
-        if not _has_trained(out) and (previous.exists() or not has_progress(out)):
-            files.discard(out)
-            if previous.exists():
-                previous.rename(out)
-        raise
-
-
-def drop_previous(out: Path) -> None:
-    """Delete the run that `out` replaced, if `out` now has a checkpoint worth keeping."""
-    previous = files.beside(out.resolve(), "previous")
-    if previous.exists() and _has_trained(out):
-        files.discard(previous)
-
-
-def _has_trained(out: Path) -> bool:
-    with suppress(OffrlError):
-        index = Checkpoints(out).index()
-        return bool(index.get("last") or index.get("finished"))
-    return False
+    def as_source(self, checkpoint: str | int) -> SourceRecord:
+        """What a run that goes on from this one notes about it."""
+        source: SourceRecord = {"run": str(self.path.resolve()), "checkpoint": self.checkpoints.find(checkpoint)}
+        if self.location.url:
+            source["url"] = self.location.url
+        return source

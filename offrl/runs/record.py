@@ -1,23 +1,55 @@
-"""What a run is to do, with everything resolved: the content of run.json."""
+"""A run's record: what it is to do, with every choice made. It is the content of run.json."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
 
 from offrl import files
+from offrl.data.edit import draw_episodes
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.errors import OffrlError
+from offrl.runs.migration import migrate
+from offrl.seeds import derive_seed
 
 FORMAT_VERSION = 1
 
 
+class DataRecord(TypedDict):
+    """The dataset that a run trains on."""
+
+    path: str
+    relative: str  # to the run folder, so that the two can be moved together
+    fingerprint: str
+    return_mean: NotRequired[float]  # for reports, once the data is gone
+    sources: NotRequired[list[str]]  # the fingerprints of what it was merged, split or filtered from
+    read_with: NotRequired[dict[str, Any]]  # an environment's facts, if the data is no store and needed them
+
+
+class SourceRecord(TypedDict):
+    """The run that this one fine-tunes."""
+
+    run: str
+    checkpoint: int
+    url: NotRequired[str]
+
+
+class SavedDataRecord(TypedDict):
+    """The store that a run writes its online steps to."""
+
+    path: str
+    overwrite: bool
+    run: str  # a random mark, by which a resumed run knows its store again
+
+
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Record:
     algo: str
-    mode: str
+    mode: str  # online, offline, offline-online or agent
     updates: int = 0  # offline
     steps: int
     seed: int
@@ -27,38 +59,59 @@ class Plan:
     schema: Schema
     inferred: Sequence[str] = ()  # which of its spaces were guessed from a dataset's values
     env: EnvRecord | None = None
-    evaluates: bool = False
-    data: dict[str, Any] | None = None  # path, relative (to the run folder), fingerprint; read_with, if it is no store
+    evaluates: bool = False  # by playing in the environment
+    data: DataRecord | None = None
     offline_fraction: float = 0.0
-    source: dict[str, Any] | None = None  # run and checkpoint, when fine-tuning
-    save_data: dict[str, Any] | None = None  # path, overwrite, run (a mark by which the run knows its store again)
+    source: SourceRecord | None = None
+    save_data: SavedDataRecord | None = None
     device: str
     engine: str
     threads: int
     ranks: int = 1  # that began it
 
+    @property
+    def starts_trained(self) -> bool:
+        """Whether the model has learned something by the time that it first acts."""
+        return self.source is not None or self.updates > 0
+
+    def held_out(self, episodes: int) -> np.ndarray | None:
+        """True for each of the dataset's `episodes` that the run does not train on. None if it trains on all."""
+        share = self.settings.get("holdout")
+        return draw_episodes(episodes, share, derive_seed(self.seed, "holdout")) if share else None
+
     def write(self, folder: Path) -> None:
         content = {field.name: getattr(self, field.name) for field in fields(self)}
-        content |= {"schema": self.schema.to_json(), "env": asdict(self.env) if self.env else None}
+        content["schema"] = self.schema.to_json()
+        content["env"] = asdict(self.env) if self.env else None
         versions = {name: version(name) for name in ("offrl", "torch", "numpy", "numba", "gymnasium")}
         files.write_json(folder / "run.json", {"format_version": FORMAT_VERSION, **content, "versions": versions})
 
     @staticmethod
-    def read(folder: Path) -> "Plan":
+    def read(folder: Path) -> "Record":
         path = folder / "run.json"
-        if (folder / "sweep.json").is_file() and not path.is_file():
-            raise OffrlError(f"{folder} is a sweep. Name one of the runs in it; results.csv ranks them.")
         if not path.is_file():
-            cause = "it has no run.json" if folder.exists() else "it does not exist"
-            raise OffrlError(f"{folder} is not a run folder: {cause}. Pass the --out of `offrl train`.")
+            raise _not_a_run(folder)
         try:
-            content = {"ranks": 1} | json.loads(path.read_bytes())
-            if (found := content["format_version"]) <= FORMAT_VERSION:
-                content["schema"] = Schema.from_json(content["schema"])
-                content["env"] = EnvRecord(**content["env"]) if content["env"] else None
-                return Plan(**{field.name: content[field.name] for field in fields(Plan)})
+            content = json.loads(path.read_bytes())
+            if content["format_version"] <= FORMAT_VERSION:
+                return _from_json(migrate(content))
         except (KeyError, TypeError, ValueError) as error:
             raise OffrlError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
         raise OffrlError(
-            f"{folder} has format version {found}, and this offrl reads up to {FORMAT_VERSION}. Upgrade offrl."
+            f"{folder} has format version {content['format_version']}, and this offrl reads up to {FORMAT_VERSION}. "
+            "Upgrade offrl."
         )
+
+
+def _from_json(content: dict[str, Any]) -> Record:
+    values = {field.name: content[field.name] for field in fields(Record)}
+    values["schema"] = Schema.from_json(content["schema"])
+    values["env"] = EnvRecord(**content["env"]) if content["env"] else None
+    return Record(**values)
+
+
+def _not_a_run(folder: Path) -> OffrlError:
+    if (folder / "sweep.json").is_file():
+        return OffrlError(f"{folder} is a sweep. Name one of the runs in it; results.csv ranks them.")
+    cause = "it has no run.json" if folder.exists() else "it does not exist"
+    return OffrlError(f"{folder} is not a run folder: {cause}. Pass the --out of `offrl train`.")

@@ -14,7 +14,7 @@ from offrl.data.schema.schema import Schema
 from offrl.data.schema.values import BadValueError, checked
 from offrl.data.tables.batches import Rows
 from offrl.data.tables.raw_rows import RowEncoder
-from offrl.models.ranges import Features
+from offrl.models.ranges import Ranges
 from offrl.replay.windows import delivered_dtype
 from offrl.shipping.graph import Graph
 
@@ -23,7 +23,7 @@ _PREFIXES = {"q_values": "q", "probabilities": "probability"}
 
 
 class Answers:
-    def __init__(self, graph: Graph, features: Features | None, encoder: RowEncoder, reading: Reading) -> None:
+    def __init__(self, graph: Graph, features: Ranges | None, encoder: RowEncoder, reading: Reading) -> None:
         self._graph, self._features, self._encoder, self._reading = graph, features, encoder, reading
         self._schema, self._names = graph.model.schema, encoder.names_by_leaf()
         self.rows = self.unfamiliar = self.without_legal_action = 0

@@ -14,8 +14,9 @@ from offrl.data.schema import spaces
 from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError
 from offrl.files import PathLike
-from offrl.runs.checkpoints import Checkpoints
-from offrl.runs.run import Run, as_run, load_model
+from offrl.models.loading import load_model
+from offrl.runs.folder import RunFolder
+from offrl.runs.run import Run, open_folder
 from offrl.shipping import agreement, formats
 from offrl.shipping.graph import Graph
 
@@ -30,20 +31,20 @@ def export(
     Returns the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
-    run, out = as_run(run), Path(out)
+    folder, out = open_folder(run), Path(out)
     is_folder = out.suffix.lower() not in formats.WRITERS
     paths = [out / f"policy{suffix}" for suffix in formats.WRITERS] if is_folder else [out]
     _check_out(out, paths, overwrite)
     if any(path.suffix.lower() == ".onnx" for path in paths):
         formats.require_onnx()
-    number = Checkpoints(run.path).find(checkpoint)
-    reference, graph = load_model(run, number, parts), Graph(load_model(run, number, parts))
+    number = folder.checkpoints.find(checkpoint)
+    reference, graph = load_model(folder, number, parts), Graph(load_model(folder, number, parts))
     state = agreement.made_up(reference, 3)
     example = tuple(torch.tensor(state[name]) for name in graph.inputs)
     description = _description(graph, state, number)
 
     contents, checks = {}, []
-    with _explained(run), formats.quietly():
+    with _explained(folder), formats.quietly():
         graph.drop_unused(example)
         program = formats.trace(graph, example)
         for path in paths:
@@ -75,7 +76,7 @@ def _check_out(out: Path, paths: list[Path], overwrite: bool) -> None:
 
 
 @contextmanager
-def _explained(run: Run) -> Iterator[None]:
+def _explained(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except OffrlError:

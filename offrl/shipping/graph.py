@@ -10,9 +10,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from offrl.data.schema import spaces
-from offrl.learners.bc import BC
-from offrl.learners.iql import IQL
-from offrl.learners.ppo import PPO
 from offrl.models.model import Model
 from offrl.nets.actions import ContinuousActions
 
@@ -57,7 +54,7 @@ class Graph(nn.Module):
             with torch.no_grad():
                 if not model.untrained and learner.q_values(learner.task.example_obs) is not None:
                     self.outputs.append("q_values")
-            if isinstance(learner, BC | IQL | PPO):
+            if learner.SCORES_ARE_LOGITS:
                 self.outputs.append("probabilities")
         self.eval()
 

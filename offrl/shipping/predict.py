@@ -20,9 +20,9 @@ from offrl.data.tables.readers.open import read_table
 from offrl.data.tables.sample import Sample
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
-from offrl.models.ranges import load_features
-from offrl.runs.checkpoints import Checkpoints
-from offrl.runs.run import Run, as_run, load_model
+from offrl.models.loading import load_model
+from offrl.models.ranges import load_ranges
+from offrl.runs.run import Run, open_folder
 from offrl.shipping.answers import Answers, stepped_aside
 from offrl.shipping.carried import Carried
 from offrl.shipping.graph import Graph
@@ -67,20 +67,20 @@ def predict(
     of `rows` and `unfamiliar` ones. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
-    run, given, path = as_run(run), _as_table(source), None if out is None else Path(out)
+    folder, given, path = open_folder(run), _as_table(source), None if out is None else Path(out)
     table = given.path if isinstance(given, Location) else given
     if path is not None:
         write = sink_for(path)
         files.check_apart(path, table)
         check_export(path, "table", overwrite)
-    number = Checkpoints(run.path).find(checkpoint)
-    model = load_model(run, number, parts)
+    number = folder.checkpoints.find(checkpoint)
+    model = load_model(folder, number, parts)
     if (frames := model.settings.frame_stack) > 1:
         raise OffrlError(
-            f"{run.path} decides from the last {frames} observations (frame_stack), and predict takes each row alone. "
-            "Pass the stacked observations to load_policy(run).act, or export the policy."
+            f"{folder.path} decides from the last {frames} observations (frame_stack), and predict takes each row "
+            "alone. Pass the stacked observations to load_policy(run).act, or export the policy."
         )
-    features, is_frame = load_features(run.path, model), not isinstance(table, Path)
+    features, is_frame = load_ranges(folder.path, model), not isinstance(table, Path)
 
     def read(reading: Reading) -> Iterator[Rows]:
         return read_table(table, reading, expected_names(model.schema), keep_blank=is_frame)
@@ -116,7 +116,7 @@ def predict(
             f"{reading.name}: all actions are allowed where the mask allows none ({answers.without_legal_action:,})."
         )
     if features is None:
-        notify(f"{run.path} has no statistics of its training observations, so unfamiliar rows cannot be flagged.")
+        notify(f"{folder.path} has no statistics of its training observations, so unfamiliar rows cannot be flagged.")
     return result
 
 

@@ -1,9 +1,6 @@
-"""The one training loop, its settings, and the run folder that it writes.
+"""Training a model: the entry points, and the one loop that they share.
 
-- Entry points: `train`, `finetune`, `resume`, `agent`; and for readers of a run, `run` and `policy`.
-- Before the loop: `settings`, `matching` and `planning` check the request and make a `plan`; `launch` builds it.
-- The `loop` runs `phases`. Online, `explorer` acts and `experience` learns; `sources` feed batches to the `updater`.
-- `model` wraps a learner, `actor` runs its policy on an engine, and `playing` scores it.
-- Under torchrun, ranks find each other in `meeting`, and share batches as `parallel` says.
-- On disk: `folder`, `checkpoints`, `packing`, `metrics`, `trackers`.
+`train`, `finetune` and `resume` read their arguments into a `request`, which becomes the run's record. `launch` has
+`build` make the model, and hands the `loop` its `phases` and `evaluators`. Online, `explorer` acts and `experience`
+learns. An `agent` is built in the same way, and leaves the loop to its user. `distributed` is only for torchrun.
 """

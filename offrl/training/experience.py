@@ -1,5 +1,9 @@
-"""Learning from steps as they come: off-policy through a ring buffer, on-policy through rollouts."""
+"""Learning from steps as they come: off-policy through a ring buffer, on-policy through rollouts.
 
+A model that starts trained takes no random steps, and its normalisers stay as they are.
+"""
+
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,14 +11,14 @@ import numpy as np
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.learners.learner import Progress
-from offrl.models.model import Model
 from offrl.models.settings import ReplaySettings, RolloutSettings
 from offrl.models.updater import Updater
 from offrl.nets.batch import Batch
 from offrl.replay.ring import Ring
 from offrl.replay.rollout import Rollout, minibatches
-from offrl.replay.stream import Source, batches_at_once, learn
+from offrl.replay.stream import Stream
 from offrl.replay.table import Table
+from offrl.runs.record import Record
 from offrl.seeds import derive_seed
 from offrl.training.explorer import Decision
 
@@ -23,17 +27,20 @@ RECENT_ROWS = 256
 
 
 class Experience(Protocol):
-    """`is_warm` says that the model is trained already: it needs no random steps, and its normalisers stay."""
+    lanes: int
+    """How many environments each step comes from."""
 
-    def wants_random(self) -> bool: ...
+    def wants_random(self) -> bool:
+        """Whether the next action should be a random one, to fill the buffer."""
 
-    def recent(self) -> Batch | None: ...
+    def recent(self) -> Batch | None:
+        """The latest rows, if it keeps any."""
 
     def add(self, step: Columns, decision: Decision, progress: Progress) -> None:
         """Take in a step, and run the updates that are then due. `progress` includes the step."""
 
     def cut(self, lanes: np.ndarray) -> None:
-        """The open episodes of these lanes will not go on."""
+        """Note that the open episodes of these lanes will not go on."""
 
     def state(self) -> dict[str, Any]: ...
 
@@ -41,93 +48,106 @@ class Experience(Protocol):
 
 
 class ReplayExperience:
+    """Keeps steps of this `schema` in a ring buffer, and learns from batches of those and of any `dataset`."""
+
+    lanes = 1
+
     def __init__(
-        self,
-        model: Model,
-        updater: Updater,
-        replay: ReplaySettings,
-        schema: Schema,
-        *,
-        steps: int,
-        seed: int,
-        is_warm: bool,
-        dataset: Table | None = None,
-        offline_fraction: float = 0.0,
+        self, record: Record, updater: Updater, replay: ReplaySettings, schema: Schema, dataset: Table | None = None
     ) -> None:
-        self._model, self._updater, self._replay, self._is_warm = model, updater, replay, is_warm
-        self._at_once = batches_at_once(updater, replay)
-        offline_rows = round(offline_fraction * model.settings.batch_size)
-        online_rows = model.settings.batch_size - offline_rows
-        self.wait = online_rows if is_warm else replay.warmup
+        self._model = updater.model
+        self._updater = updater
+        self._replay = replay
+        self._starts_trained = record.starts_trained
         self._ring = Ring(replay.buffer_size, schema)
-        batches = int((steps - self.wait) * replay.updates_per_step)
-        self._online = Source(self._ring.table, model, replay, online_rows, derive_seed(seed, "ring"), batches)
-        self._sources = [self._online] if online_rows else []
+        self._earning_steps = 0
+        self._updates = 0
+
+        needs = replace(self._model.needs(), n_step=replay.n_step)
+        offline_rows = round(record.offline_fraction * needs.rows)
+        online_rows = needs.rows - offline_rows
+        self.wait = online_rows if record.starts_trained else replay.warmup
+        """The steps to take before any earns an update."""
+        updates = int((record.steps - self.wait) * replay.updates_per_step)
+
+        def stream(table: Table, rows: int, purpose: str) -> Stream:
+            return Stream(table, replace(needs, rows=rows), replay.sampling(derive_seed(record.seed, purpose), updates))
+
+        self._online = stream(self._ring.table, online_rows, "ring")
+        self._streams = [self._online] if online_rows else []
         if dataset is not None and offline_rows:
-            self._sources.append(Source(dataset, model, replay, offline_rows, derive_seed(seed, "mixed"), batches))
-        self._earning_steps = self._updates = 0
+            self._streams.append(stream(dataset, offline_rows, "mixed"))
 
     def __len__(self) -> int:
         return len(self._ring.table)
 
     def wants_random(self) -> bool:
-        return not self._is_warm and self._ring.table.stop < self.wait
+        return not self._starts_trained and self._ring.table.stop < self.wait
 
     def recent(self) -> Batch | None:
         table = self._ring.table
-        index = np.arange(table.stop - min(len(table), RECENT_ROWS), table.stop) % table.capacity
-        return self._model.batch(self._online.read(index, np.ones(len(index), np.float32))) if len(index) else None
+        rows = min(len(table), RECENT_ROWS)
+        if not rows:
+            return None
+        index = np.arange(table.stop - rows, table.stop) % table.capacity
+        return self._model.batch(self._online.read(index, np.ones(rows, np.float32)))
 
     def add(self, step: Columns, decision: Decision, progress: Progress) -> None:
         self._ring.push(step)
-        stop = self._ring.table.stop
-        if stop % STEPS_BETWEEN_NORMALIZING == 0:
+        stored = self._ring.table.stop
+        if stored % STEPS_BETWEEN_NORMALIZING == 0:
             self._normalize(STEPS_BETWEEN_NORMALIZING)
-        self._earning_steps += stop > self.wait
-        if stop % self._replay.train_every == 0 or progress.steps == progress.total:
-            due = int(self._earning_steps * self._replay.updates_per_step + 1e-9) - self._updates
-            self.learn(due, (progress.steps - 1) / progress.total)
-            self._updates += due
+        if stored > self.wait:
+            self._earning_steps += 1
+        if stored % self._replay.train_every == 0 or progress.steps == progress.total:
+            earned = int(self._earning_steps * self._replay.updates_per_step + 1e-9)  # 0.29 * 100 is just below 29
+            self.learn(earned - self._updates, (progress.steps - 1) / progress.total)
+            self._updates = earned
 
     def extend(self, steps: Columns) -> None:
         """Take in transitions from elsewhere. They count towards the warm-up, and earn no updates."""
-        if rows := len(steps["reward"]):  # the mean of no rows would make the normalisers NaN
+        rows = len(steps["reward"])
+        if rows:  # the mean of no rows would make the normalisers NaN
             self._ring.extend(steps)
             self._normalize(rows)
 
     def learn(self, updates: int, progress: float) -> None:
-        for done in range(0, updates, self._at_once):
-            learn(self._updater, self._sources, min(updates - done, self._at_once), min(progress, 1.0))
+        at_once = self._updater.most_at_once
+        for done in range(0, updates, at_once):
+            self._updater.learn(self._streams, min(updates - done, at_once), min(progress, 1.0))
 
     def _normalize(self, rows: int) -> None:
-        for name, normalizer in () if self._is_warm else self._model.preprocess.normalizers():
+        """Show the normalisers the newest rows."""
+        if self._starts_trained:
+            return
+        for name, normalizer in self._model.preprocess.normalizers():
             normalizer.observe(self._ring.newest(name, rows))
 
     def cut(self, lanes: np.ndarray) -> None:
         self._ring.cut()
 
     def state(self) -> dict[str, Any]:
-        samplers = [source.sampler.state() for source in self._sources]
+        samplers = [stream.sampler.state() for stream in self._streams]
         return {"ring": self._ring.state(), "samplers": samplers, "counts": [self._earning_steps, self._updates]}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._ring.restore(state["ring"])
         self._earning_steps, self._updates = state["counts"]
-        for source, saved in zip(self._sources, state["samplers"], strict=True):
-            source.sampler.restore(saved)
+        for stream, saved in zip(self._streams, state["samplers"], strict=True):
+            stream.sampler.restore(saved)
 
 
 class RolloutExperience:
-    def __init__(
-        self, model: Model, updater: Updater, settings: RolloutSettings, lanes: int, *, seed: int, is_warm: bool
-    ) -> None:
-        self._model = model
+    """Gathers a rollout, learns from it for some epochs, and drops it."""
+
+    def __init__(self, record: Record, updater: Updater, settings: RolloutSettings) -> None:
+        self.lanes = settings.num_envs
+        self._model = updater.model
         self._updater = updater
         self._settings = settings
-        self._lanes = lanes
-        self._is_warm = is_warm
-        self._rollout = Rollout(lanes, model.settings.gamma, model.settings.frame_stack)
-        self._rng = np.random.default_rng(derive_seed(seed, "minibatches"))
+        self._starts_trained = record.starts_trained
+        self._rollout = Rollout(self.lanes, self._model.settings.gamma, self._model.settings.frame_stack)
+        self._rng = np.random.default_rng(derive_seed(record.seed, "minibatches"))
 
     def wants_random(self) -> bool:
         return False
@@ -137,19 +157,26 @@ class RolloutExperience:
 
     def add(self, step: Columns, decision: Decision, progress: Progress) -> None:
         self._rollout.add(step, decision.seen, decision.unclipped)
-        if len(self._rollout) < self._settings.rollout_steps and progress.steps != progress.total:
+        if len(self._rollout) >= self._settings.rollout_steps or progress.steps == progress.total:
+            self._learn(progress)
+
+    def _learn(self, progress: Progress) -> None:
+        model = self._model
+        fields, returns_so_far = self._rollout.take()
+        is_real = fields["weight"] > 0
+        if not is_real.any():
             return
-        model, (fields, returns_so_far) = self._model, self._rollout.take()
-        if not (rows := np.count_nonzero(fields["weight"])):
-            return
-        assessed = model.eval().learner.assess(model.batch(fields), self._lanes, returns_so_far)
+        assessed = model.eval().learner.assess(model.batch(fields), self.lanes, returns_so_far)
         fields |= {name: part.astype(np.float32) for name, part in assessed.items()}
+
+        progress_at_start = min((progress.steps - np.count_nonzero(is_real)) / progress.total, 1.0)
         for _ in range(self._settings.rollout_epochs):
             for block in minibatches(fields, model.settings.batch_size, self._updater.most_at_once, self._rng):
-                self._updater.run(block, min((progress.steps - rows) / progress.total, 1.0))
-        # Only now, so that the updates saw observations as the policy did when it acted.
-        for name, normalizer in () if self._is_warm else model.preprocess.normalizers():
-            normalizer.observe(fields[name][fields["weight"] > 0].reshape(-1, *normalizer.mean.shape))
+                self._updater.run(block, progress_at_start)
+
+        if not self._starts_trained:  # only now, so that the updates saw observations as the policy did when it acted
+            for name, normalizer in model.preprocess.normalizers():
+                normalizer.observe(fields[name][is_real].reshape(-1, *normalizer.mean.shape))
 
     def cut(self, lanes: np.ndarray) -> None:
         self._rollout.cut(lanes)

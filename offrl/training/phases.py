@@ -1,144 +1,191 @@
-"""What a round is, offline and online. The loop treats all phases alike."""
+"""The phases of a run, offline and online. The loop runs each in rounds, and treats them alike."""
 
 import math
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from offrl.data.store.reader import Store
+from offrl.data.store.writer import Writer
 from offrl.envs.history import History
+from offrl.envs.make import Envs
 from offrl.envs.recorder import Recorder
-from offrl.envs.steppers import Stepper, limit_to_budget
+from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_budget
 from offrl.errors import OffrlError, notify
 from offrl.learners.learner import Progress
-from offrl.models.model import Model
-from offrl.models.settings import ReplaySettings
-from offrl.models.updater import Updater
-from offrl.replay.stream import batches_at_once, learn
+from offrl.models.settings import ReplaySettings, RolloutSettings
+from offrl.replay.stream import Stream
 from offrl.replay.table import Table
+from offrl.runs.record import SavedDataRecord
 from offrl.seeds import derive_seed
-from offrl.training.experience import Experience
-from offrl.training.explorer import Explorer
-from offrl.training.resident import offline_source
+from offrl.training.build import Learning
 
 
 class Phase(Protocol):
     name: str
+    headline: tuple[str, ...]
+    """The metrics to show beside the progress bar."""
     total: int
-    """Its length on the clock."""
+    """Its length on the run's clock."""
     done: int
     largest_reward: float
-    """In size, of those that it has met."""
+    """In size, of the rewards that it has met."""
+
+    @property
+    def steps(self) -> int:
+        """The steps that it has taken in an environment."""
+
+    def open(self, stack: ExitStack) -> None:
+        """Open any files that it writes, until `stack` closes. The run folder exists by now."""
 
     def round(self, limit: int) -> None:
         """Move the clock on, by at most `limit` if it can."""
 
-    def metrics(self) -> dict[str, float]: ...
+    def metrics(self) -> dict[str, float]:
+        """What it adds to a row of metrics."""
 
     def finish(self) -> None:
-        """The run is over."""
+        """Complete its files, because the run is over."""
 
     def state(self) -> dict[str, Any]: ...
 
     def restore(self, state: dict[str, Any]) -> None: ...
 
 
-def largest_reward(table: Table | None) -> float:
-    if table is None:
-        return 0.0
-    rewards = table.columns["reward"]
-    return table.remembered("largest reward", lambda: float(max(abs(rows).max() for rows in rewards.blocks())))
-
-
 class Offline:
-    """A round is a block of updates."""
+    """Learns from a dataset, or from the chosen `episodes` of it. A round is a block of updates."""
 
     name = "offline"
+    headline: tuple[str, ...] = ("loss",)
+    steps = 0
 
-    def __init__(
-        self,
-        model: Model,
-        updater: Updater,
-        table: Table,
-        replay: ReplaySettings,
-        total: int,
-        seed: int,
-        episodes: np.ndarray | None,
-    ):
-        self._updater, self._at_once = updater, batches_at_once(updater, replay)
-        self._source = offline_source(
-            table, model, replay, model.settings.batch_size, derive_seed(seed, "offline"), total, episodes
-        )
-        self.total, self.done, self.largest_reward = total, 0, largest_reward(table)
+    def __init__(self, learning: Learning, episodes: np.ndarray | None) -> None:
+        replay = learning.settings.feed
+        assert learning.table is not None and isinstance(replay, ReplaySettings)
+        self.total = learning.record.updates
+        self.done = 0
+        self.largest_reward = _largest_reward(learning.table)
+        self._updater = learning.updater
+        needs = replace(learning.model.needs(), n_step=replay.n_step)
+        sampling = replay.sampling(derive_seed(learning.record.seed, "offline"), self.total)
+        self._stream = Stream(learning.table, needs, sampling, episodes=episodes, device=learning.model.device)
+
+    def open(self, stack: ExitStack) -> None:
+        """It writes no files."""
 
     def round(self, limit: int) -> None:
-        count = min(limit, self._at_once)
-        learn(self._updater, [self._source], count, np.arange(self.done, self.done + count) / self.total)
+        count = min(limit, self._updater.most_at_once)
+        progress = np.arange(self.done, self.done + count) / self.total
+        self._updater.learn([self._stream], count, progress)
         self.done += count
 
     def metrics(self) -> dict[str, float]:
         return {}
 
     def finish(self) -> None:
-        """It holds nothing that needs closing."""
+        """It writes no files."""
 
     def state(self) -> dict[str, Any]:
-        return {"done": self.done, "sampler": self._source.sampler.state()}
+        return {"done": self.done, "sampler": self._stream.sampler.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.done = state["done"]
-        self._source.sampler.restore(state["sampler"])
+        self._stream.sampler.restore(state["sampler"])
 
 
 class Online:
-    """A round is a step in every lane, and the updates that then fall due."""
+    """Learns from its own steps. A round is a step in every environment, and the updates that then fall due."""
 
     name = "online"
+    headline: tuple[str, ...] = ("loss", "train_return")
 
-    def __init__(self, model: Model, stepper: Stepper, explorer: Explorer, experience: Experience, total: int) -> None:
-        self._model, self._stepper, self._explorer, self._experience = model, stepper, explorer, experience
-        self._floats = ["reward", *(f"next_{name}" for name, part in stepper.state.items() if part.dtype.kind == "f")]
-        self._history = History(stepper)
-        self._finished: list[float] = []  # the returns of episodes, since the last row of metrics
-        self.total, self.done, self.largest_reward = total, 0, 0.0
-        self.recorder: Recorder | None = None
+    def __init__(self, learning: Learning, envs: Envs) -> None:
+        assert learning.explorer is not None and learning.experience is not None
+        self._record = learning.record
+        self._learner = learning.model.learner
+        self._explorer = learning.explorer
+        self._experience = learning.experience
+        self._stepper = _make_stepper(envs, learning.settings.feed, derive_seed(self._record.seed, "episodes"))
+        self._history = History(self._stepper)
+        self._recorder: Recorder | None = None
+        observed_floats = [name for name, part in self._stepper.state.items() if part.dtype.kind == "f"]
+        self._floats = ["reward", *(f"next_{name}" for name in observed_floats)]
+        self._returns: list[float] = []  # of the episodes that ended since the last row of metrics
+
+        self.total = self._record.steps
+        self.done = 0
+        self.largest_reward = 0.0
+        if learning.table is not None and not self._record.updates:  # an offline phase would know it already
+            self.largest_reward = _largest_reward(learning.table)
+
+    @property
+    def steps(self) -> int:
+        return self.done
+
+    def open(self, stack: ExitStack) -> None:
+        """Open the store that `save_data` names. A resumed run adds to the one that it began."""
+        record = self._record
+        if record.save_data is None:
+            return
+        is_resumed = _was_begun(record.save_data)
+        writer = Writer(
+            Path(record.save_data["path"]),
+            replace(self._stepper.schema, has_propensity=self._learner.task.discrete),
+            source={"made_by": "train", "algo": record.algo, "run": record.save_data["run"]},
+            expected_rows=record.steps,
+            env=record.env,
+            append=is_resumed,
+            overwrite=record.save_data["overwrite"] and not is_resumed,
+        )
+        self._recorder = Recorder(stack.enter_context(writer), self._stepper.lanes)
+        stack.callback(self._recorder.commit)  # an open episode waits in the checkpoint, for `resume`
 
     def round(self, limit: int) -> None:
-        stepper, experience = self._stepper, self._experience
-        progress, at_random = Progress(self.done, self.total), experience.wants_random()
-        decision = self._explorer.decide(stepper.state, stepper.fresh, progress, at_random, experience.recent)
+        stepper = self._stepper
+        experience = self._experience
+        decision = self._explorer.decide(
+            stepper.state, stepper.fresh, Progress(self.done, self.total), experience.wants_random(), experience.recent
+        )
         step = stepper.step({"action": decision.logged["action"]})
         step |= decision.logged
         for name in self._floats:
-            if not math.isfinite(np.vdot(step[name], step[name])) and not np.isfinite(step[name]).all():  # quick first
+            # The sum of squares is the quicker test, but it may overflow.
+            if not math.isfinite(np.vdot(step[name], step[name])) and not np.isfinite(step[name]).all():
                 raise OffrlError(f'The environment gave NaN or infinity in "{name}" at step {self.done + 1:,}.')
+
         self.done += limit_to_budget(step, self.total - self.done)
         self.largest_reward = max(self.largest_reward, *map(abs, step["reward"].tolist()))
-        self._finished += self._history.add(step)
-        if self.recorder:
-            self.recorder.add(step)
+        self._returns += self._history.add(step)
+        if self._recorder:
+            self._recorder.add(step)
         stepper.restart()
         experience.add(step, decision, Progress(self.done, self.total))
 
     def metrics(self) -> dict[str, float]:
-        finished, self._finished = self._finished, []
-        returns = {"train_return": float(np.mean(finished))} if finished else {}
-        return self._model.learner.exploration(Progress(self.done, self.total)) | returns
+        metrics = dict(self._learner.exploration(Progress(self.done, self.total)))
+        if self._returns:
+            metrics["train_return"] = float(np.mean(self._returns))
+            self._returns = []
+        return metrics
 
     def finish(self) -> None:
-        if self.recorder:
-            self.recorder.finish()
+        if self._recorder:
+            self._recorder.finish()
 
     def state(self) -> dict[str, Any]:
         return {
-            "counts": [self.done, self.largest_reward, self._finished],
+            "counts": [self.done, self.largest_reward, self._returns],
             "explorer": self._explorer.state(),
             "experience": self._experience.state(),
             "history": self._history.state(),
-            "recorded": self.recorder.commit() if self.recorder else 0,
+            "recorded": self._recorder.commit() if self._recorder else 0,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.done, self.largest_reward, self._finished = state["counts"]
+        self.done, self.largest_reward, self._returns = state["counts"]
         self._explorer.restore(state["explorer"])
         self._experience.restore(state["experience"])
         open_steps, lost = self._history.restore(state["history"])
@@ -148,5 +195,29 @@ class Online:
                 "The environment could not be replayed to its state, so training goes on from a new episode, "
                 "and will differ from a run that was never stopped."
             )
-        if self.recorder:
-            self.recorder.resume(open_steps, None if lost.any() else state["recorded"])
+        if self._recorder:
+            self._recorder.resume(open_steps, None if lost.any() else state["recorded"])
+
+
+def _largest_reward(table: Table) -> float:
+    rewards = table.columns["reward"]
+    return table.remembered("largest reward", lambda: float(max(abs(rows).max() for rows in rewards.blocks())))
+
+
+def _make_stepper(envs: Envs, feed: ReplaySettings | RolloutSettings, seed: int) -> Stepper:
+    lanes = feed.num_envs if isinstance(feed, RolloutSettings) else 1
+    if not envs.vector:
+        return SerialStepper(envs.take(lanes), seed)
+    if not isinstance(feed, RolloutSettings):
+        raise OffrlError("Only ppo steps a vector environment. Pass a single one, its id or a function.")
+    if envs.vector.num_envs != lanes:
+        raise OffrlError(f"The run steps {lanes} environments. Pass a vector one with as many.")
+    return VectorStepper(envs.vector, seed)
+
+
+def _was_begun(saved: SavedDataRecord) -> bool:
+    """Whether the store at that path is one that this very run began."""
+    try:
+        return bool(Store(Path(saved["path"])).header.provenance[0].get("run") == saved["run"])
+    except OffrlError:
+        return False

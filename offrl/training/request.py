@@ -1,8 +1,7 @@
-"""The checks and choices that starting a run and fine-tuning one have in common."""
+"""What a caller asks of a new run, and the checks and choices that make it the run's record."""
 
-import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -10,127 +9,131 @@ from typing import Any
 
 import torch
 
-from offrl.data import cache
-from offrl.data.dataset import Dataset, store_of
-from offrl.data.ingest.incoming import EnvFacts
+from offrl.data.dataset import Dataset
 from offrl.data.open import as_dataset, find_location, is_store
 from offrl.data.schema import spaces
-from offrl.data.schema.schema import Schema
-from offrl.data.store import maps
+from offrl.data.schema.schema import EnvRecord, Schema
+from offrl.data.store.reader import Store
 from offrl.data.store.writer import check_destination
 from offrl.engines.choose import check_runs_on
 from offrl.envs.make import EnvLike, Envs, facts_about
-from offrl.errors import OffrlError, whole_number
-from offrl.files import PathLike, is_url
+from offrl.errors import OffrlError, notify, whole_number
+from offrl.files import PathLike
 from offrl.learners.learner import LearnerSettings
 from offrl.learners.registry import Algorithm
 from offrl.models.matching import check_match
 from offrl.models.model import check_action_space
-from offrl.models.settings import LoopSettings, RolloutSettings, Settings
+from offrl.models.settings import ReplaySettings, RolloutSettings, Settings
 from offrl.nets.devices import resolve_device
-from offrl.runs.folder import check_out
-from offrl.runs.record import Plan
-from offrl.training.build import Materials
+from offrl.runs.creating import check_out
+from offrl.runs.data import describe_data
+from offrl.runs.record import Record, SavedDataRecord, SourceRecord
+from offrl.training.build import Resources
 from offrl.training.trackers import require_tensorboard
 
 FEWEST_TO_HOLD_OUT = 50  # episodes; a smaller log needs all that it has
+HOLDOUT = 0.1
+HOLDOUT_TO_ESTIMATE = 0.3  # a value is fitted to these episodes alone
+OFFLINE_FRACTION = 0.5
+LEAST_WORK_FOR_TWO_THREADS = 1 << 23  # multiplications in the largest matrix product
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
-    """The caller's own words on where and how to run."""
+    """The arguments of `train` or `finetune`, once the data and the environment are open. None asks for a default."""
 
     out: Path
+    overwrite: bool
+    mode: str
+    updates: int = 0
+    steps: int
+    seed: int
+    settings: Settings
+    preset: Mapping[str, Any] | None = None  # the values that come from a preset, if one applies
+    schema: Schema
+    inferred: Sequence[str]
+    env: EnvRecord | None
+    source: SourceRecord | None = None
     offline_fraction: float | None
     save_data: PathLike | None
-    seed: int
     device: str | torch.device
     engine: str
     threads: int | None
-    overwrite: bool
 
 
-def is_within(path: PathLike, folder: PathLike) -> bool:
-    return Path(path).resolve().is_relative_to(Path(folder).resolve())
-
-
-def check_goes_online(algorithm: Algorithm) -> None:
-    if not algorithm.can_explore and not algorithm.is_built_in:
-        raise OffrlError(f"{algorithm.name} cannot train online. Define its explore(), or leave out steps.")
-    if not algorithm.can_explore:
-        raise OffrlError(
-            f"{algorithm.name} learns from data only. Train it without --steps, "
-            "then go online with `offrl finetune RUN --algo ppo`."
-        )
-
-
-def check_engine(name: str, device: str | torch.device) -> None:
-    check_runs_on(name, resolve_device("cpu" if device == "auto" and name != "cuda-graph" else device))
-
-
-def schema_for(dataset: Dataset | None, envs: Envs | None) -> Schema:
-    """The spaces to build a model for: the environment's if there is one, as a dataset's may be guessed."""
-    if dataset is None:
-        assert envs is not None
-        return envs.schema()
-    header = store_of(dataset).header
-    if envs is None:
-        return replace(header.schema, has_propensity=False)
-    schema = envs.schema()
-    check_match(header.schema, dataset.path, schema, envs.name, header.inferred)
-    return replace(schema, has_mask=schema.has_mask or header.schema.has_mask, encoding=header.schema.encoding)
-
-
-def default_threads(schema: Schema, settings: LearnerSettings) -> int:
-    """Every core for convolutions, and a second one for large matrix products."""
-    if any(map(spaces.is_image, schema.observed().values())):
-        return torch.get_num_threads()
-    largest = max((inputs * outputs for inputs, outputs in pairwise(settings.hidden)), default=0) * settings.batch_size
-    return min(2, torch.get_num_threads()) if largest >= 1 << 23 else 1
-
-
-def make_plan(request: Request, using: Materials, settings: Settings, schema: Schema, steps: int, **rest: Any) -> Plan:
-    """`rest` are the fields of the plan that depend on how the run begins."""
-    dataset, out, fraction = using.data, request.out, request.offline_fraction
-    check_action_space(using.algorithm, schema.action_space)
-    if dataset is not None and len(dataset) == 0:
-        raise OffrlError(f"{dataset.path} has no transitions. Add some with `offrl collect --append`.")
-    if dataset is not None and is_within(dataset.path, out):
-        raise OffrlError(f"Writing to {out} would destroy {dataset.path}, which this run reads. Choose another --out.")
-    check_out(out, request.overwrite, request.save_data)
+def make_record(request: Request, resources: Resources) -> Record:
+    """Check a request, and make the choices that it leaves open. The device and the engine may still be "auto"."""
+    data = resources.data
+    check_action_space(resources.algorithm, request.schema.action_space)
+    if data is not None:
+        _check_data(data, request.out)
+    check_out(request.out, request.overwrite, request.save_data)
     check_engine(request.engine, request.device)
-    if fraction is not None and not 0 <= fraction <= 1:
-        raise OffrlError(f"offline_fraction must be between 0 and 1, not {fraction}.")
-    if fraction and (dataset is None or not steps):
-        raise OffrlError("--offline-fraction mixes a dataset into online training. Pass --data and --steps.")
-    if settings.loop.tensorboard:
-        require_tensorboard()
-    if using.envs and using.envs.vector and isinstance(settings.feed, RolloutSettings):
-        settings = replace(settings, feed=replace(settings.feed, num_envs=using.envs.vector.num_envs))
-    settings = replace(settings, loop=replace(settings.loop, holdout=_holdout(settings.loop, using, steps)))
-    return Plan(
-        algo=using.algorithm.name,
-        steps=steps,
+    offline_fraction = _offline_fraction(request, data)
+    settings = _final_settings(request, resources)
+    threads = default_threads(request.schema, settings.learner) if request.threads is None else request.threads
+
+    record = Record(
+        algo=resources.algorithm.name,
+        mode=request.mode,
+        updates=request.updates,
+        steps=request.steps,
         seed=whole_number("seed", request.seed, 0),
         settings=settings.flat(),
-        parts=using.algorithm.own_code(using.parts),
-        schema=schema,
-        data=None if dataset is None else _data_record(dataset, out),
-        offline_fraction=float((0.5 if dataset is not None and steps else 0) if fraction is None else fraction),
-        save_data=_save_record(request, dataset, steps),
-        device="auto" if request.device == "auto" else str(resolve_device(request.device)),
+        preset=request.preset is not None,
+        parts=resources.algorithm.own_code(resources.parts),
+        schema=request.schema,
+        inferred=request.inferred,
+        env=request.env,
+        data=None if data is None else describe_data(data, request.out),
+        offline_fraction=offline_fraction,
+        source=request.source,
+        save_data=_saved_data(request, data),
+        device=str(request.device),
         engine=request.engine,
-        threads=default_threads(schema, settings.learner)
-        if request.threads is None
-        else whole_number("threads", request.threads),
-        **rest,
+        threads=whole_number("threads", threads),
     )
+    feed = settings.feed
+    if record.mode == "online" and isinstance(feed, ReplaySettings) and record.steps <= feed.warmup:
+        notify(f"All {record.steps:,} steps fall within warmup={feed.warmup}, so nothing will be learned.")
+    return record
 
 
-def _holdout(loop: LoopSettings, using: Materials, steps: int) -> float:
-    episodes = 0 if using.data is None else store_of(using.data).header.episodes
+def _check_data(data: Store, out: Path) -> None:
+    path = data.origin.path
+    if data.header.rows == 0:
+        raise OffrlError(f"{path} has no transitions. Add some with `offrl collect --append`.")
+    if _is_within(path, out):
+        raise OffrlError(f"Writing to {out} would destroy {path}, which this run reads. Choose another --out.")
+
+
+def _offline_fraction(request: Request, data: Store | None) -> float:
+    fraction = request.offline_fraction
+    can_mix = data is not None and request.steps > 0
+    if fraction is None:
+        return OFFLINE_FRACTION if can_mix else 0.0
+    if not 0 <= fraction <= 1:
+        raise OffrlError(f"offline_fraction must be between 0 and 1, not {fraction}.")
+    if fraction and not can_mix:
+        raise OffrlError("--offline-fraction mixes a dataset into online training. Pass --data and --steps.")
+    return float(fraction)
+
+
+def _final_settings(request: Request, resources: Resources) -> Settings:
+    """The settings, with those filled in that follow from the data and the environment."""
+    settings = request.settings
+    if settings.loop.tensorboard:
+        require_tensorboard()
+    if resources.envs and resources.envs.vector and isinstance(settings.feed, RolloutSettings):
+        settings = replace(settings, feed=replace(settings.feed, num_envs=resources.envs.vector.num_envs))
+    return replace(settings, loop=replace(settings.loop, holdout=_holdout(request, resources)))
+
+
+def _holdout(request: Request, resources: Resources) -> float:
+    loop = request.settings.loop
+    episodes = 0 if resources.data is None else resources.data.header.episodes
     by_estimate = loop.best_by == "estimate"
-    if (loop.holdout or by_estimate) and (steps or episodes < 4):
+    if (loop.holdout or by_estimate) and (request.steps or episodes < 4):
         raise OffrlError(
             "holdout and best_by=estimate are for offline training on 4 or more episodes, without --steps."
         )
@@ -141,63 +144,78 @@ def _holdout(loop: LoopSettings, using: Materials, steps: int) -> float:
     if loop.holdout is not None:
         return loop.holdout
     if by_estimate:
-        return 0.3  # a value is fitted to them alone
-    return 0.1 if using.envs is None and loop.eval_every != 0 and episodes >= FEWEST_TO_HOLD_OUT else 0.0
+        return HOLDOUT_TO_ESTIMATE
+    if resources.envs is None and loop.eval_every != 0 and episodes >= FEWEST_TO_HOLD_OUT:
+        return HOLDOUT
+    return 0.0
 
 
-def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> Dataset:
-    """A file that is not a store is read with the spaces and time limit of `env`."""
-    if isinstance(data, Dataset):
-        return data
-    source = find_location(data)
-    return as_dataset(source, None if env is None or is_store(source.path) else facts_about(env, env_args))
-
-
-def _mean_return(dataset: Dataset) -> float:
-    """That of a large store is kept in the cache, so that starting a run does not read all of its rewards."""
-    if len(dataset) * store_of(dataset).header.columns["reward"].row_bytes < maps.FEWEST_BYTES_TO_REMEMBER:
-        return store_of(dataset).mean_return()
-    return cache.remembered(["mean return", dataset.fingerprint], dataset.path, lambda: store_of(dataset).mean_return())
-
-
-def _data_record(dataset: Dataset, out: Path) -> dict[str, Any]:
-    path, facts = dataset.path.resolve(), store_of(dataset).header.provenance[0].get("reading", {}).get("env")
-    url = store_of(dataset).origin.url
-    record: dict[str, Any] = {
-        "path": url or str(path),
-        "relative": url or os.path.relpath(path, out.resolve()),
-        "fingerprint": dataset.fingerprint,
-    }
-    record["return_mean"] = _mean_return(dataset)  # for reports, once the data is gone
-    record |= {"sources": sources} if (sources := store_of(dataset).header.source_fingerprints()) else {}
-    return record | ({"read_with": facts} if facts and not is_store(path) else {})
-
-
-def find_data(run: Path, record: dict[str, Any], remedy: str, given: Dataset | PathLike | None = None) -> Dataset:
-    """A run's dataset, which may have been moved along with it. One that is unchanged comes first."""
-    paths = [Path(os.path.normpath(run.resolve() / record["relative"])), Path(record["path"])]
-    facts = EnvFacts.from_json(record["read_with"]) if "read_with" in record else None
-    if given is not None:
-        return as_dataset(given, facts)
-    if is_url(record["path"]):
-        try:
-            return as_dataset(record["path"], facts)
-        except OffrlError as error:
-            raise OffrlError(f"{error}\n{run} was trained on that data. If it has moved: {remedy}") from None
-    if not (found := [as_dataset(path, facts) for path in dict.fromkeys(paths) if path.exists()]):
-        raise OffrlError(f"{run} was trained on {record['path']}, which is gone. {remedy}")
-    return max(found, key=lambda dataset: dataset.fingerprint == record["fingerprint"])
-
-
-def _save_record(request: Request, dataset: Dataset | None, steps: int) -> dict[str, Any] | None:
+def _saved_data(request: Request, data: Store | None) -> SavedDataRecord | None:
     if request.save_data is None:
         return None
     path = Path(request.save_data)
-    if not steps:
+    if not request.steps:
         raise OffrlError("--save-data keeps what is experienced online. Pass --steps.")
-    if dataset is not None and is_within(dataset.path, path):
-        raise OffrlError(f"--save-data would replace {dataset.path}, which this run reads. Choose another name.")
-    if is_within(request.out, path):
+    if data is not None and _is_within(data.origin.path, path):
+        raise OffrlError(f"--save-data would replace {data.origin.path}, which this run reads. Choose another name.")
+    if _is_within(request.out, path):
         raise OffrlError(f"--save-data would replace the run folder {request.out}. Choose another name.")
     check_destination(path, overwrite=request.overwrite)
     return {"path": str(path.resolve()), "overwrite": request.overwrite, "run": uuid.uuid4().hex}
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
+
+
+# What the entry points share before they have a request
+
+
+def check_goes_online(algorithm: Algorithm) -> None:
+    if algorithm.can_explore:
+        return
+    if not algorithm.fine_tuned_as:
+        raise OffrlError(f"{algorithm.name} cannot train online. Define its explore(), or leave out steps.")
+    raise OffrlError(
+        f"{algorithm.name} learns from data only. Train it without --steps, "
+        f"then go online with `offrl finetune RUN --algo {algorithm.fine_tuned_as}`."
+    )
+
+
+def check_engine(name: str, device: str | torch.device) -> None:
+    if device == "auto" and name != "cuda-graph":
+        device = "cpu"
+    check_runs_on(name, resolve_device(device))
+
+
+def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> Dataset:
+    """Open data to train on. A file that is not a store is read with the spaces and time limit of `env`."""
+    if isinstance(data, Dataset):
+        return data
+    location = find_location(data)
+    if env is None or is_store(location.path):
+        return as_dataset(location)
+    return as_dataset(location, facts_about(env, env_args))
+
+
+def schema_for(data: Store | None, envs: Envs | None) -> Schema:
+    """The spaces to build a model for: the environment's if there is one, as a dataset's may be guessed."""
+    if data is None:
+        assert envs is not None
+        return envs.schema()
+    stored = data.header.schema
+    if envs is None:
+        return replace(stored, has_propensity=False)
+    schema = envs.schema()
+    check_match(stored, data.origin.path, schema, envs.name, data.header.inferred)
+    return replace(schema, has_mask=schema.has_mask or stored.has_mask, encoding=stored.encoding)
+
+
+def default_threads(schema: Schema, settings: LearnerSettings) -> int:
+    """Every core for convolutions, and a second one for large matrix products."""
+    if any(map(spaces.is_image, schema.observed().values())):
+        return torch.get_num_threads()
+    largest_layer = max((inputs * outputs for inputs, outputs in pairwise(settings.hidden)), default=0)
+    if largest_layer * settings.batch_size >= LEAST_WORK_FOR_TWO_THREADS:
+        return min(2, torch.get_num_threads())
+    return 1

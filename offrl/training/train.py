@@ -1,7 +1,6 @@
 """Starting a run."""
 
 import math
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,17 +9,17 @@ from typing import Any
 import torch
 
 from offrl.data.dataset import Dataset, store_of
+from offrl.data.store.reader import Store
 from offrl.envs.make import EnvLike, Envs
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike, check_writable
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
-from offrl.models.settings import ReplaySettings, find_preset, parse, resolve, split_parts
+from offrl.models.settings import Settings, find_preset, parse, resolve, split_parts
 from offrl.runs.run import Run
 from offrl.settings import read_config
-from offrl.training.build import Materials, launch
-from offrl.training.distributed.rendezvous import meet
-from offrl.training.distributed.updater import own_device
-from offrl.training.request import Request, check_goes_online, make_plan, open_data, schema_for
+from offrl.training.build import Resources
+from offrl.training.distributed.launcher import launcher_for
+from offrl.training.request import Request, check_goes_online, open_data, schema_for
 from offrl.training.trackers import Tracker
 
 MODES = ("online", "offline", "offline-online")
@@ -63,60 +62,88 @@ def train(
     Under torchrun, ranks that pass the same `out` share each batch of an offline run, and each gets the run back.
     """
     check_writable(out, save_data)
-    with meet(out) as ranks, ExitStack() as stack:
-        device, progress = own_device(device, ranks), progress and ranks.leads
+    with launcher_for(Path(out), progress, callback) as launcher, ExitStack() as stack:
         algorithm = find_algorithm(algo)
         given, parts = split_parts(algorithm, read_config(config) | settings)
         if env is not None and all(value is None for value in (data, steps, updates, epochs, mode)):
             raise OffrlError("--steps is missing. Say for how many steps to train in the environment, or pass --data.")
         mode = _mode(algorithm, mode, data is not None, updates, epochs, steps)
-        usual = dict(algorithm.learner.WARM_START) if mode == "offline-online" else {}
-        usual |= {"sampler": "shuffle"} if epochs or mode == "offline" else {}
-        resolved = resolve(algorithm, usual, given)
-        dataset = None if data is None else open_data(data, env, env_args)
-        if dataset is not None and epochs is not None:
-            # It is rounded first because 1.1 * 100 > 110.
-            updates = max(math.ceil(round(epochs * len(dataset) / resolved.learner.batch_size, 6)), 1)
-        updates = 0 if dataset is None else whole_number("updates", DEFAULT_UPDATES if updates is None else updates)
+        defaults = _mode_defaults(algorithm, mode, epochs)
+        resolved = resolve(algorithm, defaults, given)
+
+        store = None if data is None else store_of(open_data(data, env, env_args))
+        updates = _offline_updates(store, updates, epochs, resolved)
         steps = 0 if steps is None else whole_number("steps", steps)
-
-        header, envs = None if dataset is None else store_of(dataset).header, None
-        recorded, owner = header.env if header else None, None if dataset is None else dataset.path
-        if env is not None or steps:
-            envs = stack.enter_context(Envs.chosen(env, env_args, recorded, owner))
-        elif recorded and resolved.loop.eval_every != 0:
-            try:
-                envs = stack.enter_context(Envs.chosen(None, env_args, recorded, owner))
-            except OffrlError as error:
-                notify(f"Training without evaluation. {error}")
+        envs = _open_envs(store, env, env_args, steps, resolved)
+        if envs:
+            stack.enter_context(envs)
         tuned = find_preset(algorithm, envs.name) if preset and envs and mode == "online" else {}
-        resolved = resolve(algorithm, usual, tuned, given)
 
-        using = Materials(algorithm, parts, dataset, envs, callback, progress)
-        plan = make_plan(
-            Request(Path(out), offline_fraction, save_data, seed, device, engine, threads, overwrite),
-            using,
-            resolved,
-            schema_for(dataset, envs),
-            steps,
+        recorded_env = store.header.env if store else None
+        request = Request(
+            out=Path(out),
+            overwrite=overwrite,
             mode=mode,
             updates=updates,
-            env=envs.record if envs else recorded,
-            inferred=list(header.inferred) if header and not envs else [],
-            preset=bool(tuned),
+            steps=steps,
+            seed=seed,
+            settings=resolve(algorithm, defaults, tuned, given),
+            preset=_not_overridden(tuned, algorithm, given) if tuned else None,
+            schema=schema_for(store, envs),
+            inferred=list(store.header.inferred) if store and not envs else [],
+            env=envs.record if envs else recorded_env,
+            offline_fraction=offline_fraction,
+            save_data=save_data,
+            device=device,
+            engine=engine,
+            threads=threads,
         )
-        overridden = given.keys() | algorithm.learner.implied(parse(algorithm, given)).keys()
-        if envs and progress and (used := [f"{name}={tuned[name]}" for name in tuned if name not in overridden]):
-            print(f"Using the preset for {envs.name} (--no-preset turns it off): {' '.join(used)}", file=sys.stderr)
-        if mode == "online" and isinstance(resolved.feed, ReplaySettings) and steps <= resolved.feed.warmup:
-            notify(f"All {steps:,} steps fall within warmup={resolved.feed.warmup}, so nothing will be learned.")
-        launch(plan, Path(out), using, overwrite=overwrite)
+        launcher.start(request, Resources(algorithm=algorithm, parts=parts, data=store, envs=envs))
     return Run(out, parts | {"algo": algo})
+
+
+def _mode_defaults(algorithm: Algorithm, mode: str, epochs: float | None) -> dict[str, Any]:
+    defaults = dict(algorithm.learner.WARM_START) if mode == "offline-online" else {}
+    if epochs or mode == "offline":
+        defaults["sampler"] = "shuffle"
+    return defaults
+
+
+def _offline_updates(data: Store | None, updates: int | None, epochs: float | None, settings: Settings) -> int:
+    if data is None:
+        return 0
+    if epochs is None:
+        return whole_number("updates", DEFAULT_UPDATES if updates is None else updates)
+    batches = epochs * data.header.rows / settings.learner.batch_size
+    return max(math.ceil(round(batches, 6)), 1)  # rounded first, because 1.1 * 100 > 110
+
+
+def _open_envs(
+    data: Store | None, env: EnvLike | None, env_args: Mapping[str, Any] | None, steps: int, settings: Settings
+) -> Envs | None:
+    """The caller's environment, or else the data's. One that is wanted only for evaluation may be missing."""
+    recorded = data.header.env if data else None
+    owner = data.origin.path if data else None
+    if env is not None or steps:
+        return Envs.chosen(env, env_args, recorded, owner)
+    if recorded is None or settings.loop.eval_every == 0:
+        return None
+    try:
+        return Envs.chosen(None, env_args, recorded, owner)
+    except OffrlError as error:
+        notify(f"Training without evaluation. {error}")
+        return None
+
+
+def _not_overridden(preset: Mapping[str, Any], algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
+    overridden = given.keys() | algorithm.learner.implied(parse(algorithm, given)).keys()
+    return {name: value for name, value in preset.items() if name not in overridden}
 
 
 def _mode(
     algorithm: Algorithm, asked: str | None, has_data: bool, updates: object, epochs: float | None, steps: object
 ) -> str:
+    """The mode that the arguments imply. It must be the one `asked` for, if any was."""
     if asked is not None and asked not in MODES:
         raise unknown("mode", asked, MODES)
     if algorithm.is_on_policy and (has_data or asked in MODES[1:]):
@@ -132,7 +159,13 @@ def _mode(
         raise OffrlError("--updates and --epochs count offline training. Pass --data, or use --steps to train online.")
     if not has_data and steps is None and asked is None:
         raise OffrlError("There is nothing to train on. Pass --data, or --env and --steps, or all three.")
-    mode = "online" if not has_data else "offline" if steps is None else "offline-online"
+
+    if not has_data:
+        mode = "online"
+    elif steps is None:
+        mode = "offline"
+    else:
+        mode = "offline-online"
     if asked is not None and (asked != mode or not (has_data or steps)):
         needs = {"online": "--steps and no --data", "offline": "--data and no --steps"}
         raise OffrlError(f"--mode {asked} takes {needs.get(asked, '--data and --steps')}.")

@@ -68,10 +68,10 @@ def _of_store(path: Path) -> dict[str, Path]:
 
 def _of_run(path: Path) -> dict[str, Path]:
     from offrl.runs.checkpoints import Checkpoints  # imports torch, which stores do not need
-    from offrl.runs.folder import RUN_FILE
-    from offrl.runs.record import Plan
+    from offrl.runs.creating import RUN_FILE
+    from offrl.runs.record import Record
 
-    Plan.read(path)
+    Record.read(path)
     if not (checkpoints := Checkpoints(path)).index().get("finished"):
         raise OffrlError(f"{path} is not finished. Finish it with `offrl resume`, and publish it then.")
     named = [checkpoints.find(name) for name in ("last", "best") if name in checkpoints.index()]

@@ -2,13 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from offrl import files
+from offrl.data.dataset import Dataset
 from offrl.errors import OffrlError
 from offrl.runs.checkpoints import Checkpoints
-from offrl.runs.run import Run, plan_of
-from offrl.training.request import find_data, open_data
+from offrl.runs.data import find_data
+from offrl.runs.record import DataRecord
+from offrl.runs.run import Run, open_folder
+from offrl.training.request import open_data
 from offrl.training.resume import resume
 from offrl.training.train import train
 from offrl.workers.pool import received
@@ -27,7 +29,7 @@ def finish_run(job: Job) -> Result:
         resume(path, env=options.get("env"), progress=False)
     run, checkpoints = Run(path), Checkpoints(path)
     checkpoints.weights(checkpoints.find("last"))  # a run that is damaged must not win
-    if record := plan_of(run).data:
+    if record := open_folder(run).record.data:
         _check_data(record["fingerprint"], job)
     if job["by"] != "estimate" and (played := run.summary()["eval_return"]) is not None:
         return {"by": "return", "score": played}
@@ -41,10 +43,12 @@ def finish_run(job: Job) -> Result:
     return {"by": "estimate"} | (found if isinstance(found, dict) else {"score": found})  # a bare score is valid too
 
 
-def _estimated(run: Run, record: dict[str, Any], job: Job) -> Result:
+def _estimated(run: Run, record: DataRecord, job: Job) -> Result:
     from offrl.evaluation.estimate import estimate  # other sweeps start sooner without it
 
-    data, held_out = find_data(run.path, record, "Put it back."), bool(run.settings.get("holdout"))
+    store = find_data(run.path, record, "Put it back.")
+    data = Dataset(store.location, store.origin)
+    held_out = bool(run.settings.get("holdout"))
     _check_data(data.fingerprint, job)
     result = estimate(run, data, gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False)
     (found,), behaviour = result["estimates"], result["behaviour"]

@@ -11,10 +11,10 @@ from offrl.engines.choose import choose_engine
 from offrl.engines.cuda_graph import no_synchronizing
 from offrl.engines.engine import Job
 from offrl.models.actor import Actor
-from offrl.models.updater import Updater
+from offrl.models.updater import Updater, example_inputs
 from offrl.nets.uploads import Uploader
+from offrl.replay.stream import Stream
 from offrl.replay.table import map_store
-from offrl.training.phases import Offline
 from tests.gpu_cases import LEARNERS, assert_resident_equals_windows, awkward_data, model_and_settings
 from tests.toys import SMALL, Drift, drift_data, weights_of
 
@@ -34,7 +34,7 @@ def test_graphs_follow_eager_over_several_updates(case):
         model, settings = model_and_settings(case)
         updater = Updater(model.to(GPU), settings, engine, 0)
         for variant in model.learner.VARIANTS * 3:
-            updater.engine.run(updater._examples(), [variant, variant])
+            updater.engine.run(example_inputs(model), [variant, variant])
         means.append(updater.healthy_means(1.0))
     assert means[1] == pytest.approx(means[0], rel=1e-2, abs=1e-4)
     assert "fqe" in case or Actor(model, 1)._engine.name == "cuda-graph"
@@ -47,10 +47,10 @@ def test_offline_rounds_never_wait_for_the_gpu(tmp_path, either_way, engine):
     columns = {"obs": obs[:-1], "next_obs": obs[1:], "action": obs[1:, :2] + 1, "reward": obs[1:, 0]}
     data = offrl.from_arrays(tmp_path / "d.h5", **columns, terminated=ended, truncated=ended)
     updater = Updater(model.to(GPU), settings, engine, 0)
-    phase = Offline(model, updater, map_store(store_of(data)), settings.feed, 40, 0, None)
+    stream = Stream(map_store(store_of(data)), model.needs(), settings.feed.sampling(0, 40), device=model.device)
     with no_synchronizing():
         for _ in range(5):
-            phase.round(8)
+            updater.learn([stream], 8, 0.5)
     assert updater.updates == 40 and updater.healthy_means(1.0)["loss"] > 0
 
 

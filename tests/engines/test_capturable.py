@@ -6,14 +6,17 @@ import torch
 from offrl.engines.capturable import Capturable
 from offrl.engines.engine import UnsupportedError
 from offrl.models import actor, updater
+from offrl.models.totals import Totals
 from tests.gpu_cases import LEARNERS, model_and_settings
 
 META = torch.device("meta")
+STEPPED = set()  # the ids of the weights that Adam was given
 
 
 def fused_adam(weights, gradients, means, squares, largest, steps, *, lr, **options):
     """PyTorch has no meta kernel for it. This asks of the arguments what the CUDA kernel does."""
     assert all(part.is_meta and part.dtype == torch.float32 and not part.dim() for part in [lr, *steps])
+    STEPPED.update(map(id, weights))
     for parts in zip(weights, gradients, means, squares, strict=True):
         assert len({(part.device, part.dtype, part.shape, part.squeeze().stride()) for part in parts}) == 1
 
@@ -31,22 +34,24 @@ def test_updating_and_acting_never_need_the_host(case, monkeypatch):
     for module in (updater, actor):
         monkeypatch.setattr(module, "choose_engine", lambda name, job, device: (jobs.append(job), None))
     model, settings = model_and_settings(case)
-    learning = updater.Updater(model, settings, "auto", 0)
+    learning = updater.Updater(model, settings, "eager", 0)
     for exploring in () if "fqe" in case else (False, True):
         actor.Actor(model, 2, exploring=exploring)
     # As for a GPU, parameters must keep their identity when they move.
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
     model.to(META)
-    learning._totals = learning._totals.to(META)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    learning.totals = Totals(META)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    STEPPED.clear()
 
     for job in jobs:
         for variant in job.variants:
             inputs = {name: torch.tensor(values[0]).to(META) for name, values in job.examples.items()}
             with Capturable(META):
-                result = job.step(inputs, variant)
-            assert result is None or result.is_meta
-    assert "loss" in learning._slots and all(weight.is_meta for weight in weights)
+                job.step(inputs, variant)
+    # The check above saw whole updates: each reported its metrics, and Adam was given every trained weight.
+    assert learning.totals.tensors()
+    assert ({id(weight) for weight in trained} if settings.learner.optimizer == "adam" else set()) == STEPPED
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import nn
 
 from offrl.nets.actions import ContinuousActions, DiscreteActions
+from offrl.nets.distributions import Gaussian
 from offrl.nets.exploration import epsilon_greedy
 from offrl.nets.losses import row_loss
 from offrl.nets.networks import Dueling, Encoder
@@ -76,3 +77,11 @@ def test_channels_are_found_at_either_end_and_frames_add_more(shape, order, fram
     stack = np.random.default_rng(0).integers(256, size=(frames, *shape), dtype=np.uint8)
     seen = Preprocess(Box(0, 255, shape, np.uint8), frames, True)(torch.tensor(stack[None] if frames > 1 else stack))
     np.testing.assert_allclose(seen[0], np.concatenate([frame.transpose(order) for frame in stack]) / 255, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("log_std", "gradient"), [(-5.0, 1), (0.3, 1), (2.0, 1), (2.5, 0)])
+def test_a_deviation_at_its_bound_still_gets_a_gradient(log_std, gradient):
+    gaussian = Gaussian(1, 1.0)
+    gaussian.log_std.detach().fill_(log_std)
+    gaussian.entropy(torch.zeros(1, 1)).sum().backward()
+    assert gaussian.log_std.grad.item() == gradient

@@ -68,3 +68,10 @@ def test_a_sweep_finishes_its_stopped_run_and_leaves_the_other(runs):
     sweep = offrl.sweep("cql", data=runs / "cartpole.h5", out=runs / "sweep", **SWEEP)
     assert [run["score"] for run in sweep.runs] == ANSWERS["sweep"]
     assert (finished.path / "metrics.csv").read_bytes() == written
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_released_run_leaves_no_setting_to_todays_default(name):
+    """If this fails, give the new setting an entry in offrl/runs/migration.py."""
+    run = offrl.open_run(RUNS / name)
+    assert run.settings.keys() == offrl.list_settings(run.summary()["algo"]).keys()

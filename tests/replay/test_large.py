@@ -53,7 +53,7 @@ def test_cold_rows_are_requested_before_they_are_drawn_and_warm_ones_never(data,
     monkeypatch.setattr(prefetching.Prefetcher, "_start", note)
     for is_cold in (False, True):
         monkeypatch.setattr(prefetching, "disk_reads", itertools.count(step=int(is_cold)).__next__)
-        own, plain = (samplers.make_sampler(sampler, rows, 1, 1, 1, 1) for _ in range(2))
+        own, plain = (samplers.Sampling(sampler, 1)(rows) for _ in range(2))
         prefetcher, expected = prefetching.Prefetcher(rows, own, 1, 1), plain.draw(328)[0].reshape(-1, 8)
         for now, following in itertools.pairwise(expected):
             prefetcher.expect(8)

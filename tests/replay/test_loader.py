@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 
 import offrl
 from offrl import Loader, OffrlError
-from offrl.replay.loader import SAMPLERS
+from offrl.replay.samplers import SAMPLERS
 from tests.counting import counting_rows, rows_of
 
 

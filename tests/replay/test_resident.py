@@ -7,6 +7,7 @@ import offrl
 from offrl.data.dataset import store_of
 from offrl.replay.resident import device_bytes, resident_if_it_fits
 from offrl.replay.table import map_store
+from offrl.replay.windows import Windows
 from tests.counting import counting_rows
 from tests.gpu_cases import assert_resident_equals_windows, awkward_data
 from tests.scripted_cuda import ScriptedCuda
@@ -26,14 +27,14 @@ def test_stores_of_any_size(tmp_path, lengths):
 def test_a_dataset_may_take_half_of_the_free_memory(tmp_path, monkeypatch):
     table = map_store(store_of(offrl.from_arrays(tmp_path / "d.h5", **counting_rows([3, 2]))))
     size = (5 + 2) * 4 + 5 * (8 + 8 + 1 + 1) + 2 * 8  # observations; action, reward and flags; episodes' ends
-    assert device_bytes(table) == size and resident_if_it_fits(table, 1, 0.9, 1, CPU) is None
+    assert device_bytes(table) == size and resident_if_it_fits(Windows(table, 1, 0.9), CPU) is None
     ScriptedCuda(monkeypatch)
     for free in (2 * size, 2 * size - 1):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, 10**9))
-        assert bool(resident_if_it_fits(table, 1, 0.9, 1, CPU)) == (free == 2 * size)
+        assert bool(resident_if_it_fits(Windows(table, 1, 0.9), CPU)) == (free == 2 * size)
     monkeypatch.setenv("OFFRL_GPU_DATA_GB", "lots")
     with pytest.raises(offrl.OffrlError, match="number of gigabytes"):
-        resident_if_it_fits(table, 1, 0.9, 1, CPU)
+        resident_if_it_fits(Windows(table, 1, 0.9), CPU)
 
 
 def test_a_loader_gives_the_same_batches_from_the_device(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from offrl.reports import distributions
 from offrl.reports.curves import across_seeds
 from offrl.reports.history import read_history
 from offrl.reports.returns import bootstrap_interval, interquartile_mean
-from offrl.runs.record import Plan
+from offrl.runs.record import Record
 from tests.toys import SMALL, Walk, one_step_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::offrl.OffrlWarning")
@@ -53,7 +53,7 @@ def trained(tmp_path_factory):
 def copy(run, to, metrics="clock,eval_return\n0,0\n20,1\n", settings=None, finished=True, **changes):
     """A run with this history, which costs no training."""
     shutil.copytree(run, to)
-    plan = Plan.read(to)
+    plan = Record.read(to)
     replace(plan, settings=plan.settings | (settings or {}), **changes).write(to)
     (to / "metrics.csv").write_text(metrics)
     (to / "checkpoints/index.json").write_text(json.dumps({"last": 20, "finished": finished}))
@@ -104,7 +104,7 @@ def test_a_fine_tuned_run_goes_on_from_its_source_s_curve_and_data(trained, tmp_
 
 
 def test_runs_outlive_their_data_and_their_source(trained, tmp_path):
-    record = Plan.read(trained / "run").data | {"path": str(tmp_path / "gone.h5"), "relative": "gone.h5"}
+    record = Record.read(trained / "run").data | {"path": str(tmp_path / "gone.h5"), "relative": "gone.h5"}
     record.pop("return_mean", None)
     source = {"run": str(tmp_path / "gone"), "checkpoint": 20}
     run = copy(trained / "tuned", tmp_path / "run", data=record, source=source)

@@ -160,3 +160,10 @@ def test_saving_goes_on_in_the_agent_s_own_folder_and_in_no_other(tmp_path, trai
     offrl.train("bc", data=data, updates=1, out=run.path, overwrite=True, hidden="4", progress=False)
     with pytest.raises(offrl.OffrlError, match="exists"):
         restarted.save(run.path)
+
+
+def test_a_loaded_agent_saves_the_ranges_of_the_data_that_it_began_from(train, data, tmp_path):
+    run = train(data=data, updates=1, engine="eager")
+    saved = offrl.Agent.load(run, engine="eager").save(tmp_path / "saved")
+    ranges = "checkpoints/features.json"
+    assert (saved.path / ranges).read_bytes() == (run.path / ranges).read_bytes()

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 import offrl
-from offrl.runs.run import plan_of
-from offrl.training.validation import held_out
+from offrl.runs.run import open_folder
 from tests.toys import weights_of
 
 SMALL = {"hidden": [8], "batch_size": 16, "progress": False}
@@ -28,7 +27,7 @@ def test_held_out_episodes_are_never_trained_on_and_all_others_are(log, tmp_path
 
     monkeypatch.setattr("offrl.models.updater.Updater.run", spy)
     run = offrl.train("dqn", data=log, out=tmp_path / "run", updates=120, sampler=sampler, n_step=3, **SMALL)
-    aside = held_out(plan_of(run), 60)
+    aside = open_folder(run).record.held_out(60)
     assert (aside.sum(), seen) == (6, set(np.flatnonzero(~aside).tolist()))
     assert run.metrics[["val_loss", "val_q_mean", "val_action_match"]].iloc[-1].notna().all()
 

@@ -24,7 +24,7 @@ from torch import distributed as dist
 
 from offrl import files
 from offrl.errors import DivergedError, OffrlError, OffrlWarning, notify
-from offrl.nets.ranks import ALONE, LostRankError, Ranks
+from offrl.training.distributed.ranks import ALONE, LostRankError, Ranks
 
 PATIENCE = 60.0  # seconds to wait for the other ranks' calls
 ECHOED = {kind.__name__: kind for kind in (DivergedError, KeyboardInterrupt)}  # any other failure is an OffrlError
@@ -36,7 +36,7 @@ if "TORCHELASTIC_RUN_ID" in os.environ:  # tells the processes that a rank start
 
 
 @contextmanager
-def meet(run: object) -> Iterator[Ranks]:
+def rendezvous(run: object) -> Iterator[Ranks]:
     """The ranks that work on the folder `run`. They leave together, and if one raises then all do.
 
     Within it, the same folder gives the same ranks, and another one, as from a callback, is this process's alone.

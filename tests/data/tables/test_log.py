@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
 import offrl
 from offrl.cli import main
-from offrl.training.request import find_data
+from offrl.runs.data import find_data
 
 
 def bandit(actions, **columns):

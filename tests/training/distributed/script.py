@@ -19,8 +19,8 @@ from offrl import files
 from offrl.cli import main
 from offrl.learners.bc import BC
 from offrl.learners.dqn import DQN
-from offrl.training.distributed import updater as parallel
-from offrl.training.distributed.rendezvous import meet
+from offrl.training.distributed import launcher
+from offrl.training.distributed.rendezvous import rendezvous
 from tests.toys import SMALL, Drift
 
 RANK = int(os.environ.get("RANK", 0))
@@ -92,7 +92,7 @@ def full_disk(row):
 
 
 def unshared():
-    with patch.object(files, "SECONDS_TO_APPEAR", 0.0), patch.object(parallel, "_mark", lambda out: [RANK]):
+    with patch.object(files, "SECONDS_TO_APPEAR", 0.0), patch.object(launcher, "_mark", lambda out: [RANK]):
         train("unshared")
 
 
@@ -105,7 +105,7 @@ def only_on_rank_0():
 
 def on_own_disks():
     """Rank 1 stands for another machine, by not finding the token and not writing."""
-    with patch.object(files, "comes_true", lambda condition: RANK == 0), meet("own-disk") as ranks:
+    with patch.object(files, "comes_true", lambda condition: RANK == 0), rendezvous("own-disk") as ranks:
         return ranks.size
 
 

@@ -90,6 +90,17 @@ class Ranks:
         padded = bytearray(text.ljust(int(self.stack(torch.tensor(len(text))).max())))
         return [json.loads(row.tobytes()) for row in self.stack(torch.frombuffer(padded, dtype=torch.uint8)).numpy()]
 
+    def check_same(self, facts: dict[str, Any]) -> None:
+        """Refuse unless every rank has the same `facts`."""
+        first, *others = self.gather(facts)
+        for rank, other in enumerate(others, 1):
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    raise OffrlError(
+                        f"The ranks differ in {name}: {first.get(name)} on rank 0, and {other.get(name)} on rank "
+                        f"{rank}. Give all the same data and arguments, or each its own --out."
+                    )
+
     def copy_from_leader(self, tensor: Tensor) -> None:
         """Give `tensor` the bits that it has on rank 0."""
         raw = tensor.detach().flatten().contiguous().view(torch.uint8) * self.leads

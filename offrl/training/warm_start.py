@@ -1,0 +1,90 @@
+"""What a run passes on when it is fine-tuned, or loaded by an `Agent`: its algorithm, settings and parts."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from offrl.errors import OffrlError, notify
+from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
+from offrl.models.loading import algorithm_of
+from offrl.models.model import action_kind, check_action_space
+from offrl.models.settings import Settings, known_settings, parse, resolve, split_parts
+from offrl.runs.folder import RunFolder
+from offrl.training.request import check_goes_online
+
+NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return", "actor_warmup", "holdout", "best_by")
+POLICY_PARTS = ("network", "actor", "encoder")
+
+
+class WarmStart(NamedTuple):
+    algorithm: Algorithm
+    settings: Settings
+    parts: dict[str, Any]
+
+
+def warm_start(
+    run: RunFolder, checkpoint: int, algo: AlgoLike | None, arguments: Mapping[str, Any], *overrides: Mapping[str, Any]
+) -> WarmStart:
+    """How a run goes on online. The caller's `arguments` come before `overrides`, and those before what it had."""
+    source = algorithm_of(run, {"algo": algo} if isinstance(algo, type) else {})
+    algo = algo or source.fine_tuned_as
+    algorithm = find_algorithm(algo) if algo else source
+    check_goes_online(algorithm)
+    check_action_space(algorithm, run.record.schema.action_space)
+    _check_can_follow(source, algorithm, action_kind(run.record.schema.action_space))
+
+    given, new_parts = split_parts(algorithm, arguments)
+    # A critic is another kind of module in another learner, so only what the policy is made of has to carry over.
+    carried = algorithm.learner.PARTS if algorithm.learner is source.learner else POLICY_PARTS
+    wanted = [name for name in carried if name in algorithm.learner.PARTS and name not in given]
+    parts = run.own_parts(new_parts, wanted) | new_parts
+
+    inherited = _inherited(source, run.record.settings, algorithm, given)
+    for network, defaults in algorithm.learner.WARM_START_WITHOUT.items():
+        if not any(name.startswith(f"learner.{network}.") for name in run.checkpoints.weights(checkpoint)):
+            inherited |= defaults
+    settings = resolve(algorithm, algorithm.learner.WARM_START, inherited, *overrides, given)
+    return WarmStart(algorithm, settings, parts)
+
+
+def _check_can_follow(source: Algorithm, algorithm: Algorithm, actions: str | None) -> None:
+    if not _can_follow(source, algorithm):
+        able = [
+            name
+            for name, other in ALGORITHMS.items()
+            if _can_follow(source, other) and actions in other.learner.ACTIONS
+        ]
+        raise OffrlError(
+            f"{algorithm.name} cannot act with the networks of {source.name}. Use one of: {', '.join(able)}."
+        )
+    if algorithm.learner.POLICY != source.learner.POLICY:
+        notify(f"{algorithm.name} acts with only a part of the {source.name} policy, so it may not start as well.")
+
+
+def _can_follow(source: Algorithm, algorithm: Algorithm) -> bool:
+    """Whether `algorithm` can explore with networks that `source` has."""
+    if not algorithm.can_explore:
+        return False
+    if algorithm.learner is source.learner:
+        return True
+    policy = set(algorithm.learner.POLICY)
+    return bool(policy) and policy <= set(source.learner.POLICY)
+
+
+def _inherited(
+    source: Algorithm, recorded: Mapping[str, Any], algorithm: Algorithm, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The source run's settings that still hold. The others start again from their defaults."""
+    known = known_settings(algorithm)
+    old = parse(source, recorded)
+    for name, value in parse(algorithm, given).items():
+        if known[name].structural and old.get(name, value) != value:
+            raise OffrlError(f"{name} is {old[name]} in the source run and shapes its weights, so it cannot change.")
+
+    source_defaults = resolve(source).flat()
+    untouched = {name for name in old if old[name] == source_defaults[name]}
+    renewed = {*NOT_INHERITED, *(untouched & algorithm.learner.WARM_START.keys())}
+    if algorithm != source:
+        renewed |= {*source.defining, *algorithm.defining}
+    if algorithm.learner is not source.learner:  # one learner's defaults may not suit another
+        renewed |= untouched
+    return {name: old[name] for name in old if name in known and (known[name].structural or name not in renewed)}
