@@ -1,4 +1,4 @@
-"""A policy's answers to a table's rows, as named columns in the log's labels and units."""
+"""Computes a policy's answers to a table's rows, as named columns in the log's labels and units."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,10 +23,18 @@ _PREFIXES = {"q_values": "q", "probabilities": "probability"}
 
 
 class Answers:
-    def __init__(self, graph: Graph, features: Ranges | None, encoder: RowEncoder, reading: Reading) -> None:
-        self._graph, self._features, self._encoder, self._reading = graph, features, encoder, reading
-        self._schema, self._names = graph.model.schema, encoder.names_by_leaf()
-        self.rows = self.unfamiliar = self.without_legal_action = 0
+    """Gives the columns that `predict` adds to a block of rows, and counts what it meets on the way."""
+
+    def __init__(self, graph: Graph, ranges: Ranges | None, encoder: RowEncoder, reading: Reading) -> None:
+        self._graph = graph
+        self._ranges = ranges
+        self._encoder = encoder
+        self._reading = reading
+        self._schema = graph.model.schema
+        self._names_by_leaf = encoder.names_by_leaf()
+        self.rows = 0
+        self.unfamiliar = 0
+        self.without_legal_action = 0
 
     def __call__(self, rows: Rows) -> dict[str, pa.Array]:
         columns = self._encoder(rows)
@@ -36,46 +44,57 @@ class Answers:
             for start in range(0, len(rows.numbers), ROWS_AT_ONCE)
         ]
         outputs = {name: np.concatenate([block[name] for block in blocks]) for name in self._graph.outputs}
-        table = _actions(self._schema, outputs.pop("action"))
-        for name, values in outputs.items():
-            names = [f"{_PREFIXES[name]}_{label}" for label in _labels(self._schema)]
-            table |= dict(zip(names, map(pa.array, values.T), strict=True))
-        self.rows += len(rows.numbers)
-        return table | self._flags(columns)
 
-    def _state(self, columns: spaces.Columns, numbers: np.ndarray) -> spaces.Columns:
-        for leaf, names in self._names.items():
-            values = columns[leaf].reshape(len(numbers), -1)
-            if (huge := np.abs(values) > np.finfo(np.float32).max).any():
-                row, place = np.argwhere(huge)[0]
-                problem = f'column "{names[place]}" is {values[row, place]}, which is too large. Correct it.'
-                raise self._reading.error(numbers[row], problem)
+        table = _action_columns(self._schema, outputs.pop("action"))
+        for name, values in outputs.items():
+            for label, column in zip(_action_labels(self._schema), values.T, strict=True):
+                table[f"{_PREFIXES[name]}_{label}"] = pa.array(column)
+        self.rows += len(rows.numbers)
+        return table | self._unfamiliar_columns(columns)
+
+    def _state(self, columns: spaces.Columns, row_numbers: np.ndarray) -> spaces.Columns:
+        """Checks the encoded rows, and returns them as the graph's inputs."""
+        self._check_fit_float32(columns, row_numbers)
         try:
-            state = checked(self._schema, columns, numbers)
+            state = checked(self._schema, columns, row_numbers)
         except BadValueError as error:
-            names = self._names[error.column]
+            names = self._names_by_leaf[error.column]
             where = f'column "{names[0]}"' if len(names) == 1 else f'one of "{names[0]}" to "{names[-1]}"'
             raise self._reading.error(error.row, f"{where} {error.problem}. Correct it.") from None
+
         if self._schema.has_mask:
-            mask = state.get("action_mask", np.ones((len(numbers), self._graph.model.actions.size))) != 0
+            all_allowed = np.ones((len(row_numbers), self._graph.model.actions.size))
+            mask = state.get("action_mask", all_allowed) != 0
             is_empty = ~mask.any(axis=1, keepdims=True)
             self.without_legal_action += int(is_empty.sum())
             state["action_mask"] = mask | is_empty  # as `convert` reads a row of zeros
         return {name: state[name].astype(delivered_dtype(name, leaf)) for name, leaf in self._schema.observed().items()}
 
-    def _flags(self, columns: spaces.Columns) -> dict[str, pa.Array]:
-        if self._features is None:
+    def _check_fit_float32(self, columns: spaces.Columns, row_numbers: np.ndarray) -> None:
+        for leaf, names in self._names_by_leaf.items():
+            values = columns[leaf].reshape(len(row_numbers), -1)
+            is_too_large = np.abs(values) > np.finfo(np.float32).max
+            if is_too_large.any():
+                row, place = np.argwhere(is_too_large)[0]
+                problem = f'column "{names[place]}" is {values[row, place]}, which is too large. Correct it.'
+                raise self._reading.error(row_numbers[row], problem)
+
+    def _unfamiliar_columns(self, columns: spaces.Columns) -> dict[str, pa.Array]:
+        """Says which rows are far outside the training data and by which feature, if the run can tell."""
+        if self._ranges is None:
             return {}
-        places = self._features.offenders(columns)
-        names = pa.array([name for leaf in self._features.leaves for name in self._names[leaf]])
-        self.unfamiliar += int((places >= 0).sum())
+        features = self._ranges.offenders(columns)  # -1 for a familiar row
+        is_unfamiliar = features >= 0
+        names = pa.array([name for leaf in self._ranges.leaves for name in self._names_by_leaf[leaf]])
+        self.unfamiliar += int(is_unfamiliar.sum())
         return {
-            "unfamiliar": pa.array(places >= 0),
-            "unfamiliar_feature": names.take(pa.array(places, mask=places < 0)),
+            "unfamiliar": pa.array(is_unfamiliar),
+            "unfamiliar_feature": names.take(pa.array(features, mask=~is_unfamiliar)),
         }
 
 
-def _labels(schema: Schema) -> list[str]:
+def _action_labels(schema: Schema) -> list[str]:
+    """Returns a name for each discrete action: the log's label, or else its number."""
     space = schema.action_space
     assert isinstance(space, Discrete)
     if schema.encoding and schema.encoding.choices:
@@ -84,28 +103,36 @@ def _labels(schema: Schema) -> list[str]:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    return names if len(set(names)) == len(names) else [f"{name}_{place}" for place, name in enumerate(names)]
+    """Numbers all the names if any two are the same."""
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name}_{place}" for place, name in enumerate(names)]
 
 
-def _actions(schema: Schema, actions: np.ndarray) -> dict[str, pa.Array]:
+def _action_columns(schema: Schema, actions: np.ndarray) -> dict[str, pa.Array]:
+    """Returns the actions as the column `action`, or as one `action_NAME` for each of their parts."""
     encoding = schema.encoding
-    parts: list[Any]
     if encoding and encoding.choices:
-        parts = [pa.array(values).take(actions) for values in zip(*encoding.choices, strict=True)]
+        parts = [pa.array(labels).take(actions) for labels in zip(*encoding.choices, strict=True)]
     else:
         parts = [pa.array(part) for part in actions.reshape(len(actions), -1).T]
-    logged = [field.name for field in encoding.actions if not field.width] if encoding else []
-    if len(parts) == 1 and (logged or actions.ndim == 1):
+
+    logged_names = [field.name for field in encoding.actions if not field.width] if encoding else []
+    if len(parts) == 1 and (logged_names or actions.ndim == 1):
         return {"action": parts[0]}
-    suffixes = logged if len(logged) == len(parts) else map(str, range(len(parts)))
+    suffixes = logged_names if len(logged_names) == len(parts) else map(str, range(len(parts)))
     names = [name if name_key(name).startswith("action_") else f"action_{name}" for name in suffixes]
     return dict(zip(_distinct(names), parts, strict=True))
 
 
-def stepped_aside(names: Sequence[Any], added: Sequence[str]) -> list[Any]:
-    """The input's names, with `logged_` before each that the answers need. Many tools ignore a name's case."""
+def rename_clashes(names: Sequence[Any], added: Sequence[str]) -> list[Any]:
+    """Returns the input's column names, with `logged_` before each that is among the `added` ones.
+
+    Names that differ only in case clash too, because many tools ignore it.
+    """
     needed = {name.casefold() for name in added}
-    taken, result = needed | {str(name).casefold() for name in names}, []
+    taken = needed | {str(name).casefold() for name in names}
+    result = []
     for name in names:
         if str(name).casefold() in needed:
             while name.casefold() in taken:

@@ -1,4 +1,4 @@
-"""Carrying a table's own columns over into the output, each with one type throughout."""
+"""Carries a table's own columns over into the output, each with one type throughout."""
 
 from collections.abc import Container, Iterable
 
@@ -16,52 +16,60 @@ _FRACTION = {
 }
 
 
-class Carried:
-    """Made by a pass over the whole table, as a late row may add a column or change the type of one.
+class CarriedColumns:
+    """Converts each block of a table's columns to the types that suit the whole table.
 
+    It is made by a pass over all the `batches`, as a late row may add a column or change the type of one.
     CSV cells arrive as text. A column of nothing but numbers becomes numbers, unless it is one of `labels`.
     """
 
     def __init__(self, batches: Iterable[Rows], reading: Reading, labels: Container[str], decimal: str | None) -> None:
-        found: dict[str, set[pa.DataType]] = {}
-        marks: dict[str, set[str]] = {}
+        types_seen: dict[str, set[pa.DataType]] = {}
+        marks: dict[str, set[str]] = {}  # the decimal marks that suit every cell of a column so far
         for rows in batches:
-            possible = ".," if decimal == "," or reading.decimal_is_doubtful else "."
+            possible = {".", ","} if decimal == "," or reading.decimal_is_doubtful else {"."}
             for name, column in rows.columns.items():
-                kind, fitting = column.type, set(possible)
                 if reading.format == "csv" and is_text(column) and name not in labels:
-                    kind, fitting = _kind_of_cells(column, possible)
-                elif pa.types.is_floating(kind):
-                    fitting = {"."}
-                found.setdefault(name, set()).add(kind)
+                    kind, fitting = _type_of_cells(column, possible)
+                else:
+                    kind = column.type
+                    fitting = {"."} if pa.types.is_floating(kind) else possible
+                types_seen.setdefault(name, set()).add(kind)
                 marks[name] = marks.get(name, fitting) & fitting
-        self.types = {name: _common(kinds) if marks[name] else pa.string() for name, kinds in found.items()}
+
+        self.types = {name: _common_type(kinds) if marks[name] else pa.string() for name, kinds in types_seen.items()}
         usual = decimal or "."
         self._marks = {name: usual if usual in fit else min(fit, default=usual) for name, fit in marks.items()}
 
     def __call__(self, rows: Rows) -> list[pa.Array]:
-        return [self._typed(name, rows.column(name), kind) for name, kind in self.types.items()]
+        return [self._convert(name, rows.column(name), kind) for name, kind in self.types.items()]
 
-    def _typed(self, name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
+    def _convert(self, name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
         if kind == pa.string():
             return as_text(column)
-        if is_text(column) and kind == pa.float64():
-            return pa.array(Numbers(decimal=self._marks[name])(column)[:, 0], from_pandas=True)
-        return (tidy(column) if is_text(column) else column).cast(kind, safe=False)
+        if not is_text(column):
+            return column.cast(kind, safe=False)
+        if kind == pa.float64():
+            numbers = Numbers(decimal=self._marks[name])(column)
+            return pa.array(numbers[:, 0], from_pandas=True)
+        return tidy(column).cast(kind, safe=False)
 
 
-def _kind_of_cells(column: pa.Array, marks: str) -> tuple[pa.DataType, set[str]]:
-    """With the decimal marks that the cells allow."""
-    if not len(cells := tidy(column).drop_null()):
-        return pa.null(), set(marks)
+def _type_of_cells(column: pa.Array, marks: set[str]) -> tuple[pa.DataType, set[str]]:
+    """Returns the type of number that text cells may hold, and those of the decimal `marks` under which they do."""
+    cells = tidy(column).drop_null()
+    if len(cells) == 0:
+        return pa.null(), marks
     if matches(cells, _WHOLE).all():
-        return pa.int64(), set(marks)
+        return pa.int64(), marks
     return pa.float64(), {mark for mark in marks if matches(cells, _FRACTION[mark]).all()}
 
 
-def _common(kinds: set[pa.DataType]) -> pa.DataType:
+def _common_type(kinds: set[pa.DataType]) -> pa.DataType:
+    """Returns the type that holds all of `kinds`, which is text if no other does."""
+    schemas = [pa.schema({"": kind}) for kind in kinds]
     try:
-        kind = pa.unify_schemas([pa.schema({"": kind}) for kind in kinds], promote_options="permissive")[0].type
+        kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         return pa.string()
     return pa.string() if pa.types.is_null(kind) else kind
@@ -70,5 +78,5 @@ def _common(kinds: set[pa.DataType]) -> pa.DataType:
 def as_text(column: pa.Array) -> pa.Array:
     try:
         return column.cast(pa.string())
-    except pa.ArrowException:
+    except pa.ArrowException:  # Arrow has no cast to text for nested types
         return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())

@@ -1,4 +1,4 @@
-"""Writing a policy as a file that runs without offrl."""
+"""Writes a policy as a file that runs without offrl."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +20,9 @@ from offrl.runs.run import Run, open_folder
 from offrl.shipping import agreement, formats
 from offrl.shipping.graph import Graph
 
+EXAMPLE_ROWS = 3  # torch.export would take a batch size of 0 or 1 for a constant
+MOST_CAUSE_CHARACTERS = 200
+
 
 def export(
     run: Run | PathLike, out: PathLike, *, checkpoint: str | int = "last", overwrite: bool = False, **parts: Any
@@ -31,38 +34,46 @@ def export(
     Returns the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
-    folder, out = open_folder(run), Path(out)
+    folder = open_folder(run)
+    out = Path(out)
     is_folder = out.suffix.lower() not in formats.WRITERS
     paths = [out / f"policy{suffix}" for suffix in formats.WRITERS] if is_folder else [out]
     _check_out(out, paths, overwrite)
     if any(path.suffix.lower() == ".onnx" for path in paths):
         formats.require_onnx()
+
     number = folder.checkpoints.find(checkpoint)
-    reference, graph = load_model(folder, number, parts), Graph(load_model(folder, number, parts))
-    state = agreement.made_up(reference, 3)
+    reference = load_model(folder, number, parts)
+    graph = Graph(load_model(folder, number, parts))  # a second copy, as `drop_unused` alters it
+    state = agreement.random_state(reference, EXAMPLE_ROWS)
     example = tuple(torch.tensor(state[name]) for name in graph.inputs)
     description = _description(graph, state, number)
 
-    contents, checks = {}, []
-    with _explained(folder), formats.quietly():
+    contents = {}
+    checks = []
+    with _explain_failure(folder), formats.quietly():
         graph.drop_unused(example)
         program = formats.trace(graph, example)
         for path in paths:
-            contents[path], exported = formats.WRITERS[path.suffix.lower()](program, description)
-            checks.append(
-                {"path": str(path), "bytes": len(contents[path])} | agreement.check(exported, reference, path)
-            )
+            write = formats.WRITERS[path.suffix.lower()]
+            contents[path], exported = write(program, description)
+            closeness = agreement.check(exported, reference, path)
+            checks.append({"path": str(path), "bytes": len(contents[path]), **closeness})
+
     with files.sole_writer(out):
-        _check_out(out, paths, overwrite)
+        _check_out(out, paths, overwrite)  # again, as another process may have written it meanwhile
         with files.drafting(out) as draft:
             if is_folder:
                 draft.mkdir()
-            for path, content in contents.items():
-                (draft / path.name if is_folder else draft).write_bytes(content)
+                for path, content in contents.items():
+                    (draft / path.name).write_bytes(content)
+            else:
+                draft.write_bytes(contents[out])
     return {"files": checks} | {name: description[name] for name in ("checkpoint", "inputs", "outputs")}
 
 
 def _check_out(out: Path, paths: list[Path], overwrite: bool) -> None:
+    """Raises unless `out` may be written. It is either the only one of `paths`, or the folder that holds them."""
     if paths == [out]:
         check_export(out, "policy", overwrite)
         return
@@ -76,21 +87,22 @@ def _check_out(out: Path, paths: list[Path], overwrite: bool) -> None:
 
 
 @contextmanager
-def _explained(run: RunFolder) -> Iterator[None]:
+def _explain_failure(folder: RunFolder) -> Iterator[None]:
+    """Turns an exporter's error into a short one that says what to do."""
     try:
         yield
     except OffrlError:
         raise
     except Exception as error:  # the exporters and onnxruntime share no narrower class
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200].rstrip(".")
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:MOST_CAUSE_CHARACTERS].rstrip(".")
         raise OffrlError(
-            f"Cannot export {run.path}: {cause}. Modules of your own must suit torch.export: "
+            f"Cannot export {folder.path}: {cause}. Modules of your own must suit torch.export: "
             "no branching on a tensor's values or on the batch size."
         ) from error
 
 
 def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[str, Any]:
-    """All that a server needs to know. docs/shipping.md is the reference."""
+    """Returns all that a server needs to know. docs/shipping.md is the reference."""
 
     def signature(columns: spaces.Columns) -> list[dict[str, Any]]:
         return [
@@ -99,6 +111,7 @@ def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[s
         ]
 
     model = graph.model
+    schema = {name: part for name, part in model.schema.to_json().items() if name != "has_propensity"}
     return {
         "format_version": 1,
         "offrl": version("offrl"),
@@ -107,4 +120,5 @@ def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[s
         "inputs": signature(state),
         "outputs": signature(graph.answer(state)),
         "frame_stack": model.settings.frame_stack,
-    } | {name: part for name, part in model.schema.to_json().items() if name != "has_propensity"}
+        **schema,
+    }

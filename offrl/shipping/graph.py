@@ -1,4 +1,4 @@
-"""A policy as one module, from raw observations to the environment's actions."""
+"""Wraps a policy as one module, from raw observations to the environment's actions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +15,8 @@ from offrl.nets.actions import ContinuousActions
 
 
 class Greedy(nn.Module):
+    """Chooses the discrete action with the highest score."""
+
     def __init__(self, space: Discrete) -> None:
         super().__init__()
         self._start = int(space.start)
@@ -24,6 +26,8 @@ class Greedy(nn.Module):
 
 
 class Bounds(nn.Module):
+    """Scales a learner's outputs from [-1, 1] to the action space, and keeps them inside it."""
+
     centre: Tensor
     radius: Tensor
     low: Tensor
@@ -42,14 +46,21 @@ class Bounds(nn.Module):
 
 
 class Graph(nn.Module):
-    """Takes a tensor for each of `inputs`, which are the schema's observed columns, and gives one for each output."""
+    """Runs a model's greedy policy on plain tensors, as the exporters need.
+
+    It takes a tensor for each of `inputs`, which are the schema's observed columns, and gives one for each of
+    `outputs`.
+    """
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        space, learner = model.schema.action_space, model.learner
+        space = model.schema.action_space
+        learner = model.learner
         assert isinstance(space, Discrete | Box)
-        self.model, self.head = model, Greedy(space) if isinstance(space, Discrete) else Bounds(space)
-        self.inputs, self.outputs = list(model.schema.observed()), ["action"]
+        self.model = model
+        self.head = Greedy(space) if isinstance(space, Discrete) else Bounds(space)
+        self.inputs = list(model.schema.observed())
+        self.outputs = ["action"]
         if isinstance(space, Discrete):
             with torch.no_grad():
                 if not model.untrained and learner.q_values(learner.task.example_obs) is not None:
@@ -71,29 +82,35 @@ class Graph(nn.Module):
 
     @torch.no_grad()
     def answer(self, state: spaces.Columns) -> spaces.Columns:
+        """Runs the graph from named arrays to named arrays."""
         results = self(*(torch.tensor(state[name]) for name in self.inputs))
         return {name: result.numpy() for name, result in zip(self.outputs, results, strict=True)}
 
     def drop_unused(self, example: Sequence[Tensor]) -> None:
-        """Remove targets, critics and optimisers, or whatever else a call does not touch. This alters the model."""
-        with torch.no_grad(), _Touched() as touched:
+        """Removes targets, critics and optimisers, or whatever else a call does not touch. This alters the model."""
+        with torch.no_grad(), _UsedTensors() as used:
             self(*example)
         for module in self.modules():
             for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-                if id(tensor) in touched.tensors:
-                    tensor.requires_grad_(False).data = tensor.detach().clone()  # a view would save all of its base
+                if id(tensor) in used.tensors:
+                    tensor.requires_grad_(False)
+                    tensor.data = tensor.detach().clone()  # a view would save all of its base
                 else:
                     setattr(module, name, None)
 
 
-class _Touched(TorchFunctionMode):
+class _UsedTensors(TorchFunctionMode):
+    """Collects, by id, every tensor that is passed to a torch function while the mode is active."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tensors: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for argument in [*args, *(kwargs or {}).values()]:
-            for part in argument if isinstance(argument, list | tuple) else [argument]:
+        kwargs = kwargs or {}
+        for argument in [*args, *kwargs.values()]:
+            parts = argument if isinstance(argument, list | tuple) else [argument]
+            for part in parts:
                 if isinstance(part, Tensor):
                     self.tensors[id(part)] = part
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""A policy's decision for each row of a table."""
+"""Adds a policy's decision to each row of a table."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -21,10 +21,12 @@ from offrl.data.tables.sample import Sample
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
 from offrl.models.loading import load_model
+from offrl.models.model import Model
 from offrl.models.ranges import load_ranges
+from offrl.runs.folder import RunFolder
 from offrl.runs.run import Run, open_folder
-from offrl.shipping.answers import Answers, stepped_aside
-from offrl.shipping.carried import Carried
+from offrl.shipping.answers import Answers, rename_clashes
+from offrl.shipping.carried import CarriedColumns
 from offrl.shipping.graph import Graph
 from offrl.shipping.sinks import sink_for
 
@@ -67,20 +69,20 @@ def predict(
     of `rows` and `unfamiliar` ones. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
-    folder, given, path = open_folder(run), _as_table(source), None if out is None else Path(out)
+    folder = open_folder(run)
+    given = _find_table(source)  # held to the end, as a download lasts only while its location does
     table = given.path if isinstance(given, Location) else given
+    is_frame = not isinstance(table, Path)
+    path = None if out is None else Path(out)
     if path is not None:
         write = sink_for(path)
         files.check_apart(path, table)
         check_export(path, "table", overwrite)
+
     number = folder.checkpoints.find(checkpoint)
     model = load_model(folder, number, parts)
-    if (frames := model.settings.frame_stack) > 1:
-        raise OffrlError(
-            f"{folder.path} decides from the last {frames} observations (frame_stack), and predict takes each row "
-            "alone. Pass the stacked observations to load_policy(run).act, or export the policy."
-        )
-    features, is_frame = load_ranges(folder.path, model), not isinstance(table, Path)
+    _check_not_stacked(model, folder)
+    ranges = load_ranges(folder.path, model)
 
     def read(reading: Reading) -> Iterator[Rows]:
         return read_table(table, reading, expected_names(model.schema), keep_blank=is_frame)
@@ -89,21 +91,21 @@ def predict(
     with Reading("The DataFrame" if is_frame else table, options, None) as reading:
         sample = Sample(read(reading), reading)
         encoder = RowEncoder(model.schema, sample, reading)
-        answers = Answers(Graph(model), features, encoder, reading)
+        answers = Answers(Graph(model), ranges, encoder, reading)
         result: pd.DataFrame | Predictions
         if path is None and isinstance(table, pd.DataFrame):
-            result = _beside_frame(table, map(answers, sample.batches()))
+            result = _join_frame(table, map(answers, sample.batches()))
         else:
             with reading.again() as survey:
-                carried = Carried(read(survey), survey, encoder.label_columns, encoder.decimal)
-            blocks = (_beside_rows(carried, rows, answers(rows)) for rows in sample.batches())
+                carried = CarriedColumns(read(survey), survey, encoder.label_columns, encoder.decimal)
+            blocks = (_join_rows(carried, rows, answers(rows)) for rows in sample.batches())
             if path is None:
                 result = pa.concat_tables(blocks).to_pandas()
             else:
                 with files.sole_writer(path), files.drafting(path) as draft:
-                    check_export(path, "table", overwrite)
+                    check_export(path, "table", overwrite)  # again, as another process may have written it meanwhile
                     write(blocks, draft, path)
-                result = Predictions(path, number, answers.rows, answers.unfamiliar if features else None)
+                result = Predictions(path, number, answers.rows, answers.unfamiliar if ranges else None)
 
     for remark in reading.remarks.values():
         notify(f"{reading.name}: left out rows that are {remark['what']} ({remark['count']:,}).")
@@ -115,12 +117,12 @@ def predict(
         notify(
             f"{reading.name}: all actions are allowed where the mask allows none ({answers.without_legal_action:,})."
         )
-    if features is None:
+    if ranges is None:
         notify(f"{folder.path} has no statistics of its training observations, so unfamiliar rows cannot be flagged.")
     return result
 
 
-def _as_table(source: object) -> Location | pd.DataFrame:
+def _find_table(source: object) -> Location | pd.DataFrame:
     if isinstance(source, pd.DataFrame):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -134,11 +136,23 @@ def _as_table(source: object) -> Location | pd.DataFrame:
     return found
 
 
-def _beside_rows(carried: Carried, rows: Rows, added: dict[str, pa.Array]) -> pa.Table:
-    return pa.table([*carried(rows), *added.values()], [*stepped_aside(list(carried.types), list(added)), *added])
+def _check_not_stacked(model: Model, folder: RunFolder) -> None:
+    frames = model.settings.frame_stack
+    if frames > 1:
+        raise OffrlError(
+            f"{folder.path} decides from the last {frames} observations (frame_stack), and predict takes each row "
+            "alone. Pass the stacked observations to load_policy(run).act, or export the policy."
+        )
 
 
-def _beside_frame(frame: pd.DataFrame, blocks: Iterable[dict[str, pa.Array]]) -> pd.DataFrame:
-    """The frame keeps its index and dtypes."""
+def _join_rows(carried: CarriedColumns, rows: Rows, added: dict[str, pa.Array]) -> pa.Table:
+    """Puts the added columns after those of a block of rows."""
+    own_names = rename_clashes(list(carried.types), list(added))
+    return pa.table([*carried(rows), *added.values()], [*own_names, *added])
+
+
+def _join_frame(frame: pd.DataFrame, blocks: Iterable[dict[str, pa.Array]]) -> pd.DataFrame:
+    """Puts the added columns after those of a frame, which keeps its index and dtypes."""
     added = pa.concat_tables(map(pa.table, blocks)).to_pandas().set_axis(frame.index)
-    return pd.concat([frame.set_axis(stepped_aside(list(frame.columns), list(added.columns)), axis=1), added], axis=1)
+    own_names = rename_clashes(list(frame.columns), list(added.columns))
+    return pd.concat([frame.set_axis(own_names, axis=1), added], axis=1)

@@ -1,4 +1,4 @@
-"""Writing blocks of rows, which all have the same columns, in the format that a name asks for."""
+"""Writes blocks of rows, which all have the same columns, in the format that a name asks for."""
 
 import json
 import math
@@ -15,16 +15,25 @@ from offrl.data.tables.writing import write_csv_tables
 from offrl.errors import OffrlError
 from offrl.shipping.carried import as_text
 
+# A sink takes the blocks, the draft to write them to, and the path that the draft will be renamed to.
 Sink: TypeAlias = Callable[[Iterator[pa.Table], Path, Path], None]
+
+JSON_ROWS_AT_ONCE = 1000  # bounds the memory that rows take as Python objects
 
 
 def _csv(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
-    def cells(column: pa.Array) -> pa.Array:
-        is_flat = pa.types.is_primitive(column.type.value_type if is_list(column) else column.type)
-        return column if is_flat or pa.types.is_decimal(column.type) else as_text(column)
+    write_csv_tables(map(_for_csv, tables), draft, path)
 
-    flat = (pa.table([cells(part.combine_chunks()) for part in table.columns], table.column_names) for table in tables)
-    write_csv_tables(flat, draft, path)
+
+def _for_csv(table: pa.Table) -> pa.Table:
+    """Turns every column into text, except those of primitive values, lists of those, and decimals."""
+    columns = []
+    for chunks in table.columns:
+        column = chunks.combine_chunks()
+        value_type = column.type.value_type if is_list(column) else column.type
+        is_writable = pa.types.is_primitive(value_type) or pa.types.is_decimal(column.type)
+        columns.append(column if is_writable else as_text(column))
+    return pa.table(columns, table.column_names)
 
 
 def _parquet(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
@@ -35,7 +44,7 @@ def _parquet(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replaces NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, list):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -43,10 +52,10 @@ def _finite(value: Any) -> Any:
 
 def _json_lines(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
     with draft.open("w", encoding="utf-8") as file:
-        for batch in (batch for table in tables for batch in table.to_batches(1000)):
+        for batch in chain.from_iterable(table.to_batches(JSON_ROWS_AT_ONCE) for table in tables):
             for row in batch.to_pylist():
-                record = {name: _finite(value) for name, value in row.items()}
-                file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+                cells = {name: _finite(value) for name, value in row.items()}
+                file.write(json.dumps(cells, ensure_ascii=False, default=str) + "\n")
 
 
 _SINKS: dict[str, Sink] = {".csv": _csv, ".csv.gz": _csv, ".csv.bz2": _csv, ".parquet": _parquet, ".jsonl": _json_lines}
