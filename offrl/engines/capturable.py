@@ -14,7 +14,7 @@ _COPIES = (aten._to_copy, aten.copy_, aten.cat, aten.stack, aten.where)
 
 
 class Capturable(TorchDispatchMode):
-    """Raises at the first operation that needs the host."""
+    """A context that raises at the first operation that needs the host."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -39,9 +39,10 @@ class Capturable(TorchDispatchMode):
 
     def _check_devices(self, func: Any, values: Any) -> None:
         for value in tree_leaves(values):
-            is_stray = isinstance(value, Tensor) and value.device.type != self._kind and value.numel()
+            if not isinstance(value, Tensor) or value.device.type == self._kind or value.numel() == 0:
+                continue
             # A kernel takes a scalar from the CPU as an argument, but a copy would go back to its memory.
-            if is_stray and (value.dim() or func.overloadpacket in _COPIES):
+            if value.dim() > 0 or func.overloadpacket in _COPIES:
                 raise UnsupportedError(f"{func.overloadpacket.__name__} uses a tensor that is on the CPU")
 
 

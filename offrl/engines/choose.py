@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ LEAST_GPU_WORK = 5_000_000  # trained weights x rows in a batch; below it, launc
 
 
 def choose_device(name: str | torch.device, engine: str, model: nn.Module, batch_size: int) -> torch.device:
-    """For "auto", a GPU if there is one and the update is large or has convolutions, which the tape cannot run."""
+    """The device to train on. "auto" takes a GPU for a large update, or for convolutions, which the tape lacks."""
     if name == "auto" and engine != "cuda-graph":
         work = batch_size * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         convolves = any(isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in model.modules())
@@ -45,7 +46,7 @@ def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, st
         if job.needs_eager:
             raise UnsupportedError(job.needs_eager)
         with undone(job.state):
-            fast = _build(job, device)
+            fast = _build_fast(job, device)
         for variant in job.variants:
             if not _agree(job.state, _trial(eager, job, variant), _trial(fast, job, variant)):
                 raise UnsupportedError("its result differed from eager's on a trial step")
@@ -56,7 +57,7 @@ def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, st
     return fast, None
 
 
-def _build(job: Job, device: torch.device) -> Engine:
+def _build_fast(job: Job, device: torch.device) -> Engine:
     if devices.is_cuda(device):
         from offrl.engines.cuda_graph import CudaGraph
 
@@ -68,6 +69,7 @@ def _build(job: Job, device: torch.device) -> Engine:
 
 @contextmanager
 def undone(state: Sequence[Tensor]) -> Iterator[None]:
+    """Put back the values of `state`, and the random generators, when this context ends."""
     saved = [tensor.detach().clone() for tensor in state]
     try:
         with torch.random.fork_rng(devices={tensor.device.index for tensor in state if tensor.is_cuda}):
@@ -86,18 +88,21 @@ def _trial(engine: Engine, job: Job, variant: Hashable) -> list[Tensor]:
 
 
 def _agree(before: Sequence[Tensor], expected: list[Tensor], found: list[Tensor]) -> bool:
-    """Buffers, which hold the gradients' moments, and results must match closely.
+    """Whether two trials from the state `before` came to the same end.
 
-    Weights are judged together and a few may differ, because Adam gives a full-size step to a gradient that
-    is only rounding noise.
+    Buffers, which hold the gradients' moments, and results must match closely. Weights are counted together and a
+    few may differ, because Adam gives a full-size step to a gradient that is only rounding noise.
     """
-    weights_off = weights = 0
-    for i, (right, value) in enumerate(zip(expected, found, strict=True)):
-        right, value = right.double(), value.double()
-        change = right - before[i].detach().double() if i < len(before) else right
-        if i < len(before) and isinstance(before[i], nn.Parameter):
-            close = (value - right).abs() <= 0.05 * change.abs() + 1e-6 * right.abs() + 1e-9
-            weights_off, weights = weights_off + int((~close).sum()), weights + int((change != 0).sum())
-        elif not (value - right).norm() <= 0.02 * change.norm() + 1e-5 * right.norm() + 1e-5:
+    moved_weights = 0
+    wrong_weights = 0
+    for start, right, value in zip_longest(before, expected, found):  # a result has no start
+        right = right.double()
+        error = value.double() - right
+        change = right if start is None else right - start.detach().double()
+        if isinstance(start, nn.Parameter):
+            is_close = error.abs() <= 0.05 * change.abs() + 1e-6 * right.abs() + 1e-9
+            wrong_weights += int((~is_close).sum())
+            moved_weights += int((change != 0).sum())
+        elif not error.norm() <= 0.02 * change.norm() + 1e-5 * right.norm() + 1e-5:
             return False
-    return weights_off <= 0.1 * weights
+    return wrong_weights <= 0.1 * moved_weights

@@ -1,6 +1,7 @@
 """Capturing a whole step as a CUDA graph, so that the host launches it with one call."""
 
 import gc
+import math
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,18 +28,22 @@ class CudaGraph:
     name = "cuda-graph"
 
     def __init__(self, job: Job, device: torch.device) -> None:
-        self._job, self._device, self._uploader = job, device, Uploader(device)
+        self._job = job
+        self._device = device
+        self._uploader = Uploader(device)
         self._dtypes = {name: torch_dtype(values.dtype) for name, values in job.examples.items()}
-        self._offsets, width = {}, 0
+        self._offsets = {}  # of each input in a row of the block, in bytes
+        width = 0
         for name, values in job.examples.items():
             self._offsets[name] = width
-            width += -(-values[:1].nbytes // ALIGNMENT) * ALIGNMENT
+            width += math.ceil(values[:1].nbytes / ALIGNMENT) * ALIGNMENT
         self._block = torch.zeros(job.most_steps, width, dtype=torch.uint8, device=device)
         self._inputs = self._unpack(self._block)
         self._cursor = torch.zeros(1, dtype=torch.int64, device=device)
         self._results: Tensor | None = None
         self._result_shapes: set[torch.Size | None] = set()
         self._load({name: values[:1] for name, values in job.examples.items()}, 1)
+
         addresses = [tensor.data_ptr() for tensor in job.state]
         try:
             self._graphs = self._capture_all()
@@ -60,6 +65,7 @@ class CudaGraph:
         return None if self._results is None else self._results[:steps].cpu().numpy()
 
     def _unpack(self, rows: Tensor) -> dict[str, Tensor]:
+        """Each input as a view of the bytes in `rows` of the block."""
         views = {}
         for name, values in self._job.examples.items():
             part = rows.narrow(-1, self._offsets[name], values[:1].nbytes).view(self._dtypes[name])
@@ -109,8 +115,9 @@ class CudaGraph:
 
 @contextmanager
 def _side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
-    """It also brings the caller's stream back after a failed capture, which `torch.cuda.graph` does not."""
-    current, stream = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    """Work on another stream. Unlike `torch.cuda.graph`, this brings the caller's back after a failed capture."""
+    current = torch.cuda.current_stream(device)
+    stream = torch.cuda.Stream(device)
     stream.wait_stream(current)
     try:
         with torch.cuda.stream(stream):
@@ -121,7 +128,7 @@ def _side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
 
 @contextmanager
 def no_synchronizing() -> Iterator[None]:
-    """An operation that makes the host wait for the GPU raises RuntimeError."""
+    """Within this context, an operation that makes the host wait for the GPU raises RuntimeError."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")

@@ -14,7 +14,8 @@ class Eager:
     name = "eager"
 
     def __init__(self, job: Job, device: torch.device) -> None:
-        self._step, self._uploader = job.step, Uploader(device)
+        self._step = job.step
+        self._uploader = Uploader(device)
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
         stacked = self._uploader.send(inputs)

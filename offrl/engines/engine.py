@@ -12,6 +12,8 @@ from offrl.data.schema.spaces import Columns
 
 @dataclass(frozen=True)
 class Job:
+    """A step for an engine to run again and again, such as an update or the choice of an action."""
+
     step: Callable[[dict[str, Tensor], Hashable], Tensor | None]
     """Takes the inputs and a variant. It must not read a tensor's value in Python."""
     state: Sequence[Tensor]
@@ -19,8 +21,9 @@ class Job:
     examples: Columns
     """Plausible inputs for two steps, stacked."""
     variants: Sequence[Hashable] = (None,)
+    """The branches that the step can take. Each is traced on its own."""
     most_steps: int = 1
-    """In one call of `run`."""
+    """The most steps in one call of `run`."""
     needs_eager: str | None = None
     """A reason known beforehand why only the eager engine will do."""
 
@@ -29,7 +32,7 @@ class Engine(Protocol):
     name: str
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
-        """One step for each variant given. Inputs and results are stacked; results last until the next call.
+        """Run a step for each variant given. Inputs and results are stacked; results last until the next call.
 
         On a GPU, an input may also be a tensor that is there already.
         """

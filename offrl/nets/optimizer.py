@@ -15,7 +15,7 @@ Average: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Optimizer(nn.Module):
-    """Keeps its state in buffers, so that engines can replay it and checkpoints hold it.
+    """An optimiser that keeps its state in buffers, so that engines can replay it and checkpoints hold it.
 
     `rule` is "adam", "rmsprop" or "sgd", each as in `torch.optim` with its defaults, or else a `torch.optim`
     class, or a function from parameters to such an optimiser, whose own learning rates then stand for `lr`.
@@ -38,8 +38,11 @@ class Optimizer(nn.Module):
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
         if not self._trained:
             raise OffrlError("The network has no trainable parameters. Check that they require gradients.")
-        self._lr, self._rule, self._eps = lr, rule, eps
-        self._clip_norm, self._clip_value = clip_grad_norm, clip_grad_value
+        self._lr = lr
+        self._rule = rule
+        self._eps = eps
+        self._clip_norm = clip_grad_norm
+        self._clip_value = clip_grad_value
         self.external: torch.optim.Optimizer | None = None
         if isinstance(rule, str):
             self.register_buffer("step", torch.zeros(()))
@@ -48,7 +51,7 @@ class Optimizer(nn.Module):
                     self.register_buffer(f"moment{order + 1}_{i}", torch.zeros_like(parameter))
         else:
             is_class = isinstance(rule, type) and issubclass(rule, torch.optim.Optimizer)
-            self.external = rule(self._trained, **({"lr": lr} if is_class else {}))
+            self.external = rule(self._trained, lr=lr) if is_class else rule(self._trained)
             if not isinstance(self.external, torch.optim.Optimizer):
                 raise OffrlError("optimizer must be a torch.optim class, or a function from parameters to one.")
             self._external_lrs = [group["lr"] for group in self.external.param_groups]
@@ -78,20 +81,12 @@ class Optimizer(nn.Module):
 
     def _apply_rule(self, gradients: list[Tensor], lr_scale: Any) -> None:
         if self.external is not None:
-            for parameter, gradient in zip(self._trained, gradients, strict=True):
-                parameter.grad = gradient
-            for group, lr in zip(self.external.param_groups, self._external_lrs, strict=True):
-                group["lr"] = lr * float(lr_scale)
-            self.external.step()
+            self._step_external(self.external, gradients, float(lr_scale))
             return
         lr = self._lr * lr_scale
         self.step += 1
         if self._rule == "adam":
-            state: Any = self._moments(1), self._moments(2), [], [self.step] * len(gradients)
-            options: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
-            torch._fused_adam_(
-                self._trained, gradients, *state, lr=lr, beta1=0.9, beta2=0.999, eps=self._eps, **options
-            )
+            self._step_adam(gradients, lr)
             return
         if self._rule == "rmsprop":
             gradients = [
@@ -101,15 +96,41 @@ class Optimizer(nn.Module):
         for parameter, gradient in zip(self._trained, gradients, strict=True):
             parameter.sub_(gradient * lr)
 
+    def _step_adam(self, gradients: list[Tensor], lr: Any) -> None:
+        torch._fused_adam_(
+            self._trained,
+            gradients,
+            exp_avgs=self._moments(1),
+            exp_avg_sqs=self._moments(2),
+            max_exp_avg_sqs=[],
+            state_steps=[self.step] * len(gradients),
+            lr=lr,
+            beta1=0.9,
+            beta2=0.999,
+            eps=self._eps,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _step_external(self, external: torch.optim.Optimizer, gradients: list[Tensor], lr_scale: float) -> None:
+        for parameter, gradient in zip(self._trained, gradients, strict=True):
+            parameter.grad = gradient
+        for group, lr in zip(external.param_groups, self._external_lrs, strict=True):
+            group["lr"] = lr * lr_scale
+        external.step()
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for i, state in self.external.state_dict()["state"].items() if self.external else ():
+        if self.external is None:
+            return
+        kind = type(self.external).__name__
+        for i, state in self.external.state_dict()["state"].items():
             tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-            kind = type(self.external).__name__
             destination.update({f"{prefix}{kind}.{i}.{name}": value for name, value in tensors.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **options: Any) -> None:
-        """Another rule's state is left out: Adam's mean gradient would be RMSprop's mean square."""
+        """Load the state, unless it is another rule's: Adam's mean gradient would be RMSprop's mean square."""
         saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         if self.external is not None:
             state: dict[int, dict[str, Tensor]] = {}
@@ -123,7 +144,7 @@ class Optimizer(nn.Module):
 
 
 def _laid_out_as(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """Fused Adam pairs values by their place in memory, without looking at strides."""
+    """The gradient with the parameter's strides, because fused Adam pairs values by their place in memory."""
     return gradient.contiguous() if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
 
 

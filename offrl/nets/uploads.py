@@ -11,6 +11,8 @@ from offrl.nets import devices
 
 
 class _Slot:
+    """One set of pinned buffers, and the events that say when it may be used again."""
+
     def __init__(self) -> None:
         self.pinned: dict[str, Tensor] = {}
         self.copied = torch.cuda.Event()
@@ -18,7 +20,7 @@ class _Slot:
 
 
 class Uploader:
-    """Through two sets of pinned buffers in turn, on a stream of its own. Other devices get a plain copy."""
+    """Sends to a GPU through two sets of pinned buffers in turn, on its own stream. Other devices get a plain copy."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -35,7 +37,8 @@ class Uploader:
             tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
             return tensors if self._is_cpu else {name: tensor.to(self._device) for name, tensor in tensors.items()}
         self._slots.reverse()
-        (slot, previous), current = self._slots, torch.cuda.current_stream(self._device)
+        slot, previous = self._slots
+        current = torch.cuda.current_stream(self._device)
         slot.copied.synchronize()  # only the copy before last, which may still be reading these buffers
         staged = {
             name: self._stage(slot, name, values) for name, values in fields.items() if isinstance(values, np.ndarray)
@@ -55,7 +58,9 @@ class Uploader:
         return {name: values if isinstance(values, Tensor) else sent[name] for name, values in fields.items()}
 
     def _stage(self, slot: _Slot, name: str, values: np.ndarray) -> Tensor:
-        dtype, buffer = torch_dtype(values.dtype), slot.pinned.get(name)
+        """Copy `values` into the pinned buffer for `name`, which grows if it must."""
+        dtype = torch_dtype(values.dtype)
+        buffer = slot.pinned.get(name)
         if buffer is None or buffer.dtype != dtype or len(buffer) < values.size:
             buffer = slot.pinned[name] = torch.empty(values.size, dtype=dtype, pin_memory=self._device.type == "cuda")
         part = buffer[: values.size].view(values.shape)

@@ -13,17 +13,20 @@ import torch
 from offrl import files
 
 FIRST_COLUMNS = ["clock", "phase", "updates", "steps"]
+BYTES_IN_MAXRSS = 1 if sys.platform == "darwin" else 1024
 
 
 class MetricsFile:
-    """Gains a column when a metric first appears. A metric that was not measured for a row is left empty."""
+    """A run's metrics.csv. It gains a column when a metric first appears, and leaves empty what was not measured."""
 
     def __init__(self, run: Path) -> None:
-        self._path, self._columns = run / "metrics.csv", list(FIRST_COLUMNS)
+        self._path = run / "metrics.csv"
+        self._columns = list(FIRST_COLUMNS)
         self._rows = 0
 
     def append(self, row: dict[str, Any]) -> None:
-        if new := [name for name in row if name not in self._columns]:
+        new = [name for name in row if name not in self._columns]
+        if new:
             self._columns += new
             self._rewrite()
         with self._path.open("a", newline="") as file:
@@ -36,17 +39,20 @@ class MetricsFile:
 
     def restore(self, state: dict[str, Any] | None) -> None:
         """Drop the rows written since `state`, or with None start an empty file."""
-        self._columns, self._rows = (state["columns"], state["rows"]) if state else (list(FIRST_COLUMNS), 0)
+        self._columns = state["columns"] if state else list(FIRST_COLUMNS)
+        self._rows = state["rows"] if state else 0
         self._rewrite()
 
     def reopen(self) -> None:
         """Go on after the rows that are there."""
         header, *rows = csv.reader(io.StringIO(self._path.read_text()))
-        self._columns, self._rows = header, len(rows)
+        self._columns = header
+        self._rows = len(rows)
 
     def _rewrite(self) -> None:
         rows = list(csv.DictReader(io.StringIO(self._path.read_text())))[: self._rows] if self._rows else []
-        writer = csv.DictWriter(text := io.StringIO(), self._columns, extrasaction="ignore", lineterminator="\n")
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
         files.write_file(self._path, text.getvalue().encode())
@@ -59,8 +65,11 @@ def has_progress(run: Path) -> bool:
 
 
 class Gauges:
+    """Measures time, speed and memory. `seconds` is how long the run had lasted before it was resumed."""
+
     def __init__(self, device: torch.device, seconds: float = 0.0) -> None:
-        self._device, self._started = device, time.perf_counter() - seconds
+        self._device = device
+        self._started = time.perf_counter() - seconds
         self.mark(0, 0)
 
     def seconds(self) -> float:
@@ -71,8 +80,9 @@ class Gauges:
         self._mark = time.perf_counter(), updates, steps
 
     def read(self, updates: int, steps: int) -> dict[str, float]:
-        now, (then, updates_then, steps_then) = time.perf_counter(), self._mark
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        now = time.perf_counter()
+        then, updates_then, steps_then = self._mark
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * BYTES_IN_MAXRSS
         readings = {
             "seconds": now - self._started,
             "updates_per_second": (updates - updates_then) / (now - then),
