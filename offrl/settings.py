@@ -1,12 +1,13 @@
 """Settings as frozen dataclasses whose fields carry their own meaning and limits."""
 
+import json
 import math
 import os
 import tomllib
 import types
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -24,13 +25,18 @@ def setting(
     choices: Sequence[str] = (),
     structural: bool = False,
 ) -> Any:
-    """Declare a field. A `structural` setting shapes the weights, so fine-tuning cannot change it."""
+    """Declare a setting as a dataclass field.
+
+    A `structural` setting shapes the weights, so fine-tuning cannot change it.
+    """
     limits = {"least": least, "most": most, "choices": tuple(choices)}
     return field(default=default, metadata={"meaning": meaning, "structural": structural, **limits})
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One declared setting. Its `kind` is str, bool, int, float or a tuple of ints, and with `| None` takes "auto"."""
+
     name: str
     kind: Any
     default: Any
@@ -41,27 +47,37 @@ class Setting:
     structural: bool = False
 
     def parse(self, value: Any) -> Any:
-        """A value from Python, a file or the command line, as the declared type."""
+        """Check a value from Python, a file or the command line, and return it as the declared type."""
         kind = self.kind
         if isinstance(kind, types.UnionType):
             if value is None or value == "auto":
                 return None
             kind = get_args(kind)[0]
+
         if kind is str:
-            if self.choices and value not in self.choices:
-                raise unknown(self.name, value, self.choices)
-            return str(value)
+            return self._text(value)
         if kind is bool:
-            if str(value).lower() not in _BOOLEANS:
-                raise OffrlError(f"{self.name} must be true or false, not {value!r}.")
-            return _BOOLEANS[str(value).lower()]
+            return self._boolean(value)
         if kind in (int, float):
             return self._number(kind, value)
-        parts = (
-            value
-            if isinstance(value, list | tuple)
-            else str(value).strip("[]()").replace(",", " ").replace("x", " ").split()
-        )
+        return self._whole_numbers(value)
+
+    def _text(self, value: Any) -> str:
+        if self.choices and value not in self.choices:
+            raise unknown(self.name, value, self.choices)
+        return str(value)
+
+    def _boolean(self, value: Any) -> bool:
+        word = str(value).lower()
+        if word not in _BOOLEANS:
+            raise OffrlError(f"{self.name} must be true or false, not {value!r}.")
+        return _BOOLEANS[word]
+
+    def _whole_numbers(self, value: Any) -> tuple[int, ...]:
+        """Parse a list, or text such as 64,64 or [64, 64] or 64x64."""
+        parts = value
+        if not isinstance(value, list | tuple):
+            parts = str(value).strip("[]()").replace(",", " ").replace("x", " ").split()
         try:
             return tuple(self._number(int, part) for part in parts)
         except OffrlError as error:
@@ -79,22 +95,24 @@ class Setting:
 
 
 def declared(group: type) -> dict[str, Setting]:
-    """A dataclass's settings. A subclass may give a field a new default and keep its meaning."""
+    """Return a dataclass's settings by name. A subclass may give a field a new default and keep its meaning."""
     kinds = get_type_hints(group)
     details: dict[str, Any] = {}
     for ancestor in reversed(group.__mro__):
-        details |= {name: f.metadata for name, f in getattr(ancestor, "__dataclass_fields__", {}).items() if f.metadata}
+        if is_dataclass(ancestor):
+            details |= {f.name: f.metadata for f in fields(ancestor) if f.metadata}
     return {f.name: Setting(f.name, kinds[f.name], f.default, **details.get(f.name, {})) for f in fields(group)}
 
 
 def read_config(path: str | os.PathLike[str] | None) -> dict[str, Any]:
-    """A TOML file of `name = value` lines."""
+    """Read a TOML file of `name = value` lines, in UTF-8 or UTF-16. No path gives no settings."""
     if path is None:
         return {}
     try:
         content = Path(path).read_bytes()
-        is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace"))
+        # TOML begins with ASCII, as JSON does, so the same test finds its encoding. charset-normalizer would refuse or
+        # garble a whole file for a comment in some other encoding, which does no harm here.
+        return tomllib.loads(content.decode(json.detect_encoding(content), errors="replace"))
     except OSError as error:
         raise OffrlError(f"Cannot read {path}: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:

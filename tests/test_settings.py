@@ -3,6 +3,7 @@ import pytest
 import offrl
 from offrl.learners.registry import find_algorithm
 from offrl.models.settings import resolve
+from offrl.settings import read_config
 
 
 def resolved(**given):
@@ -32,6 +33,17 @@ def test_text_becomes_the_declared_type(name, given, value):
 def test_a_bad_value_is_refused_by_name(name, given):
     with pytest.raises(offrl.OffrlError, match=f"^{name} must be"):
         resolved(**{name: given})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_config_is_read_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "config.toml").write_text('obs = "Größe"\n', encoding)
+    assert read_config(tmp_path / "config.toml") == {"obs": "Größe"}
+
+
+def test_a_comment_in_another_encoding_does_no_harm(tmp_path):
+    (tmp_path / "config.toml").write_bytes("# 学習、率\n".encode("shift_jis") + 'obs = "Größe"\n'.encode())
+    assert read_config(tmp_path / "config.toml") == {"obs": "Größe"}
 
 
 def test_tau_alone_means_polyak_at_every_update_and_an_interval_alone_means_copies():
