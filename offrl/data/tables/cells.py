@@ -14,63 +14,85 @@ from offrl.data.schema import limits
 from offrl.data.tables.batches import as_bools, is_list, is_text
 
 MISSING = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "\\n"]
-TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-FLAG_WORDS = TRUTHS | dict.fromkeys(["t", "y", "x", "on", "wahr", "vrai", "ja", "oui", "sí", "verdadero"], "1")
-FLAG_WORDS |= dict.fromkeys(["f", "n", "off", "falsch", "faux", "nein", "non", "falso"], "0")
-FORMULA_START = r"[=+\-@\t\r]"
+TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}  # in any column of numbers
+FLAG_WORDS = (
+    TRUTHS
+    | dict.fromkeys(["t", "y", "x", "on", "wahr", "vrai", "ja", "oui", "sí", "verdadero"], "1")
+    | dict.fromkeys(["f", "n", "off", "falsch", "faux", "nein", "non", "falso"], "0")
+)
+FORMULA_START = r"[=+\-@\t\r]"  # a spreadsheet evaluates a cell that begins with one of these
+
+_NOT_A_FLAG = 2  # stands for any cell that is neither true nor false
+_MOST_SHOWN_LETTERS = 60
+_MOST_SHOWN_LABELS = 8
+_FEW_LABELS = 12  # so few amounts with units may well be meant as labels
 
 
-def _grammar(mark: str, groups: str) -> str:
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{groups} ']\d{{3}})+)"
-    return rf"^[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?%?$|^[-+]?inf(inity)?$"
+def _number_pattern(decimal_mark: str, thousands_mark: str) -> str:
+    """Return the pattern of a number or percentage. Spaces and apostrophes may always set off thousands."""
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands_mark} ']\d{{3}})+)"
+    return rf"^[-+]?({whole}([{decimal_mark}]\d*)?|[{decimal_mark}]\d+)(e[-+]?\d+)?%?$|^[-+]?inf(inity)?$"
 
 
-_NUMBER = {".": _grammar(".", ","), ",": _grammar(",", "."), None: _grammar(".", "")}
+# By decimal mark, which is None if no cell has shown it.
+_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", "."), None: _number_pattern(".", "")}
+_FRACTION_OR_THOUSANDS = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
+_NUMBER_FORMATTING = [  # patterns, and what replaces each
+    ("[\u00a0\u202f]", " "),  # no-break spaces
+    ("\u2212", "-"),  # the minus sign
+    (" ?[$€£¥] ?|^'", ""),
+    (r"^\((.*)\)$", r"-\1"),  # an accountant's negative number
+    (" %", "%"),
+]
+_LIST_PUNCTUATION = r"(np\.\w+|array|tensor)\(|dtype=[\w.]+|[\[\](),;]"
 
 
 class CellError(Exception):
     """The cell at `index` of a column has a `problem`."""
 
     def __init__(self, index: int, problem: str) -> None:
-        self.index, self.problem = int(index), problem
+        self.index = int(index)
+        self.problem = problem
 
 
 def refuse(bad: np.ndarray, column: pa.Array, expected: str) -> None:
-    if bad.any():
-        shown = str(column[int(bad.argmax())].as_py())
-        raise CellError(int(bad.argmax()), f'is "{shown[:60]}{"..." * (len(shown) > 60)}", {expected}')
+    """Raise a `CellError` for the first `bad` cell, if there is one. It quotes the cell, and then says `expected`."""
+    if not bad.any():
+        return
+    index = int(bad.argmax())
+    shown = str(column[index].as_py())
+    if len(shown) > _MOST_SHOWN_LETTERS:
+        shown = shown[:_MOST_SHOWN_LETTERS] + "..."
+    raise CellError(index, f'is "{shown}", {expected}')
 
 
 def matches(array: pa.Array, pattern: str) -> np.ndarray:
+    """Mark the cells in which a regular expression is found."""
     return as_bools(pc.match_substring_regex(array, pattern))
 
 
 def tidy(array: pa.Array) -> pa.Array:
-    """Lower case and trimmed, with null for every spelling of "missing"."""
+    """Return text in lower case and trimmed, with null for every spelling of "missing"."""
     plain = pc.utf8_lower(pc.utf8_trim_whitespace(array))
     return pc.if_else(pc.is_in(plain, pa.array(MISSING)), None, plain)
 
 
 def _bare(array: pa.Array) -> pa.Array:
-    """Tidy text without what spreadsheets put around numbers."""
+    """Return tidy text without what spreadsheets put around numbers."""
     array = tidy(array)
-    for pattern, plain in [
-        ("[\u00a0\u202f]", " "),
-        ("\u2212", "-"),
-        (" ?[$€£¥] ?|^'", ""),
-        (r"^\((.*)\)$", r"-\1"),
-        (" %", "%"),
-    ]:
+    for pattern, plain in _NUMBER_FORMATTING:
         array = pc.replace_substring_regex(array, pattern, plain)
     return array
 
 
 def _translated(array: pa.Array, words: dict[str, str]) -> pa.Array:
-    return pc.coalesce(pa.array(list(words.values())).take(pc.index_in(array, pa.array(list(words)))), array)
+    """Replace the cells that are keys of `words` by their values."""
+    places = pc.index_in(array, pa.array(list(words)))
+    return pc.coalesce(pa.array(list(words.values())).take(places), array)
 
 
 def _cast(array: pa.Array) -> np.ndarray | None:
-    """The quick way, for cells that a program wrote."""
+    """Read numbers the quick way, which works for cells that a program wrote. Return None if it does not."""
     try:
         return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -78,6 +100,7 @@ def _cast(array: pa.Array) -> np.ndarray | None:
 
 
 def looks_numeric(sample: pa.Array) -> np.ndarray:
+    """Mark the cells that are numbers with either decimal mark."""
     if _cast(sample) is not None:
         return np.ones(len(sample), bool)
     bare = _bare(sample)
@@ -85,13 +108,19 @@ def looks_numeric(sample: pa.Array) -> np.ndarray:
 
 
 def decimal_marks(sample: pa.Array) -> tuple[set[str], str | None]:
-    """The marks that some number in a text column proves, and a number that would differ between the two."""
+    """Return the marks that some number in a text column proves, and a number that would differ between the two."""
     if matches(sample, r"^-?0\.\d+$").any() and not matches(sample, ",").any():
         return {"."}, None
     bare = _bare(sample)
-    point, comma = matches(bare, _NUMBER["."]), matches(bare, _NUMBER[","])
-    doubtful = bare.filter(point & comma & matches(bare, "[.,]")).to_pylist()
-    proved = {mark for mark, only in [(".", point & ~comma), (",", comma & ~point)] if only.any()}
+    fits_point = matches(bare, _NUMBER["."])
+    fits_comma = matches(bare, _NUMBER[","])
+
+    proved = set()
+    if (fits_point & ~fits_comma).any():
+        proved.add(".")
+    if (fits_comma & ~fits_point).any():
+        proved.add(",")
+    doubtful = bare.filter(fits_point & fits_comma & matches(bare, "[.,]")).to_pylist()
     return proved, max(doubtful, key=lambda number: "," in number, default=None)
 
 
@@ -101,7 +130,7 @@ class Numbers:
 
     width: int | None = None
     decimal: str | None = None
-    doubts_points: bool = False  # whether 1.234 might be thousands
+    point_is_ambiguous: bool = False  # whether 1.234 might be thousands
     remedy: str = "Correct it, or pass --categorical if the column holds labels"
 
     @property
@@ -109,56 +138,66 @@ class Numbers:
         return self.width or 1
 
     def __call__(self, column: pa.Array) -> np.ndarray:
-        """Rows by numbers."""
+        """Return a matrix of shape (rows, size)."""
         if column.null_count == len(column):
             return np.full((len(column), self.size), np.nan)
         return self._scalars(column)[:, None] if self.width is None else self._lists(column, self.width)
 
     def _scalars(self, column: pa.Array) -> np.ndarray:
-        if self.doubts_points and is_text(column):
-            refuse(matches(column, r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"), column, "a fraction or thousands. Pass --decimal")
-        if not (is_text(column) and self.decimal == ",") and (values := _cast(column)) is not None:
+        if self.point_is_ambiguous and is_text(column):
+            refuse(matches(column, _FRACTION_OR_THOUSANDS), column, "a fraction or thousands. Pass --decimal")
+        has_decimal_commas = is_text(column) and self.decimal == ","
+        if not has_decimal_commas and (values := _cast(column)) is not None:
             return values
         if not is_text(column):
             refuse(as_bools(column.is_valid()), column, "and the column holds single numbers. Correct it")
+
         bare = _translated(_bare(column), TRUTHS)
         bad = as_bools(bare.is_valid()) & ~matches(bare, _NUMBER[self.decimal])
-        is_other_mark = bad.any() and looks_numeric(column.slice(bad.argmax(), 1))[0]
-        remedy = "Use one decimal mark, and name it with --decimal" if is_other_mark else self.remedy
-        refuse(bad, column, f"where a number must be. {remedy}")
+        if bad.any():
+            has_other_mark = looks_numeric(column.slice(bad.argmax(), 1))[0]
+            remedy = "Use one decimal mark, and name it with --decimal" if has_other_mark else self.remedy
+            refuse(bad, column, f"where a number must be. {remedy}")
+
         digits = pc.replace_substring_regex(bare, "[. '%]" if self.decimal == "," else "[, '%]", "")
         values = pc.replace_substring(digits, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)
         return np.where(matches(bare, "%"), values / 100, values)
 
     def _lists(self, column: pa.Array, width: int) -> np.ndarray:
-        values, owners = list_items(column)
-        counts = np.bincount(owners, minlength=len(column))
-        refuse(
-            (counts != width) & (counts != 0), column, f"and the column's other lists have {width} numbers. Correct it"
-        )
+        items, item_rows = list_items(column)
+        counts = np.bincount(item_rows, minlength=len(column))
+        has_other_width = (counts != width) & (counts != 0)
+        refuse(has_other_width, column, f"and the column's other lists have {width} numbers. Correct it")
         try:
-            numbers = Numbers()._scalars(values)
+            numbers = Numbers()._scalars(items)
         except CellError as error:
-            raise CellError(owners[error.index], "has an item that is not a number. Give each label a column") from None
+            problem = "has an item that is not a number. Give each label a column"
+            raise CellError(item_rows[error.index], problem) from None
+
         rows = np.full((len(column), width), np.nan)
         rows[counts > 0] = numbers.reshape(-1, width)
         return rows
 
 
 def list_items(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """All items of a column's lists, however nested or written out as text, and the row of each."""
+    """Return all items of a column's lists, however nested or written out as text, and the row of each."""
     if is_text(column):
-        inside = pc.replace_substring_regex(tidy(column), r"(np\.\w+|array|tensor)\(|dtype=[\w.]+|[\[\](),;]", " ")
+        inside = pc.replace_substring_regex(tidy(column), _LIST_PUNCTUATION, " ")
         inside = pc.utf8_trim_whitespace(inside)
         column = pc.utf8_split_whitespace(pc.if_else(pc.equal(inside, ""), None, inside))
-    owners, depth = np.arange(len(column)), 0
+
+    item_rows = np.arange(len(column))
+    depth = 0
     while is_list(column):
-        limits.within(depth := depth + 1, limits.MOST_DEPTH, "A list in the table", "levels of nesting")
-        owners, column = np.repeat(owners, pc.list_value_length(column).fill_null(0).to_numpy()), column.flatten()
-    return column, owners
+        depth += 1
+        limits.within(depth, limits.MOST_DEPTH, "A list in the table", "levels of nesting")
+        item_rows = np.repeat(item_rows, pc.list_value_length(column).fill_null(0).to_numpy())
+        column = column.flatten()
+    return column, item_rows
 
 
 def fits_float32(column: pa.Array) -> bool:
+    """Whether float32 holds every value of a column's type, or of its lists' items, exactly."""
     kind = column.type
     while hasattr(kind, "value_type"):
         kind = kind.value_type
@@ -166,30 +205,35 @@ def fits_float32(column: pa.Array) -> bool:
 
 
 def flags(column: pa.Array) -> np.ndarray:
-    """0, 1, or NaN where empty."""
-    with suppress(pa.ArrowInvalid):  # the quick way, for true, false, 1 and 0
-        column = column.cast(pa.bool_()) if is_text(column) else column
-    encoded = column.dictionary_encode() if is_text(column) else None
-    try:
-        if encoded is None:
+    """Read a column of true and false as 1 and 0, with NaN where it is empty."""
+    if is_text(column):
+        with suppress(pa.ArrowInvalid):  # the quick way, for true, false, 1 and 0
+            column = column.cast(pa.bool_())
+
+    if is_text(column):
+        encoded = column.dictionary_encode()
+        words = pc.replace_substring(_translated(tidy(encoded.dictionary), FLAG_WORDS), ",", ".")
+        known = pc.if_else(pc.match_substring_regex(words, r"^[01](\.0*)?$"), words, str(_NOT_A_FLAG))
+        values = known.cast(pa.float64()).take(encoded.indices).to_numpy(zero_copy_only=False)
+    else:
+        try:
             values = Numbers()(column)[:, 0]
-        else:
-            words = pc.replace_substring(_translated(tidy(encoded.dictionary), FLAG_WORDS), ",", ".")
-            known = pc.if_else(pc.match_substring_regex(words, r"^[01](\.0*)?$"), words, "2").cast(pa.float64())
-            values = known.take(encoded.indices).to_numpy(zero_copy_only=False)
-    except CellError as error:
-        values = np.where(np.arange(len(column)) == error.index, 2, 0)
+        except CellError as error:
+            values = np.where(np.arange(len(column)) == error.index, _NOT_A_FLAG, 0)
+
     refuse((values != 0) & (values != 1) & ~np.isnan(values), column, "where true or false must be. Correct it")
     return values
 
 
 def labels(column: pa.Array) -> pa.DictionaryArray:
-    """Cells as text, the same for 7, 7.0 and " 7". Empty ones are null. The dictionary may repeat an entry."""
+    """Read cells as text, the same for 7, 7.0 and " 7". Empty ones are null. The dictionary may repeat an entry."""
     if is_list(column):
         refuse(as_bools(column.is_valid()), column, "where a single label must be. Correct it")
     if pa.types.is_floating(column.type):
-        whole = [None if value is None or value != value else f"{value:.15g}" for value in column.unique().to_pylist()]
-        column = pa.array(whole, pa.string()).take(pc.index_in(column, column.unique()))
+        distinct = column.unique()
+        texts = [None if value is None or value != value else f"{value:.15g}" for value in distinct.to_pylist()]
+        column = pa.array(texts, pa.string()).take(pc.index_in(column, distinct))
+
     encoded = column.cast(pa.string()).dictionary_encode()
     names = pc.replace_substring_regex(encoded.dictionary, r'^ +"(.*)" *$', r"\1")  # quotes after a space
     names = pc.utf8_normalize(pc.utf8_trim_whitespace(names), "NFC")
@@ -205,36 +249,44 @@ class Vocabulary:
     size = 1  # values a row
 
     def __init__(self, known: Iterable[str] = (), fixed: bool = False) -> None:
-        self.ids, self._fixed = {label: index for index, label in enumerate(known)}, fixed
+        self.ids = {label: index for index, label in enumerate(known)}
+        self._fixed = fixed
 
     def __call__(self, column: pa.Array) -> np.ndarray:
+        """Return a matrix of shape (rows, 1)."""
         encoded = labels(column)
         ids = []
         for index, label in enumerate(encoded.dictionary.to_pylist()):
-            if label and label not in self.ids and (self._fixed or len(self.ids) == limits.MOST_LABELS):
-                refuse(as_bools(pc.equal(encoded.indices, index)), column, self._why_no_more())
-            ids.append(self.ids.setdefault(label, len(self.ids)) if label else None)
+            if label and label not in self.ids:
+                if self._fixed or len(self.ids) == limits.MOST_LABELS:
+                    refuse(as_bools(pc.equal(encoded.indices, index)), column, self._why_no_more())
+                self.ids[label] = len(self.ids)
+            ids.append(self.ids[label] if label else None)
         return pa.array(ids, pa.float64()).take(encoded.indices).to_numpy(zero_copy_only=False)[:, None]
 
     def _why_no_more(self) -> str:
         if self._fixed:
-            known = ", ".join(list(self.ids)[:8]) + ", ..." * (len(self.ids) > 8)
+            known = ", ".join(list(self.ids)[:_MOST_SHOWN_LABELS])
+            if len(self.ids) > _MOST_SHOWN_LABELS:
+                known += ", ..."
             return f"which the training data never had. Use one of: {known}"
         return f"one of over {limits.MOST_LABELS:,} labels. If it is an id or free text, pass --ignore for it"
 
 
 def has_units(sample: pa.Array) -> bool:
-    """Amounts such as "12 kg", which as labels would lose their order."""
+    """Whether nearly all cells are amounts such as "12 kg", which as labels would lose their order."""
     pattern = re.compile(r"[-+]?\d[\d.,]* ?[^\W\d_]{1,5}([/ ]\w+)?")
     distinct = sample.unique().to_pylist()
-    return len(distinct) > 12 and sum(bool(pattern.fullmatch(cell.strip())) for cell in distinct) > 0.9 * len(distinct)
+    amounts = sum(bool(pattern.fullmatch(cell.strip())) for cell in distinct)
+    return len(distinct) > _FEW_LABELS and amounts > 0.9 * len(distinct)
 
 
 def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
-    """Two labels that are likely one, typed in two ways."""
+    """Find two labels that are likely one, typed in two ways."""
     seen: dict[str, str] = {}
     for name in names:
         plain = re.sub(r"[\s\x00_]|\.$", "", unicodedata.normalize("NFKC", name).casefold())
-        if seen.setdefault(plain, name) != name:
+        if seen.get(plain, name) != name:
             return seen[plain], name
+        seen[plain] = name
     return None

@@ -1,7 +1,8 @@
 """A log's action space, from all the actions that it took."""
 
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space
@@ -15,9 +16,15 @@ from offrl.data.tables.cells import Vocabulary
 from offrl.data.tables.parsing import Parser
 from offrl.errors import OffrlError
 
+Parsed: TypeAlias = tuple[float, ...]
+"""An action as the parser gives it: a number for each column, with labels as their ids."""
 
-def _distinct(actions: np.ndarray) -> tuple[list[tuple[float, ...]], np.ndarray]:
-    """The different rows, and which of them each row is."""
+Choice: TypeAlias = tuple[Any, ...]
+"""An action as the log has it: a number or a label for each column."""
+
+
+def _distinct(actions: np.ndarray) -> tuple[list[Parsed], np.ndarray]:
+    """Return the different rows, and which of them each row is."""
     if actions.shape[1] == 1:
         values, which = np.unique(actions[:, 0], return_inverse=True)
         return [(value,) for value in values.tolist()], which
@@ -25,34 +32,42 @@ def _distinct(actions: np.ndarray) -> tuple[list[tuple[float, ...]], np.ndarray]
     return list(map(tuple, values.tolist())), which.ravel()
 
 
-def _label(value: float, texts: list[str] | None) -> Any:
+def _as_logged(value: float, texts: list[str] | None) -> Any:
     if texts is not None:
         return texts[int(value)]
     return int(value) if value.is_integer() else value
 
 
-def _plain_ids(count: int) -> list[tuple[Any, ...]]:
+def _plain_ids(count: int) -> list[Choice]:
     return [(index,) for index in range(count)]
 
 
 class Actions:
-    """`add` every action, then `settle` the space, then `encode`."""
+    """Finds a log's action space, and puts its actions into it: `add` them all, `settle` the space, then `encode`."""
 
     def __init__(self, parser: Parser, reading: Reading) -> None:
-        self._reading, self._name = reading, ", ".join(name for name, _ in parser.readers["action"])
-        self._masks, self._mask_size = [name for name, _ in parser.readers["mask"]], parser.sizes.get("mask")
-        self._readers = [reader for _, reader in parser.readers["action"] for _ in range(reader.size)]
+        self._reading = reading
+        self._name = ", ".join(name for name, _ in parser.readers["action"])
+        self._readers = [reader for _, reader in parser.readers["action"] for _ in range(reader.size)]  # one a value
         self._are_text = any(isinstance(reader, Vocabulary) for reader in self._readers)
-        self._listed = parser.sizes.get("propensity", 0)
-        self._seen: set[tuple[float, ...]] | None = set()
-        self._low, self._high = np.full(len(self._readers), np.inf), np.full(len(self._readers), -np.inf)
-        self._are_whole, self._count = True, 0
+        self._mask_names = [name for name, _ in parser.readers["mask"]]
+        self._mask_size = parser.sizes.get("mask", 0)
+        self._propensity_size = parser.sizes.get("propensity", 0)
+
+        # What `add` gathers.
+        self._seen: set[Parsed] | None = set()  # None once they are too many
+        self._low = np.full(len(self._readers), np.inf)
+        self._high = np.full(len(self._readers), -np.inf)
+        self._are_whole = True
+        self._count = 0
+
+        # What `settle` decides. The last two stay None if the log's actions need no ids.
         self._is_discrete = False
-        self._ids: dict[tuple[float, ...], int] | None = None
-        self.choices: tuple[tuple[Any, ...], ...] | None = None
+        self._ids: dict[Parsed, int] | None = None
+        self.choices: tuple[Choice, ...] | None = None
 
     def distinct(self) -> int | None:
-        """How many different actions there were, if the space that was settled depends on that."""
+        """Return how many different actions there were, if the space that was settled depends on that."""
         return len(self._seen or ()) if self._is_discrete else None
 
     def add(self, actions: np.ndarray) -> None:
@@ -61,17 +76,21 @@ class Actions:
         self._are_whole &= bool((actions == actions.round()).all())
         self._count += len(actions)
         if self._seen is not None:
-            self._seen.update(_distinct(actions)[0])
-            self._seen = self._seen if len(self._seen) <= limits.MOST_LABELS else None
+            distinct, _ = _distinct(actions)
+            self._seen.update(distinct)
+            if len(self._seen) > limits.MOST_LABELS:
+                self._seen = None
 
     def settle(self, dtype: type[np.floating]) -> Space:
+        """Choose the space for the actions so far: a `Box` of `dtype` around them, or an id for each."""
         owner = self._reading.name
         if not self._count:
             raise OffrlError(f'{owner} has no complete row with an action in "{self._name}".')
-        must_be_choices = self._are_text or self._mask_size
+        must_be_choices = self._are_text or self._mask_size > 0
         if self._reading.options.actions == "continuous" and must_be_choices:
             cause = "holds text" if self._are_text else "has a mask"
             raise OffrlError(f'{owner}: "{self._name}" {cause}, so its actions cannot be continuous.')
+
         seen = None if self._seen is None else sorted(self._seen)
         if not (must_be_choices or is_discrete(self._reading, self._name, seen, self._are_whole, self._count)):
             return Box(self._low.astype(dtype), self._high.astype(dtype), dtype=dtype)
@@ -82,31 +101,35 @@ class Actions:
         self._is_discrete = True
         return self._numbered(seen)
 
-    def _numbered(self, seen: Sequence[tuple[float, ...]]) -> Discrete:
+    def _numbered(self, seen: Sequence[Parsed]) -> Discrete:
         """Give each choice its id, unless the log's actions are those ids already."""
         texts = [list(reader.ids) if isinstance(reader, Vocabulary) else None for reader in self._readers]
-        logged = {action: tuple(map(_label, action, texts)) for action in seen}
+        logged = {action: tuple(map(_as_logged, action, texts)) for action in seen}
+        with_propensity = _plain_ids(self._propensity_size)
         if self._mask_size:
-            choices = self._masked(list(logged.values()))
-        elif set(logged.values()) <= set(_plain_ids(self._listed)):  # a list of probabilities shows actions never taken
-            choices = _plain_ids(self._listed)
+            choices = self._in_mask_order(list(logged.values()))
+        elif set(logged.values()) <= set(with_propensity):  # a list of probabilities shows actions never taken
+            choices = with_propensity
         else:
             choices = sorted(logged.values())
+
         if choices != _plain_ids(len(choices)):
             places = {choice: index for index, choice in enumerate(choices)}
-            self.choices, self._ids = tuple(choices), {action: places[label] for action, label in logged.items()}
+            self.choices = tuple(choices)
+            self._ids = {action: places[choice] for action, choice in logged.items()}
         return Discrete(len(choices))
 
-    def _masked(self, taken: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-        """The actions in the mask's order: as its columns are named, or else ids from 0."""
-        stem = len(_common_start([name_key(name) for name in self._masks]))
-        names = [name_key(name)[stem:] for name in self._masks]
+    def _in_mask_order(self, taken: Sequence[Choice]) -> list[Choice]:
+        """List the actions that the mask has entries for: as its columns are named, or else ids from 0."""
+        keys = [name_key(name) for name in self._mask_names]
+        stem = _common_start(keys)
+        names = [key.removeprefix(stem) for key in keys]
         by_name = {name_key(str(action[0])): action for action in taken if len(action) == 1}
         if len(by_name) == len(taken) and by_name.keys() <= set(names) and len(names) == self._mask_size:
-            return [
-                by_name.get(name, (name if self._are_text or not name.isdecimal() else int(name),)) for name in names
-            ]
-        ids = _plain_ids(self._mask_size or 0)
+            never_taken = {name: (int(name) if name.isdecimal() and not self._are_text else name,) for name in names}
+            return [by_name.get(name, never_taken[name]) for name in names]
+
+        ids = _plain_ids(self._mask_size)
         if stray := [action for action in taken if action not in ids]:
             raise OffrlError(
                 f"{self._reading.name}: no entry of the mask is for the action {', '.join(map(str, stray[0]))}. "
@@ -115,7 +138,7 @@ class Actions:
         return ids
 
     def encode(self, actions: np.ndarray) -> np.ndarray:
-        """Rows that have no action get any."""
+        """Replace actions by their ids, if they have any. Rows that have no action get an arbitrary one."""
         if self._ids is None:
             return np.nan_to_num(actions)
         distinct, which = _distinct(np.nan_to_num(actions))
@@ -123,10 +146,8 @@ class Actions:
 
 
 def _common_start(names: Sequence[str]) -> str:
-    """Up to a whole word."""
-    start = names[0]
-    while not all(name.startswith(start) for name in names) or (
-        start and (start[-1].isdigit() or (start[-1] != "_" and "_" in start))
-    ):
+    """Return the words that all names begin with, such as "mask_". A number is not part of them."""
+    start = os.path.commonprefix(names)  # noqa: RUF071 (these are no paths)
+    while start and (start[-1].isdigit() or ("_" in start and not start.endswith("_"))):
         start = start[:-1]
     return start

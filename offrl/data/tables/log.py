@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 from gymnasium import Space
 from gymnasium.spaces import Discrete
 
@@ -21,25 +20,33 @@ from offrl.data.schema.schema import Schema
 from offrl.data.tables.batches import Rows
 from offrl.data.tables.cells import Vocabulary, lookalikes
 from offrl.data.tables.choices import Actions
+from offrl.data.tables.names import USUAL, says_done, says_terminated
 from offrl.data.tables.ordering import Ordering
-from offrl.data.tables.parsing import Parser, Reader
+from offrl.data.tables.parsing import Keys, Parser, Reader
 from offrl.data.tables.readers import parquet
 from offrl.data.tables.readers.open import explained, format_of, read_table
-from offrl.data.tables.roles import USUAL, assign, says_terminated
+from offrl.data.tables.roles import assign_roles
 from offrl.data.tables.sample import Sample
+from offrl.data.tables.times import is_time_of_day
 from offrl.data.tables.unpacking import Unpacker
 from offrl.errors import OffrlError
 
-Marked = Iterable[tuple[np.ndarray, np.ndarray | None]]
+Marked: TypeAlias = Iterable[tuple[np.ndarray, np.ndarray | None]]
 """Batches of records in episode order, each with its `Ordering.mark`."""
+
+_MOST_SHOWN_NAMES = 12
 
 
 def read_log(source: Any, reading: Reading, hopeful: bool) -> Incoming:
-    """If `hopeful`, rows are passed on as they come, and `SurpriseError` is raised if the first ones misled."""
+    """Read a table file, a folder of them or a DataFrame as rows in episode order.
+
+    If `hopeful`, rows are passed on as they come, and `SurpriseError` is raised if the first ones misled. Otherwise
+    all are read and kept on disk first.
+    """
     inferred = _adopt_description(source, reading)
     try:
         log = _Log(source, reading)
-        return log.streamed(inferred) if hopeful else log.surveyed(inferred)
+        return log.streamed(inferred) if hopeful else log.buffered(inferred)
     except OSError as error:
         raise OffrlError(
             f"Cannot keep the rows of {reading.name} beside the output: {error.strerror or error}."
@@ -47,11 +54,15 @@ def read_log(source: Any, reading: Reading, hopeful: bool) -> Incoming:
 
 
 def _adopt_description(source: Any, reading: Reading) -> tuple[str, ...]:
-    """Parquet that offrl wrote says how to read it, unless the caller does. Returns which spaces were inferred."""
+    """Take over the options and the environment that offrl wrote into a Parquet file, unless the caller has others.
+
+    Return which of the spaces were inferred.
+    """
     if not (isinstance(source, Path) and source.is_file() and format_of(source) == "parquet"):
         return ()
     with explained(source):
-        own, given = parquet.own_description(source), reading.options.given()
+        own = parquet.own_description(source)
+        given = reading.options.given()
         if own is None or given.keys() & {"obs", "action", "ignore"}:
             return ()
         reading.options = ReadOptions(**own["mapping"] | given)
@@ -61,13 +72,15 @@ def _adopt_description(source: Any, reading: Reading) -> tuple[str, ...]:
         return tuple(own["inferred"])
 
 
-def _field(name: str, reader: Reader) -> Field:
-    if isinstance(reader, Vocabulary):
-        return Field(name, labels=tuple(sorted(reader.ids)))
-    return Field(name, reader.width)
+def _fields(readers: list[tuple[str, Reader]]) -> tuple[Field, ...]:
+    return tuple(
+        Field(name, labels=tuple(sorted(reader.ids))) if isinstance(reader, Vocabulary) else Field(name, reader.width)
+        for name, reader in readers
+    )
 
 
 def _check_fits(env: Schema, parser: Parser, reading: Reading) -> None:
+    """Refuse a log whose columns do not fit an environment's spaces."""
     for role, space in [("obs", env.observation_space), ("action", env.action_space)]:
         for name, reader in parser.readers[role]:
             if isinstance(reader, Vocabulary):
@@ -75,13 +88,15 @@ def _check_fits(env: Schema, parser: Parser, reading: Reading) -> None:
                     f'{reading.name}: "{name}" holds labels, and an environment has numbers. '
                     "Leave out --env, or give numbers."
                 )
-        if (found := parser.sizes[role]) != size_of(space):
-            names = ", ".join(name for name, _ in parser.readers[role][:12])
+        if parser.sizes[role] != size_of(space):
+            names = ", ".join(name for name, _ in parser.readers[role][:_MOST_SHOWN_NAMES])
             raise OffrlError(
-                f"The environment's {role} is {spaces.describe(space)}, and {reading.name} has {found} "
+                f"The environment's {role} is {spaces.describe(space)}, and {reading.name} has {parser.sizes[role]} "
                 f"values for it in {names}. Pass --{role} with the right columns."
             )
-    if reading.options.actions not in (None, kind := action_kind(env.action_space)):
+
+    kind = action_kind(env.action_space)
+    if reading.options.actions not in (None, kind):
         raise OffrlError(f"The environment's actions are {kind}. Leave out --actions or --env.")
     masked = parser.sizes.get("mask")
     if masked and not (isinstance(env.action_space, Discrete) and env.action_space.n == masked):
@@ -96,85 +111,116 @@ def _note_odd_labels(field: Field, reading: Reading) -> None:
             reading.note(f'{label!r} in "{field.name}" is taken as a label. If it means no value, empty those cells.')
 
 
+class _Assumptions(NamedTuple):
+    """All that rows which were already passed on depend on."""
+
+    label_counts: list[int]
+    float_types: list[type[np.floating]]
+    state_count: int | None
+    restarts: bool
+    action_count: int | None
+
+
 class _Log:
+    """A log that is being read. `buffered` or `streamed` gives its rows."""
+
     def __init__(self, source: Any, reading: Reading) -> None:
         self._reading = reading
         batches = prefetched(read_table(source, reading))
         reading.callback(batches.close)
-        self._sample = sample = Sample(batches, reading)
-        self._roles = roles = assign(sample, reading)
-        self._parser = parser = Parser(sample, roles, reading)
+        self._sample = Sample(batches, reading)
+        self._roles = assign_roles(self._sample, reading)
+        self._parser = Parser(self._sample, self._roles, reading)
         if reading.env:
-            _check_fits(reading.env.schema, parser, reading)
-        self._actions, self._ordering = Actions(parser, reading), Ordering(parser.record, roles, reading)
-        # One whole number that is called the state is its id, as in a tabular MDP.
-        is_named_state = parser.sizes["obs"] == 1 and name_key(roles["obs"][0]).removesuffix("_id") in USUAL["obs"]
-        self._states = 0 if is_named_state else None
+            _check_fits(reading.env.schema, self._parser, reading)
+        self._actions = Actions(self._parser, reading)
 
-    def surveyed(self, inferred: tuple[str, ...]) -> Incoming:
+        order = self._roles["order"]
+        by_time_of_day = len(order) == 1 and is_time_of_day(self._sample.values(order[0]))
+        self._ordering = Ordering(self._parser.record, self._roles, reading, by_time_of_day)
+
+        # One whole number that is called the state is its id, as in a tabular MDP. The count is None for all else.
+        is_named_state = name_key(self._roles["obs"][0]).removesuffix("_id") in USUAL["obs"]
+        self._state_count = 0 if is_named_state and self._parser.sizes["obs"] == 1 else None
+
+    def buffered(self, inferred: tuple[str, ...]) -> Incoming:
+        """Read all rows before any is passed on, and sort them if need be."""
         for rows in self._sample.batches():
-            self._ordering.keep(*self._take_in(rows))
+            records, keys = self._parse(rows)
+            self._ordering.keep(records, keys)
         return self._incoming(inferred, self._ordering, self._ordering.rows)
 
     def streamed(self, inferred: tuple[str, ...]) -> Incoming:
-        head = [self._take_in(rows) for rows in self._sample.head]
+        """Pass rows on as they are read, assuming that they are in order and that the sample has shown all labels."""
+        head = [self._parse(rows) for rows in self._sample.head]
 
         def marked() -> Marked:
-            done = 0
-            for records, keys in chain(head, map(self._take_in, self._sample.rest)):
-                if self._findings() != expected or self._ordering.is_disordered:
+            start = 0
+            for records, keys in chain(head, map(self._parse, self._sample.rest)):
+                if self._assumptions() != assumed or self._ordering.is_disordered:
                     raise SurpriseError
-                yield records, self._ordering.mark(records, keys, np.arange(done, done := done + len(records)))
+                yield records, self._ordering.mark(records, keys, np.arange(start, start + len(records)))
+                start += len(records)
             if self._ordering.needs_sort():
                 raise SurpriseError
 
         incoming = self._incoming(inferred, marked(), None)
-        expected = self._findings()
+        assumed = self._assumptions()  # only after `_incoming`, which settles the action space
         return replace(incoming, final_schema=self._schema)
 
-    def _findings(self) -> list[Any]:
-        """All that rows already passed on depend on."""
+    def _assumptions(self) -> _Assumptions:
         readers = self._parser.readers["obs"] + self._parser.readers["action"]
-        labels = [len(reader.ids) for _, reader in readers if isinstance(reader, Vocabulary)]
-        types = [self._parser.float_type(role) for role in ("obs", "action")]
-        return [labels, types, self._states, self._ordering.restarts, self._actions.distinct()]
+        return _Assumptions(
+            label_counts=[len(reader.ids) for _, reader in readers if isinstance(reader, Vocabulary)],
+            float_types=[self._parser.float_type(role) for role in ("obs", "action")],
+            state_count=self._state_count,
+            restarts=self._ordering.restarts,
+            action_count=self._actions.distinct(),
+        )
 
-    def _take_in(self, rows: Rows) -> tuple[np.ndarray, dict[str, pa.Array]]:
+    def _parse(self, rows: Rows) -> tuple[np.ndarray, Keys]:
+        """Parse a batch, and learn from it about the order, the actions and the states."""
         records, keys = self._parser(rows)
         self._ordering.inspect(keys, len(records))
         self._actions.add(records["action"][~records["obs_only"] & ~records["incomplete"]])
-        if self._states is not None:
+        if self._state_count is not None:
             ids = np.nan_to_num([records[name] for name in {"obs", "next_obs"} & self._parser.sizes.keys()])
             are_ids = ((ids == ids.round()) & (ids >= 0) & (ids < MOST_LABELS)).all()
-            self._states = max(self._states, int(ids.max()) + 1) if are_ids else None
+            self._state_count = max(self._state_count, int(ids.max()) + 1) if are_ids else None
         return records, keys
 
     def _schema(self) -> Schema:
-        readers, env = self._parser.readers, self._reading.env
-        features, actions, masks = (
-            tuple(_field(*entry) for entry in readers[role]) for role in ("obs", "action", "mask")
-        )
+        """Make the schema for the rows so far."""
+        env = self._reading.env
+        features = _fields(self._parser.readers["obs"])
+        actions = _fields(self._parser.readers["action"])
+        masks = _fields(self._parser.readers["mask"])
         action_space = env.schema.action_space if env else self._actions.settle(self._parser.float_type("action"))
         encoding = Encoding(features, actions, self._actions.choices, masks)
+
         observation_space: Space
         if env:
             observation_space = env.schema.observation_space
-        elif self._states and not encoding.texts:
-            observation_space = Discrete(self._states)
+        elif self._state_count and not encoding.texts:
+            observation_space = Discrete(self._state_count)
         else:
             observation_space = encoding.observation_space(self._parser.float_type("obs"))
+
         for field in (*features, *actions):
             _note_odd_labels(field, self._reading)
         return Schema(observation_space, action_space, bool(masks), self._keeps_propensity(action_space), encoding)
 
     def _keeps_propensity(self, space: Space) -> bool:
-        if (count := self._parser.sizes.get("propensity")) is None:
+        """Whether the log has propensities that go with this action space."""
+        count = self._parser.sizes.get("propensity")
+        if count is None:
             return False
         name = self._roles["propensity"][0]
         if not isinstance(space, Discrete) and self._reading.options.propensity is None:
             self._reading.note(f'"{name}" is not kept: propensities are for discrete actions.')
             return False
-        if count > 1 and not (isinstance(space, Discrete) and count >= space.n and not self._actions.choices):
+        actions_index_list = isinstance(space, Discrete) and count >= space.n and not self._actions.choices
+        if count > 1 and not actions_index_list:
             raise OffrlError(
                 f'{self._reading.name}: "{name}" has {count} probabilities a row, and the actions are not ids into '
                 "them. Give the logged action's own probability, or pass --propensity none."
@@ -182,29 +228,39 @@ class _Log:
         return True
 
     def _ending_rule(self) -> tuple[str, str | None]:
-        """What the termination column is to the assembler, and what a `done` before the time limit then means."""
-        options, roles = self._reading.options, self._roles
-        clarity = says_terminated(roles["terminated"][0]) if roles["terminated"] else "surely"
-        if clarity == "unclear":
-            is_named = options.terminated is not None and options.episode_end is None
-            return "done", "terminated" if is_named else None
-        is_plain = clarity == "surely" or roles["truncated"] or (options.episode_end and not self._reading.limit)
-        return ("terminated", None) if is_plain else ("done", "terminated")
+        """Return the termination column's key in a block, and what a `done` before the time limit then means."""
+        options = self._reading.options
+        if not self._roles["terminated"]:
+            return "terminated", None
+        (name,) = self._roles["terminated"]
+        if says_done(name):
+            is_named_terminated = options.terminated is not None and options.episode_end is None
+            return "done", "terminated" if is_named_terminated else None
+        if says_terminated(name) or self._roles["truncated"] or (options.episode_end and not self._reading.limit):
+            return "terminated", None
+        return "done", "terminated"  # a name such as `terminal`, which some logs also set at the time limit
 
     def _incoming(self, inferred: tuple[str, ...], marked: Marked, rows: int | None) -> Incoming:
-        reading, roles, schema = self._reading, self._roles, self._schema()
-        flag, done_means = self._ending_rule()
-        mapping = roles.as_options() | {"actions": action_kind(schema.action_space)}
-        labelled = [field.name for field in (schema.encoding.texts if schema.encoding else ())]
-        if categorical := sorted({*labelled, *roles.categorical}):
-            mapping["categorical"] = categorical
+        schema = self._schema()
+        termination_key, done_means = self._ending_rule()
+        unpacker = Unpacker(schema, self._parser, self._actions, self._roles, termination_key, self._reading)
         return Incoming(
-            reading.format,
+            self._reading.format,
             schema,
-            starmap(Unpacker(schema, self._parser, self._actions, roles, flag, reading), marked),
+            starmap(unpacker, marked),
             rows,
-            inferred=inferred if reading.env else ("obs", "action"),
+            inferred=inferred if self._reading.env else ("obs", "action"),
             done_means=done_means,
-            mapping=mapping,
-            unused=roles.unused,
+            mapping=self._mapping(schema),
+            unused=self._roles.unused,
         )
+
+    def _mapping(self, schema: Schema) -> dict[str, Any]:
+        """Return the options that would read another log in the same way."""
+        mapping = self._roles.as_options() | {"actions": action_kind(schema.action_space)}
+        categorical = set(self._roles.categorical)
+        if schema.encoding:
+            categorical.update(field.name for field in schema.encoding.texts)
+        if categorical:
+            mapping["categorical"] = sorted(categorical)
+        return mapping

@@ -9,49 +9,70 @@ import pyarrow.compute as pc
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
 from offrl.data.tables.batches import as_bools
-from offrl.data.tables.roles import END_FLAGS, Roles, counts_steps
+from offrl.data.tables.names import counts_steps
+from offrl.data.tables.parsing import Keys
+from offrl.data.tables.roles import END_FLAGS, Roles
 from offrl.errors import OffrlError
 
 SORT_MEMORY = "384MB"
+_HALF_A_DAY = 12 * 3600 * 10**9  # in nanoseconds
 
 
 class Neighbours:
     """Compares each row's keys with those of the row before it, also from one batch to the next."""
 
     def __init__(self) -> None:
-        self._last: dict[str, pa.Array] = {}
+        self._last: Keys = {}
 
-    def __call__(self, keys: dict[str, pa.Array], count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Whether the row begins a run of one episode's rows, and how far its order lies past the previous row's."""
-        begins, advance = np.zeros(count, bool), np.zeros(count)
+    def __call__(self, keys: Keys, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return whether each row begins a run of one episode's rows, and how far its order is past the row before."""
+        begins = np.zeros(count, bool)
         begins[0] = not self._last
+        advance = np.zeros(count)
         for name, key in keys.items():
             previous = pa.concat_arrays([self._last.get(name, key[:1]), key[:-1]])
             if name.startswith("episode"):
                 begins |= as_bools(pc.not_equal(key, previous))
             else:
-                now, before = key.to_numpy(), previous.to_numpy()
-                undecided = (advance == 0) & (now != before)
-                advance[undecided] = now[undecided] - before[undecided]
+                now = key.to_numpy()
+                before = previous.to_numpy()
+                decides = (advance == 0) & (now != before)  # the first column that differs
+                advance[decides] = now[decides] - before[decides]
         self._last = {name: key[-1:] for name, key in keys.items()}
         return begins, advance
 
 
 class Ordering:
-    """Inspects and keeps records in the file's order, and then gives them back in episode order."""
+    """Inspects and keeps records in the file's order, and then gives them back in episode order.
 
-    def __init__(self, record: np.dtype, roles: Roles, reading: Reading) -> None:
-        self._record, self._roles, self._reading = record, roles, reading
+    `by_time_of_day` says that the order is a time with no date.
+    """
+
+    def __init__(self, record: np.dtype, roles: Roles, reading: Reading, by_time_of_day: bool) -> None:
+        self._record = record
+        self._roles = roles
+        self._reading = reading
+
+        # What `keep` writes.
         self._path = reading.scratch / "rows.arrow"
         self._file: pa.ipc.RecordBatchStreamWriter | None = None
-        self._neighbours, self._runs = Neighbours(), [np.zeros(0, np.int64)]
-        self._is_interleaved = self._goes_back = self._goes_on = False
-        self.restarts = False  # whether the step count has started again
-        self._ordered_neighbours, self._check = Neighbours(), _OrderCheck(roles, reading)
-        self._lowest: float | None = None
         self.rows = 0
 
-    def keep(self, records: np.ndarray, keys: dict[str, pa.Array]) -> None:
+        # What `inspect` finds.
+        self._file_neighbours = Neighbours()
+        self._run_hashes = [np.zeros(0, np.int64)]  # of the episode's id, for each run of one episode's rows
+        self._is_interleaved = False
+        self._order_falls = False  # within an episode
+        self._order_rises = False
+        self._first_step: float | None = None
+        self.restarts = False  # whether the step count has started again
+
+        # What `mark` uses.
+        self._ordered_neighbours = Neighbours()
+        self._check = _OrderCheck(roles, reading, by_time_of_day)
+
+    def keep(self, records: np.ndarray, keys: Keys) -> None:
+        """Write records to a scratch file, with their keys and their places in the log."""
         packed = pa.FixedSizeBinaryArray.from_buffers(
             pa.binary(records.itemsize), len(records), [None, pa.py_buffer(records.view(np.uint8))]
         )
@@ -61,57 +82,74 @@ class Ordering:
         self._file.write_batch(batch)
         self.rows += len(records)
 
-    def inspect(self, keys: dict[str, pa.Array], count: int) -> None:
+    def inspect(self, keys: Keys, count: int) -> None:
+        """Look for signs of disorder in the file's next `count` rows."""
         if not keys or self._is_interleaved:
             return
-        begins, advance = self._neighbours(keys, count)
+        begins, advance = self._file_neighbours(keys, count)
         if self._roles["episode"]:
             ids = [key.filter(begins).to_pylist() for name, key in keys.items() if name.startswith("episode")]
-            self._runs.append(np.array([hash(id) for id in zip(*ids, strict=True)], np.int64))
-            self._is_interleaved = _repeats(self._runs[-1])
-        else:  # a step count that falls back to where it began starts a new episode
-            steps = keys["order_0"].to_numpy()
-            self._lowest = steps[0] if self._lowest is None else self._lowest
-            restarts = ~begins & (steps == self._lowest) & (len(keys) == 1 and self._lowest in (0, 1))
+            hashes = np.array([hash(id) for id in zip(*ids, strict=True)], np.int64)
+            self._run_hashes.append(hashes)
+            self._is_interleaved = _has_repeats(hashes)
+        else:
+            restarts = ~begins & self._at_first_step(keys)
             self.restarts |= bool(restarts.any())
             begins |= restarts
-        self._goes_back |= bool((advance[~begins] < 0).any())
-        self._goes_on |= bool((advance[~begins] > 0).any())
+        self._order_falls |= bool((advance[~begins] < 0).any())
+        self._order_rises |= bool((advance[~begins] > 0).any())
+
+    def _at_first_step(self, keys: Keys) -> np.ndarray:
+        """Mark the rows where a step count from 0 or 1 is back where it began, which starts a new episode."""
+        steps = keys["order_0"].to_numpy()
+        if self._first_step is None:
+            self._first_step = steps[0]
+        if len(keys) == 1 and self._first_step in (0, 1):
+            return steps == self._first_step
+        return np.zeros(len(steps), bool)
 
     @property
     def is_disordered(self) -> bool:
-        """As far as the rows so far have shown."""
-        return self._is_interleaved or self._goes_back
+        """Whether the rows so far have shown that the log must be sorted."""
+        return self._is_interleaved or self._order_falls
 
     def needs_sort(self) -> bool:
-        """Once all rows have been inspected."""
-        self._is_interleaved = self._is_interleaved or _repeats(np.concatenate(self._runs))
-        self._runs = self._runs[:1]
+        """Whether the log must be sorted, once all rows have been inspected."""
+        self._is_interleaved = self._is_interleaved or _has_repeats(np.concatenate(self._run_hashes))
+        self._run_hashes = [np.zeros(0, np.int64)]
         return self.is_disordered
 
-    def mark(self, records: np.ndarray, keys: dict[str, pa.Array], serial: np.ndarray) -> np.ndarray | None:
-        """For the next records in episode order: which begin an episode, if the keys say."""
+    def mark(self, records: np.ndarray, keys: Keys, serial: np.ndarray) -> np.ndarray | None:
+        """Check the next records in episode order, and mark those that begin an episode, if the keys say.
+
+        `serial` has their places in the log.
+        """
         begins, advance = self._ordered_neighbours(keys, len(records))
-        if restarts := self.restarts and not self.is_disordered:
-            begins |= keys["order_0"].to_numpy() == self._lowest
+        restarts = self.restarts and not self.is_disordered
+        if restarts:
+            begins |= self._at_first_step(keys)
         if self._roles["order"]:
             self._check.add(records, serial, begins, advance)
         return begins if self._roles["episode"] or restarts else None
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """The records that were kept, each batch with its `mark`."""
+        """Yield the records that were kept, each batch with its `mark`."""
         assert self._file is not None
         self._file.close()
-        if needs_sort := self.needs_sort():
+        needs_sort = self.needs_sort()
+        if needs_sort:
             self._reading.note(f"The rows were sorted by {', '.join(self._roles['episode'] + self._roles['order'])}.")
-        has_proof = self._roles["episode"] and any(self._roles[role] for role in END_FLAGS)  # flags show a wrong sort
-        if self._goes_back and self._goes_on and not self._is_interleaved and not has_proof:
-            self._check.doubt("goes up and down within an episode")
+        if self._order_falls and self._order_rises and not self._is_interleaved and not self._check.flags_show_errors:
+            self._check.refuse_if_guessed("goes up and down within an episode")
+
+        size = self._record.itemsize
         with pa.OSFile(str(self._path)) as file:
-            batches = pa.ipc.open_stream(file)
-            for batch in self._sorted(batches) if needs_sort else batches:
-                packed, size = batch["record"].cast(pa.binary(self._record.itemsize)), self._record.itemsize
-                records = np.frombuffer(packed.buffers()[1], self._record, len(packed), packed.offset * size)
+            kept = pa.ipc.open_stream(file)
+            batches = self._sorted(kept) if needs_sort else kept
+            for batch in batches:
+                packed = batch["record"].cast(pa.binary(size))
+                _, content = packed.buffers()
+                records = np.frombuffer(content, self._record, count=len(packed), offset=packed.offset * size)
                 keys = {name: batch[name] for name in batch.schema.names if name not in ("serial", "record")}
                 yield records, self.mark(records, keys, batch["serial"].to_numpy())
 
@@ -119,7 +157,8 @@ class Ordering:
         import duckdb
 
         # Length first puts user2 before user10, and 2 before 10.
-        keys = [f"length({name}), {name}" if name.startswith("episode") else name for name in batches.schema.names[:-1]]
+        names = [name for name in batches.schema.names if name != "record"]
+        keys = [f"length({name}), {name}" if name.startswith("episode") else name for name in names]
         config: dict[str, str | bool | int | float | list[str]] = {
             "memory_limit": SORT_MEMORY,
             "threads": 2,
@@ -139,24 +178,39 @@ class Ordering:
             ) from error
 
 
-def _repeats(hashes: np.ndarray) -> bool:
+def _has_repeats(hashes: np.ndarray) -> bool:
+    """Whether any value occurs twice. This sorts `hashes` in place."""
     hashes.sort()
     return bool((hashes[1:] == hashes[:-1]).any())
 
 
 class _OrderCheck:
-    """Equal times keep the file's order, if that can be trusted. A step's number never repeats, and has no gaps."""
+    """Looks through records in episode order for signs that this order is wrong.
 
-    def __init__(self, roles: Roles, reading: Reading) -> None:
-        self._reading, self._name = reading, ", ".join(roles["order"])
-        self._counts_steps, self._has_successors = counts_steps(self._name), bool(roles["next_obs"])
-        self._has_ids, self._flags = bool(roles["episode"]), [role for role in END_FLAGS if roles[role]]
-        self._last_serial, self._last_row = -1, 0
-        self._tie: tuple[int, int] | None = None
-        self._was_reordered = self._has_inner_flag = self._last_flag = False
+    Equal times keep the file's order, if that can be trusted. A step's number never repeats, and has no gaps.
+    """
 
-    def doubt(self, sign: str) -> None:
-        """A column that is only named like a time may be a duration, or a clock that passes midnight."""
+    def __init__(self, roles: Roles, reading: Reading, by_time_of_day: bool) -> None:
+        self._reading = reading
+        self._name = ", ".join(roles["order"])
+        self._counts_steps = counts_steps(self._name)
+        self._by_time_of_day = by_time_of_day
+        self._has_successors = bool(roles["next_obs"])
+        self._has_ids = bool(roles["episode"])
+        self._flags = [role for role in END_FLAGS if roles[role]]
+        self.flags_show_errors = self._has_ids and bool(self._flags)  # a wrong sort puts rows after a flag
+
+        self._was_reordered = False
+        self._has_row_after_flag = False
+        self._first_tie: tuple[int, int] | None = None  # the numbers of two rows
+
+        # Of the last row of the batch before.
+        self._last_serial = -1
+        self._last_row = 0
+        self._last_flag = False
+
+    def refuse_if_guessed(self, sign: str) -> None:
+        """Refuse a column that is only named like a time: it may be a duration, or a clock that passes midnight."""
         if self._reading.options.order is None and not self._counts_steps:
             raise OffrlError(
                 f'{self._reading.name}: "{self._name}" {sign}, so it may not give the rows\' order. '
@@ -164,23 +218,48 @@ class _OrderCheck:
             )
 
     def add(self, records: np.ndarray, serial: np.ndarray, begins: np.ndarray, advance: np.ndarray) -> None:
-        rows, inside = records["row"], ~begins & ~records["obs_only"] & ~records["incomplete"]
-        self._was_reordered |= bool((inside & (np.diff(serial, prepend=self._last_serial) < 0)).any())
-        flagged = np.logical_or.reduce([np.zeros(len(rows), bool), *(records[name] for name in self._flags)])
-        self._has_inner_flag |= self._has_ids and bool((inside & np.append(self._last_flag, flagged[:-1])).any())
-        if self._was_reordered and self._has_inner_flag:
-            self.doubt("puts rows after the end of their episode")
-        if (ties := inside & (advance == 0)).any():
-            self._tie = self._tie or (np.append(self._last_row, rows)[ties.argmax()], rows[ties.argmax()])
+        """Check the next batch. `begins` and `advance` are as from `Neighbours`."""
+        rows = records["row"]
+        continues = ~begins & ~records["obs_only"] & ~records["incomplete"]
+        moved = continues & (np.diff(serial, prepend=self._last_serial) < 0)  # the file has it before its predecessor
+        self._was_reordered |= bool(moved.any())
+        self._last_serial = serial[-1]
+
+        if self.flags_show_errors:
+            self._check_flags(records, continues)
+        elif self._by_time_of_day and (advance[moved] > _HALF_A_DAY).any():
+            self.refuse_if_guessed("seems to pass midnight within an episode")
+        self._check_ties(rows, continues & (advance == 0))
+        if self._counts_steps and not self._has_successors:
+            self._report_gaps(rows[continues], advance[continues])
+
+    def _check_flags(self, records: np.ndarray, continues: np.ndarray) -> None:
+        flagged = np.logical_or.reduce([records[name] for name in self._flags])
+        follows_flag = np.append(self._last_flag, flagged[:-1])
+        self._last_flag = flagged[-1]
+        self._has_row_after_flag |= bool((continues & follows_flag).any())
+        if self._was_reordered and self._has_row_after_flag:
+            self.refuse_if_guessed("puts rows after the end of their episode")
+
+    def _check_ties(self, rows: np.ndarray, ties: np.ndarray) -> None:
+        if ties.any():
+            if self._first_tie is None:
+                previous_rows = np.append(self._last_row, rows[:-1])
+                self._first_tie = (previous_rows[ties.argmax()], rows[ties.argmax()])
             self._reading.remark(f"the same {self._name} as the row before, so the file's order was kept", rows[ties])
-        if self._tie and (self._counts_steps or self._was_reordered):
+        self._last_row = rows[-1]
+
+        if self._first_tie and (self._counts_steps or self._was_reordered):
+            earlier, later = self._first_tie
             whose = "of the same episode" if self._has_ids else "and no column tells episodes apart"
             raise self._reading.error(
-                self._tie[1],
-                f'"{self._name}" is the same as in {self._reading.where(self._tie[0])}, {whose}. '
+                later,
+                f'"{self._name}" is the same as in {self._reading.where(earlier)}, {whose}. '
                 "Remove a repeated row, or pass --episode, more columns in --order, or --order none.",
             )
-        if self._counts_steps and not self._has_successors and 2 * (inside & (advance == 1)).sum() > inside.sum():
+
+    def _report_gaps(self, rows: np.ndarray, advance: np.ndarray) -> None:
+        """Report where a step count skips ahead, if it mostly goes up by one."""
+        if 2 * (advance == 1).sum() > len(advance):
             what = f"{self._name} skips ahead, so the row before may have the wrong successor"
-            self._reading.remark(what, rows[inside & (advance > 1)])
-        self._last_serial, self._last_row, self._last_flag = serial[-1], rows[-1], flagged[-1]
+            self._reading.remark(what, rows[advance > 1])

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import chain
+from itertools import chain, islice
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,44 +17,68 @@ from offrl.data.tables.times import is_time
 from offrl.errors import OffrlError
 
 SAMPLE_ROWS = 5000
+_MOST_BATCHES = 16  # in a sample, however few rows they have
+_CELLS_INSPECTED = 1000  # roughly, of a column of text or lists
+_LIST_START = r"^\s*(\[|array\(|tensor\(|\(.*,\s)"
+
+Kind: TypeAlias = Literal["empty", "list", "number", "truth", "time", "text"]
 
 
 class Sample:
+    """The first batches of a table, as `head`. The others wait unread in `rest`.
+
+    `values`, `kind` and `width` take a column's name, and work out their answer once.
+    """
+
     def __init__(self, batches: Iterator[Rows], reading: Reading) -> None:
-        self._reading, self.rest = reading, batches
+        self._reading = reading
         self.head: list[Rows] = []
-        for rows in batches:
+        for rows in islice(batches, _MOST_BATCHES):
             self.head.append(rows)
-            if sum(len(rows.numbers) for rows in self.head) >= SAMPLE_ROWS or len(self.head) == 16:
+            if sum(len(rows.numbers) for rows in self.head) >= SAMPLE_ROWS:
                 break
         if not self.head:
             raise OffrlError(f"{reading.name} has no rows.")
+        self.rest = batches
+
+        self.values = cache(self._values)
+        self.kind = cache(self._kind)
+        self.width = cache(self._width)
+
         names = list(dict.fromkeys(name for rows in self.head for name in rows.columns))
         # An object that is null throughout a batch shows there as one empty column.
         parents = {name[:index] for name in names for index, letter in enumerate(name) if letter == "."}
-        self.values, self.kind, self.width = cache(self._values), cache(self._kind), cache(self._width)
         self.names = [name for name in names if name not in parents or len(self.values(name))]
 
     def batches(self) -> Iterator[Rows]:
-        """All of the table."""
+        """Iterate over all of the table."""
         return chain(self.head, self.rest)
 
-    def _values(self, name: str) -> pa.Array:
-        """Different cells that are not empty."""
-        parts = [part for rows in self.head if len(part := rows.column(name).drop_null())] or [pa.nulls(0)]
-        values = pa.concat_arrays([part for part in parts if part.type == parts[0].type])
-        if is_text(values):
-            values = values[: 2 * SAMPLE_ROWS].unique()
-            values = values.take(np.arange(0, len(values), max(len(values) // 1000, 1)))
-            return values.filter(cells.tidy(values).is_valid())
-        return values.slice(0, SAMPLE_ROWS)
+    def _filled_parts(self, name: str) -> Iterator[pa.Array]:
+        """Yield the cells that are not null, from each batch that has any."""
+        for rows in self.head:
+            part = rows.column(name).drop_null()
+            if len(part):
+                yield part
 
-    def _kind(self, name: str) -> str:
-        """One of: empty, list, number, truth, time, text."""
+    def _values(self, name: str) -> pa.Array:
+        """Return some of a column's cells that are not empty. Those of text all differ."""
+        parts = list(self._filled_parts(name)) or [pa.nulls(0)]
+        values = pa.concat_arrays([part for part in parts if part.type == parts[0].type])
+        if not is_text(values):
+            return values.slice(0, SAMPLE_ROWS)
+
+        values = values[: 2 * SAMPLE_ROWS].unique()
+        stride = max(len(values) // _CELLS_INSPECTED, 1)
+        values = values.take(np.arange(0, len(values), stride))
+        return values.filter(cells.tidy(values).is_valid())
+
+    def _kind(self, name: str) -> Kind:
+        """Tell what a column holds. "truth" is true and false in words."""
         values = self.values(name)
         if not len(values):
             return "empty"
-        if is_list(values) or (is_text(values) and cells.matches(values, r"^\s*(\[|array\(|tensor\(|\(.*,\s)").all()):
+        if is_list(values) or (is_text(values) and cells.matches(values, _LIST_START).all()):
             return "list"
         if is_time(values):
             return "time"
@@ -61,36 +86,49 @@ class Sample:
             return "text" if pa.types.is_binary(values.type) else "number"
         if as_bools(pc.is_in(cells.tidy(values), pa.array([*cells.TRUTHS, "0", "1"]))).all():
             return "number" if cells.looks_numeric(values).all() else "truth"
-        is_code = cells.matches(values, r"^\s*0\d+\s*$").any() and not cells.matches(values, "[.,]").any()
+        is_code = cells.matches(values, r"^\s*0\d+\s*$").any() and not cells.matches(values, "[.,]").any()  # as 01067
         return "number" if cells.looks_numeric(values).mean() >= 0.5 and not is_code else "text"
 
     def _width(self, name: str) -> int | None:
-        """How many numbers a list usually has."""
+        """Return how many numbers a column's lists usually have, or None if it holds no lists."""
         if self.kind(name) != "list":
             return None
-        first = next(part for rows in self.head if len(part := rows.column(name).drop_null()))[:1000]
-        lengths, times = np.unique(np.unique(cells.list_items(first)[1], return_counts=True)[1], return_counts=True)
-        width = int(lengths[times.argmax()]) if len(lengths) else 1
+        _, item_rows = cells.list_items(next(self._filled_parts(name))[:_CELLS_INSPECTED])
+        _, lengths = np.unique(item_rows, return_counts=True)
+        widths, counts = np.unique(lengths, return_counts=True)
+        width = int(widths[counts.argmax()]) if len(widths) else 1
         limits.within(width, limits.MOST_VALUES, self._reading.name, f'numbers in "{name}"')
         return width
 
     def number_readers(self, names: Sequence[str]) -> dict[str, cells.Numbers]:
-        """For columns of numbers. One whose own cells do not show the decimal mark follows the others."""
+        """Make a reader for each of these columns of numbers."""
         asked = self._reading.options.decimal
-        written = [name for name in names if not asked and is_text(self.values(name)) and self.kind(name) != "list"]
-        shown = {name: cells.decimal_marks(self.values(name)) for name in written}
-        anywhere = {mark for marks, _ in shown.values() for mark in marks}
+        marks = dict.fromkeys(names, asked) if asked else self._decimal_marks(names)
         readers = {}
+        for name, mark in marks.items():
+            point_is_ambiguous = mark is None and self._reading.decimal_is_doubtful
+            readers[name] = cells.Numbers(self.width(name), mark, point_is_ambiguous)
+        if "," in marks.values():
+            self._reading.note("Numbers were read with a decimal comma.")
+        return readers
+
+    def _decimal_marks(self, names: Sequence[str]) -> dict[str, str | None]:
+        """Find each column's decimal mark. One whose own cells do not show it follows the others."""
+        written = [name for name in names if is_text(self.values(name)) and self.kind(name) != "list"]
+        shown = {name: cells.decimal_marks(self.values(name)) for name in written}
+        anywhere = {mark for proved, _ in shown.values() for mark in proved}
+
+        marks: dict[str, str | None] = {}
         for name in names:
-            marks, doubtful = shown.get(name, (set(), None))
-            marks = marks or anywhere
-            if len(marks) != 1 and doubtful and ("," in doubtful or self._reading.decimal_is_doubtful):
+            proved, doubtful = shown.get(name, (set(), None))
+            possible = proved or anywhere
+            if len(possible) == 1:
+                (marks[name],) = possible
+            elif doubtful and ("," in doubtful or self._reading.decimal_is_doubtful):
                 raise OffrlError(
                     f'{self._reading.name}: "{doubtful}" in column "{name}" may be a fraction or thousands. '
                     "Pass --decimal . or --decimal , to name the decimal mark."
                 )
-            mark = asked or (min(marks) if len(marks) == 1 else None)
-            readers[name] = cells.Numbers(self.width(name), mark, mark is None and self._reading.decimal_is_doubtful)
-        if any(reader.decimal == "," for reader in readers.values()):
-            self._reading.note("Numbers were read with a decimal comma.")
-        return readers
+            else:
+                marks[name] = None
+        return marks

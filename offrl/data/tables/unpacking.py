@@ -10,22 +10,34 @@ from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.tables.cells import Vocabulary
 from offrl.data.tables.choices import Actions
+from offrl.data.tables.names import FILE
 from offrl.data.tables.parsing import Parser
-from offrl.data.tables.roles import FILE, Roles
+from offrl.data.tables.roles import Roles
 
 
 class Unpacker:
-    """`flag` is the key that the termination column gets in a block: "terminated" or "done"."""
+    """Turns batches of records into blocks.
+
+    `termination_key` is the key that the termination column gets in a block: "terminated" or "done".
+    """
 
     def __init__(
-        self, schema: Schema, parser: Parser, actions: Actions, roles: Roles, flag: str, reading: Reading
+        self, schema: Schema, parser: Parser, actions: Actions, roles: Roles, termination_key: str, reading: Reading
     ) -> None:
-        self._schema, self._actions, self._roles, self._reading = schema, actions, roles, reading
-        self._sizes, self._features = parser.sizes, [reader for _, reader in parser.readers["obs"]]
-        self._flags = {key: role for key, role in [(flag, "terminated"), ("truncated", "truncated")] if roles[role]}
-        self._last_file, self._has_ended = 0, True  # of the row before
+        self._schema = schema
+        self._actions = actions
+        self._roles = roles
+        self._termination_key = termination_key
+        self._reading = reading
+        self._sizes = parser.sizes
+        self._features = [reader for _, reader in parser.readers["obs"]]
+
+        # Of the last row of the batch before.
+        self._last_file = 0
+        self._has_ended = True
 
     def __call__(self, records: np.ndarray, first: np.ndarray | None) -> Columns:
+        """`first` marks the rows that begin an episode, if the log says."""
         block = {name: records[name] for name in ("row", "incomplete", "has_next", "obs_only")}
         if first is not None:
             block["first"] = first
@@ -33,6 +45,7 @@ class Unpacker:
             block |= self._observations(records[name], name)
         block |= spread(self._schema.action_space, self._actions.encode(records["action"]), "action")
         block["reward"] = records["reward"][:, 0]
+
         if self._schema.has_propensity:
             listed = records["propensity"]
             place = self._places(block["action"], listed.shape[1]) if listed.shape[1] > 1 else 0
@@ -41,37 +54,47 @@ class Unpacker:
             block["action_mask"] = self._masks(records, self._places(block["action"], self._sizes["mask"]))
         if "next_mask" in self._sizes:
             block["next_action_mask"] = records["next_mask"]
+
         if self._reading.options.one_step:
             return block | {"terminated": np.ones(len(records), bool), "truncated": np.zeros(len(records), bool)}
-        block |= {key: records[role] for key, role in self._flags.items()}
+        if self._roles["terminated"]:
+            block[self._termination_key] = records["terminated"]
+        if self._roles["truncated"]:
+            block["truncated"] = records["truncated"]
         if not self._roles["order"]:
             self._report_spans(block)
         return block
 
     def _observations(self, values: np.ndarray, name: str) -> Columns:
-        encoding, space = self._schema.encoding, self._schema.observation_space
+        """Split a matrix of numbers and label ids into the leaves of the observation space."""
+        encoding = self._schema.encoding
+        space = self._schema.observation_space
         assert encoding is not None
         if not encoding.texts:
             return encoding.observations(space, values, values[:, :0], name)
+
         is_label = np.array([isinstance(reader, Vocabulary) for reader in self._features for _ in range(reader.size)])
         # Records number labels as they turned up, and a store in sorted order.
         vocabularies = [reader for reader in self._features if isinstance(reader, Vocabulary)]
         ranks = [np.argsort(np.argsort(np.array(list(vocabulary.ids), object))) for vocabulary in vocabularies]
-        arrivals = np.nan_to_num(values[:, is_label]).astype(np.int64).T
-        ids = np.stack([rank[arrival] for rank, arrival in zip(ranks, arrivals, strict=True)], axis=1)
+        record_ids = np.nan_to_num(values[:, is_label]).astype(np.int64).T
+        ids = np.stack([rank[column] for rank, column in zip(ranks, record_ids, strict=True)], axis=1)
         return encoding.observations(space, values[:, ~is_label], ids, name)
 
     def _places(self, actions: np.ndarray, count: int) -> np.ndarray:
-        """Actions as places in a list. One that has none is refused later, with its row."""
+        """Return actions as places in a list. One that has none is refused later, with its row."""
         assert isinstance(self._schema.action_space, Discrete)
         return (actions - self._schema.action_space.start).astype(np.int64).clip(0, count - 1)
 
     def _masks(self, records: np.ndarray, places: np.ndarray) -> np.ndarray:
-        acts = ~records["obs_only"] & ~records["incomplete"]
-        unknown = acts & ~records["mask"].any(axis=1)
-        self._reading.remark("the mask allows no action, and was taken to allow all", records["row"][unknown])
-        masks = records["mask"] | unknown[:, None]
-        if (forbidden := acts & ~masks[np.arange(len(masks)), places]).any():
+        """Return the rows' masks, each of which must allow the action at its row's place."""
+        has_action = ~records["obs_only"] & ~records["incomplete"]
+        allows_none = has_action & ~records["mask"].any(axis=1)
+        self._reading.remark("the mask allows no action, and was taken to allow all", records["row"][allows_none])
+        masks = records["mask"] | allows_none[:, None]
+
+        forbidden = has_action & ~masks[np.arange(len(masks)), places]
+        if forbidden.any():
             raise self._reading.error(
                 records["row"][forbidden.argmax()],
                 "the mask forbids the action that was taken. It must be 1 for legal actions: "
@@ -80,12 +103,15 @@ class Unpacker:
         return masks
 
     def _report_spans(self, block: Columns) -> None:
-        """Episodes that run on from one file of a folder into the next."""
+        """Report episodes that run on from one file of a folder into the next."""
         file = self._reading.part_of(block["row"])
-        if not file[0]:
+        if not file[0]:  # the source is no folder
             return
         ended = np.logical_or.reduce([block[name] for name in ("obs_only", *FLAGS) if name in block])
         begins = np.append(self._has_ended, ended[:-1]) | block.get("first", False)
+        begins_file = np.diff(file, prepend=self._last_file) != 0
         what = f"its episode goes on from another file; if each file has its own, add {FILE} to --episode"
-        self._reading.remark(what, block["row"][~begins & (np.diff(file, prepend=self._last_file) != 0)])
-        self._last_file, self._has_ended = file[-1], ended[-1]
+        self._reading.remark(what, block["row"][begins_file & ~begins])
+
+        self._last_file = file[-1]
+        self._has_ended = ended[-1]

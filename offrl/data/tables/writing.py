@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,13 +20,14 @@ from offrl.data.ingest.incoming import EnvFacts
 from offrl.data.schema.encoding import Encoding, Field, name_key
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
+from offrl.data.store.header import Header
 from offrl.data.store.outgoing import transition_blocks
 from offrl.data.tables.batches import is_list, is_text
 from offrl.data.tables.cells import FORMULA_START
-from offrl.data.tables.roles import OWNERS, USUAL
+from offrl.data.tables.names import OWNERS, USUAL
 from offrl.errors import OffrlError
 
-Table = dict[str, pa.Array]
+Table: TypeAlias = dict[str, pa.Array]
 _FIELDS = {  # of a transition, by their role in a table and in its order
     "obs": "obs",
     "action": "action",
@@ -38,98 +39,125 @@ _FIELDS = {  # of a transition, by their role in a table and in its order
     "next_obs": "next_obs",
     "next_mask": "next_action_mask",
 }
+_COMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 
 
-def _listed(matrix: np.ndarray) -> pa.Array:
+def _as_lists(matrix: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
 
 
-def _plain(columns: Columns, field: str) -> Table:
-    """A field's leaves under the names that `Dataset.to_pandas` gives them."""
+def _leaves(block: Columns, field: str) -> Columns:
+    return {path: values for path, values in block.items() if path.partition("/")[0] == field}
+
+
+def _plain_columns(block: Columns, field: str) -> Table:
+    """Return a field's leaves under the names that `Dataset.to_pandas` gives them."""
     table = {}
-    for path, values in columns.items():
-        if path.partition("/")[0] == field:
-            name, matrix = path.replace("/", "."), values.reshape(len(values), -1)
-            if values.ndim == 1:
-                table[name] = pa.array(values)
-            elif matrix.shape[1] > MOST_TABLE_COLUMNS:
-                table[name] = _listed(matrix)
-            else:
-                table |= {f"{name}_{index}": pa.array(part) for index, part in enumerate(matrix.T)}
-    return table
-
-
-def _logged(fields: Iterable[Field], numbers: np.ndarray, ids: np.ndarray, prefix: str) -> Table:
-    table, place, texts = {}, 0, iter(ids.T)
-    for field in fields:
-        if field.labels is not None:
-            table[prefix + field.name] = pa.array(field.labels).take(next(texts))
+    for path, values in _leaves(block, field).items():
+        name = path.replace("/", ".")
+        matrix = values.reshape(len(values), -1)
+        if values.ndim == 1:
+            table[name] = pa.array(values)
+        elif matrix.shape[1] > MOST_TABLE_COLUMNS:
+            table[name] = _as_lists(matrix)
         else:
-            part = numbers[:, place : place + field.size]
-            table[prefix + field.name] = _listed(part) if field.width else pa.array(part[:, 0])
-        place += field.size
+            table |= {f"{name}_{index}": pa.array(part) for index, part in enumerate(matrix.T)}
     return table
 
 
-def _features(encoding: Encoding, columns: Columns, field: str) -> Table:
-    rows = len(columns["reward"])
-    parts = {name: part.reshape(rows, -1) for name, part in columns.items() if name.partition("/")[0] == field}
+def _feature_columns(encoding: Encoding, block: Columns, field: str) -> Table:
+    """Return the field "obs" or "next_obs" as the columns of the log that it came from."""
+    rows = len(block["reward"])
+    parts = {path: values.reshape(rows, -1) for path, values in _leaves(block, field).items()}
     ids = parts.pop(f"{field}/labels") if encoding.texts else np.zeros((rows, 0))
-    numbers = np.concatenate(list(parts.values()), axis=1) if parts else ids[:, :0]
-    # A feature that is named like another role, or like a successor, would be misread.
+    numbers = np.concatenate(list(parts.values()), axis=1) if parts else np.zeros((rows, 0))
+    prefix = field.removesuffix("obs")
+    if _would_be_misread(encoding.features):
+        prefix += "obs."
+
+    table = {}
+    id_columns = iter(ids.T)
+    start = 0
+    for feature in encoding.features:
+        if feature.labels is not None:
+            table[prefix + feature.name] = pa.array(feature.labels).take(next(id_columns))
+        else:
+            part = numbers[:, start : start + feature.size]
+            table[prefix + feature.name] = _as_lists(part) if feature.width else pa.array(part[:, 0])
+        start += feature.size
+    return table
+
+
+def _would_be_misread(features: Iterable[Field]) -> bool:
+    """Whether a feature is named like another role, or like a successor."""
     taken = {*OWNERS, *(word for role in USUAL if role != "obs" for word in USUAL[role])}
-    keys = [name_key(feature.name) for feature in encoding.features]
-    clash = any(key in taken or "next" in key.split("_") for key in keys)
-    return _logged(encoding.features, numbers, ids, field.removesuffix("obs") + "obs." * clash)
+    keys = [name_key(feature.name) for feature in features]
+    return any(key in taken or "next" in key.split("_") for key in keys)
 
 
-def _roles(schema: Schema, columns: Columns) -> dict[str, Table]:
-    roles = {role: _plain(columns, field) for role, field in _FIELDS.items()}
-    if encoding := schema.encoding:
-        roles |= {name: _features(encoding, columns, name) for name in ("obs", "next_obs")}
-    if encoding and encoding.choices:
-        parts = [pa.array(values).take(columns["action"]) for values in zip(*encoding.choices, strict=True)]
+def _columns_by_role(schema: Schema, block: Columns) -> dict[str, Table]:
+    roles = {role: _plain_columns(block, field) for role, field in _FIELDS.items()}
+    encoding = schema.encoding
+    if not encoding:
+        return roles
+
+    for role in ("obs", "next_obs"):
+        roles[role] = _feature_columns(encoding, block, role)
+    if encoding.choices:
+        parts = [pa.array(values).take(block["action"]) for values in zip(*encoding.choices, strict=True)]
         roles["action"] = {f"action_{index}" if len(parts) > 1 else "action": part for index, part in enumerate(parts)}
-        for role in ("mask", "next_mask") if schema.has_mask else ():
+    if encoding.choices and schema.has_mask:
+        for role in ("mask", "next_mask"):
             names = [f"{_FIELDS[role]}_{choice[0]}" for choice in encoding.choices]
-            roles[role] = dict(zip(names, map(pa.array, columns[_FIELDS[role]].T), strict=True))
+            roles[role] = dict(zip(names, map(pa.array, block[_FIELDS[role]].T), strict=True))
     return roles
 
 
 def _tables(data: Dataset) -> Iterator[tuple[pa.Table, dict[str, list[str]]]]:
-    """Blocks of rows, with the names of each role's columns."""
+    """Yield blocks of rows, with the names of each role's columns."""
     if not len(data):
         raise OffrlError(f"{data.path} has no transitions to write.")
-    schema, starts = store_of(data).header.schema, store_of(data).episodes["start"]
+    store = store_of(data)
+    episode_starts = store.episodes["start"]
     for start, block in transition_blocks(data):
         rows = start + np.arange(len(block["reward"]))
-        episode = np.searchsorted(starts, rows, side="right") - 1
-        roles = {"episode": {"episode": episode}, "order": {"step": rows - starts[episode]}} | _roles(schema, block)
+        episode = np.searchsorted(episode_starts, rows, side="right") - 1
+        roles = {"episode": {"episode": episode}, "order": {"step": rows - episode_starts[episode]}}
+        roles |= _columns_by_role(store.header.schema, block)
+
         names = {role: list(table) for role, table in roles.items()}
         columns = [column for table in roles.values() for column in table.values()]
-        yield pa.table(columns, list(chain(*names.values()))), names
+        yield pa.table(columns, list(chain.from_iterable(names.values()))), names
 
 
-def write_parquet(data: Dataset, draft: Path, path: Path) -> None:
-    header, tables = store_of(data).header, _tables(data)
-    first, names = next(tables)
-    schema, mapping = header.schema, dict[str, Any](names)
+def _description(header: Header, names: dict[str, list[str]], table: pa.Table) -> dict[str, Any]:
+    """Describe a table so that offrl reads it back as the same dataset."""
+    schema = header.schema
+    mapping: dict[str, Any] = dict(names)
     facts = None
     if schema.labels():
         values = [*names["obs"], *names["action"]]
-        mapping["categorical"] = [name for name in values if pa.types.is_string(first[name].type)]
+        mapping["categorical"] = [name for name in values if pa.types.is_string(table[name].type)]
         mapping["actions"] = action_kind(schema.action_space)
     else:
         facts = EnvFacts(Schema(schema.observation_space, schema.action_space), None, header.env).to_json()
-    own = {"mapping": mapping, "facts": facts, "inferred": header.inferred}
-    with pq.ParquetWriter(
-        draft, first.schema.with_metadata({"offrl": json.dumps(own)}), write_page_checksum=True
-    ) as file:
-        for table in chain([first], (table for table, _ in tables)):
+    return {"mapping": mapping, "facts": facts, "inferred": header.inferred}
+
+
+def write_parquet(data: Dataset, draft: Path, path: Path) -> None:
+    """Write a dataset to `draft` as Parquet, with its description in the metadata."""
+    tables = _tables(data)
+    first, names = next(tables)
+    description = _description(store_of(data).header, names, first)
+    schema = first.schema.with_metadata({"offrl": json.dumps(description)})
+    with pq.ParquetWriter(draft, schema, write_page_checksum=True) as file:
+        file.write_table(first)
+        for table, _ in tables:
             file.write_table(table)
 
 
 def _as_cells(column: pa.Array) -> pa.Array:
+    """Spell out lists, and guard text that a spreadsheet would take for a formula."""
     if is_list(column):
         items = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
         return pc.binary_join_element_wise("[", items, "]", "")
@@ -138,8 +166,11 @@ def _as_cells(column: pa.Array) -> pa.Array:
 
 
 def write_csv_tables(tables: Iterable[pa.Table], draft: Path, path: Path) -> None:
-    """No text in the file, the header's included, can turn into a formula."""
-    opener: Any = {".gz": gzip.open, ".bz2": bz2.open}.get(path.suffix.lower(), open)
+    """Write tables to `draft` as one CSV file, compressed if `path`, its final name, says so.
+
+    No text in the file, the header's included, can turn into a formula.
+    """
+    opener = _COMPRESSORS.get(path.suffix.lower(), open)
     with opener(draft, "wb") as file:
         for index, table in enumerate(tables):
             names = _as_cells(pa.array(table.column_names)).to_pylist()
@@ -148,4 +179,5 @@ def write_csv_tables(tables: Iterable[pa.Table], draft: Path, path: Path) -> Non
 
 
 def write_csv(data: Dataset, draft: Path, path: Path) -> None:
+    """Write a dataset to `draft` as CSV."""
     write_csv_tables((table for table, _ in _tables(data)), draft, path)

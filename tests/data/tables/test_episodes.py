@@ -178,6 +178,31 @@ def test_a_column_that_is_only_named_like_a_time_does_not_scramble_a_log(convert
         convert(text)
 
 
+def interleaved(times):
+    """Two episodes that take turns, with x counting each one's rows in the file."""
+    rows = [f"{episode},{time},{x},0,1\n" for x, time in enumerate(times) for episode in "ab"]
+    return "episode,timestamp,x,action,reward\n" + "".join(rows)
+
+
+@pytest.mark.parametrize(("summer", "winter"), [("GMT+0200", "GMT+0100"), ("UTC-4", "UTC-5"), ("+02:00", "+01:00")])
+def test_times_keep_their_order_when_the_clocks_go_back(convert, summer, winter):
+    times = [f"Sun Oct 27 2024 02:50:00 {summer}", f"Sun Oct 27 2024 02:10:00 {winter}"]
+    assert episodes_of(convert(interleaved(times), episode_end="terminated")) == [([0, 1, 1], True)] * 2
+
+
+def test_a_time_of_day_is_not_sorted_across_midnight_unless_asked(convert):
+    overnight = interleaved(["23:50", "00:10"])
+    with pytest.raises(offrl.OffrlError, match="seems to pass midnight.*--order none"):
+        convert(overnight, episode_end="terminated")
+    for text, order, expected in [
+        (overnight, "none", [0, 1, 1]),
+        (overnight, "timestamp", [1, 0, 0]),
+        (interleaved(["00:10", "23:50"]), None, [0, 1, 1]),
+        (interleaved(["17:00", "09:00"]), None, [1, 0, 0]),
+    ]:
+        assert episodes_of(convert(text, order=order, episode_end="terminated")) == [(expected, True)] * 2
+
+
 def test_episodes_that_span_files_are_reported_and_can_be_kept_apart(convert, tmp_path):
     (tmp_path / "logs").mkdir()
     for name, text in [("a", "x,action,reward\n1,0,1\n2,0,1\n"), ("b", "X,Action,Reward\n3,0,1\n4,0,1\n")]:

@@ -242,6 +242,27 @@ def test_the_encoding_is_found_wherever_the_first_bytes_end(encoding, convert, m
 
 
 @pytest.mark.parametrize(
+    ("encoding", "said"),
+    [
+        ("utf-8", []),
+        ("utf-8-sig", []),
+        ("utf-16", ["UTF-16"]),
+        ("utf-16-le", ["UTF-16"]),
+        ("cp1252", ["Windows-1252"]),
+    ],
+)
+def test_an_encoding_that_is_not_utf8_is_named_unless_the_caller_named_it(convert, encoding, said):
+    for asked, expected in [(None, said), (encoding, [])]:
+        notes = offrl.info(convert(CLEAN.encode(encoding), encoding=asked))["reading"]["notes"]
+        assert re.findall(r"read as (\S+)\. If letters look wrong, pass --encoding", str(notes)) == expected
+
+
+def test_utf8_that_would_be_tidier_as_windows_1252_is_still_utf8(convert):
+    data = convert("x,action,reward\n1,aЖb,1\n", one_step=True)
+    assert offrl.info(data)["columns"]["choices"] == (("aЖb",),)
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ({"eps_id": [0], "rewards": 5}, "row 1: the columns of this batch differ in length"),
