@@ -21,7 +21,7 @@ from offrl.data.schema.encoding import Encoding, Field, name_key
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.header import Header
-from offrl.data.store.outgoing import transition_blocks
+from offrl.data.store.outgoing import verified_transitions
 from offrl.data.tables.batches import is_list, is_text
 from offrl.data.tables.cells import FORMULA_START
 from offrl.data.tables.names import OWNERS, USUAL
@@ -119,7 +119,7 @@ def _tables(data: Dataset) -> Iterator[tuple[pa.Table, dict[str, list[str]]]]:
         raise OffrlError(f"{data.path} has no transitions to write.")
     store = store_of(data)
     episode_starts = store.episodes["start"]
-    for start, block in transition_blocks(data):
+    for start, block in verified_transitions(store):
         rows = start + np.arange(len(block["reward"]))
         episode = np.searchsorted(episode_starts, rows, side="right") - 1
         roles = {"episode": {"episode": episode}, "order": {"step": rows - episode_starts[episode]}}
