@@ -194,9 +194,9 @@ def test_a_log_is_used_directly_and_read_again_when_it_changes(tmp_path, monkeyp
     assert json.loads((run.path / "run.json").read_text())["data"]["path"] == str(log)
     monkeypatch.setenv("OFFRL_CACHE", str(tmp_path / "empty"))
     record = json.loads((run.path / "run.json").read_text())["data"]
-    assert find_data(run.path, record, "").fingerprint == record["fingerprint"]
+    assert find_data(run.path, record, "").header.fingerprint() == record["fingerprint"]
     frame.assign(reward=2).to_csv(log)
-    assert find_data(run.path, record, "").transitions()["reward"].tolist() == [2, 2, 2]
+    assert find_data(run.path, record, "").transitions(0, None)["reward"].tolist() == [2, 2, 2]
 
 
 BANDIT = {"action": "item_id", "reward": "click", "one_step": True}
