@@ -10,7 +10,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from offrl.engines.tape.crew import multiply
+from offrl.engines.tape.panel_pool import multiply
 from offrl.engines.tape.layer_norm import normalize, normalize_backward
 from offrl.pointers import as_float32, compiled, copy_bytes, float_from_bits
 

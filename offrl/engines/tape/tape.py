@@ -11,7 +11,7 @@ from torch import Tensor
 
 from offrl.data.schema.spaces import Columns
 from offrl.engines.engine import Job, UnsupportedError
-from offrl.engines.tape import crew, machine
+from offrl.engines.tape import machine, panel_pool
 from offrl.engines.tape.machine import Op
 from offrl.engines.tape.products import room_for
 from offrl.engines.tape.program import Instruction, Program, storage_of
@@ -45,14 +45,14 @@ class Tape:
         self._numbers = {variant: number for number, variant in enumerate(job.variants)}
         self._single = {variant: np.array([number]) for variant, number in self._numbers.items()}
         products = self._code[self._code[:, 0] == Op.MATMUL, 1:4]
-        is_large = products.prod(axis=1).max(initial=0) >= 4 * crew.FEWEST_SHARED
+        is_large = products.prod(axis=1).max(initial=0) >= 4 * panel_pool.FEWEST_SHARED
         floats = max(machine.SCRATCH_BYTES // 4, room_for(products[:, 2].max(initial=0)))
         rooms = [torch.zeros(floats, dtype=torch.float32) for _ in range(torch.get_num_threads() if is_large else 1)]
         self._held += rooms
         self._scratch, *self._other_rooms = (room.data_ptr() for room in rooms)
         self._helpers = ThreadPoolExecutor(len(rooms) - 1) if self._other_rooms else None
         if self._helpers:  # loads its code, which must not count as time spent sharing
-            crew.assist(self._code, np.ones(crew.BOARD, np.int64), self._scratch)
+            panel_pool.assist(self._code, np.ones(panel_pool.BOARD, np.int64), self._scratch)
         self._calls, self._seconds = 0, {False: 0.0, True: 0.0}  # of a step, by whether it was shared
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
@@ -77,13 +77,13 @@ class Tape:
         is_shared = self._seconds[True] <= self._seconds[False]
         if is_trial := self._calls in (2, 4, 8) or self._calls % CALLS_BETWEEN_TRIALS == 0:
             is_shared = not is_shared
-        board, started = np.zeros(crew.BOARD, np.int64), time.perf_counter()
+        board, started = np.zeros(panel_pool.BOARD, np.int64), time.perf_counter()
         try:
             for room in self._other_rooms if is_shared else ():
-                self._helpers.submit(crew.assist, self._code, board, room)
+                self._helpers.submit(panel_pool.assist, self._code, board, room)
             machine.execute(self._code, self._starts, numbers, board if is_shared else _NO_BOARD, self._scratch)
         finally:
-            board[crew.IS_OVER] = 1
+            board[panel_pool.IS_OVER] = 1
         seconds = (time.perf_counter() - started) / len(numbers)
         self._seconds[is_shared] = seconds if is_trial else (seconds + self._seconds[is_shared]) / 2
 
