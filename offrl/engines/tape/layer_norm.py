@@ -1,4 +1,7 @@
-"""LayerNorm and its gradient, each in one visit to every row. All arrays are contiguous, and given by address."""
+"""The machine's kernels for LayerNorm and its gradient.
+
+`operands` are the addresses of contiguous arrays, the outputs first. A row's *scale* is its inverse standard deviation.
+"""
 
 import math
 
@@ -10,45 +13,68 @@ f32 = np.float32
 
 
 @compiled(fastmath={"reassoc", "contract"})
-def normalize(rows: int, cols: int, at: tuple[int, ...]) -> None:
-    """`at`: the output, the means and the inverse deviations; then the input, weight, bias and epsilon."""
-    means, scales, weight, bias = as_float32(at[1]), as_float32(at[2]), as_float32(at[4]), as_float32(at[5])
-    share, eps = f32(1 / cols), as_float32(at[6])[0]
-    for row in range(rows):  # a loop for each stage, so that one row's sums need not wait for another's
-        a, total = as_float32(at[3] + 4 * row * cols), f32(0)
+def normalize(rows: int, cols: int, operands: tuple[int, ...]) -> None:
+    """Normalises each row of `a`, and writes the rows' means and scales too, for the backward pass."""
+    out_at, means_at, scales_at, a_at, weight_at, bias_at, eps_at, _ = operands
+    means, scales = as_float32(means_at), as_float32(scales_at)
+    weight, bias = as_float32(weight_at), as_float32(bias_at)
+    share = f32(1 / cols)
+    eps = as_float32(eps_at)[0]
+
+    # Each stage has a loop of its own, so that one row's sums need not wait for another's.
+    for row in range(rows):
+        a = as_float32(a_at + 4 * row * cols)
+        total = f32(0)
         for col in range(cols):
             total += a[col]
         means[row] = total * share
+
     for row in range(rows):
-        a, mean, total = as_float32(at[3] + 4 * row * cols), means[row], f32(0)
+        a = as_float32(a_at + 4 * row * cols)
+        mean = means[row]
+        total = f32(0)
         for col in range(cols):
             total += (a[col] - mean) * (a[col] - mean)
         scales[row] = total
+
     for row in range(rows):
         scales[row] = f32(1) / math.sqrt(scales[row] * share + eps)
+
     for row in range(rows):
-        out, a = as_float32(at[0] + 4 * row * cols), as_float32(at[3] + 4 * row * cols)
+        out = as_float32(out_at + 4 * row * cols)
+        a = as_float32(a_at + 4 * row * cols)
         mean, scale = means[row], scales[row]
         for col in range(cols):
             out[col] = (a[col] - mean) * scale * weight[col] + bias[col]
 
 
 @compiled(fastmath={"reassoc", "contract"})
-def normalize_backward(rows: int, cols: int, at: tuple[int, ...]) -> None:
-    """`at`: the gradients of the input, weight and bias; then the output's, the input, means, scales and weight."""
-    for_weight, for_bias, weight, share = as_float32(at[1]), as_float32(at[2]), as_float32(at[7]), f32(1 / cols)
+def normalize_backward(rows: int, cols: int, operands: tuple[int, ...]) -> None:
+    """From the gradient of `normalize`'s output, writes those of its input `a` (as `out`), weight and bias."""
+    out_at, weight_gradient_at, bias_gradient_at, gradient_at, a_at, means_at, scales_at, weight_at = operands
+    weight_gradient, bias_gradient = as_float32(weight_gradient_at), as_float32(bias_gradient_at)
+    weight = as_float32(weight_at)
+    share = f32(1 / cols)
     for col in range(cols):
-        for_weight[col] = for_bias[col] = 0
+        weight_gradient[col] = bias_gradient[col] = 0
+
     for row in range(rows):
-        skip, mean, scale = 4 * row * cols, as_float32(at[5])[row], as_float32(at[6])[row]
-        out, gradient, a = as_float32(at[0] + skip), as_float32(at[3] + skip), as_float32(at[4] + skip)
-        total = along = f32(0)
+        offset = 4 * row * cols
+        mean, scale = as_float32(means_at)[row], as_float32(scales_at)[row]
+        out = as_float32(out_at + offset)
+        gradient = as_float32(gradient_at + offset)
+        a = as_float32(a_at + offset)
+
+        # An input moves the output directly, and also through its row's mean and variance.
+        through_mean = through_variance = f32(0)
         for col in range(cols):
-            total += gradient[col] * weight[col]
-            along += gradient[col] * weight[col] * (a[col] - mean)
-        total, along = total * share, along * share * scale * scale
+            through_mean += gradient[col] * weight[col]
+            through_variance += gradient[col] * weight[col] * (a[col] - mean)
+        through_mean = through_mean * share
+        through_variance = through_variance * share * scale * scale
+
         for col in range(cols):
-            out[col] = (gradient[col] * weight[col] - total - (a[col] - mean) * along) * scale
+            out[col] = (gradient[col] * weight[col] - through_mean - (a[col] - mean) * through_variance) * scale
         for col in range(cols):
-            for_weight[col] += gradient[col] * (a[col] - mean) * scale
-            for_bias[col] += gradient[col]
+            weight_gradient[col] += gradient[col] * (a[col] - mean) * scale
+            bias_gradient[col] += gradient[col]

@@ -1,82 +1,77 @@
-"""The interpreter. It is compiled once and serves every model.
+"""The interpreter that runs a tape's instructions. It is compiled once and serves every model.
 
-An instruction is a row of int64: `op, rows, cols, depth`, then up to eight operands, the output first. An operand
-is `address, bytes to advance for each step, row stride, column stride`. All values are float32: ids and
-booleans are whole numbers.
+A name that ends in `_at` is an address.
 """
 
 import math
-from enum import IntEnum, auto
 
 import numpy as np
 
-from offrl.engines.tape.panel_pool import multiply
+from offrl.engines.tape.instruction_set import (
+    ADVANCE,
+    COL_STRIDE,
+    COLS,
+    INPUT_COUNT,
+    OP,
+    OUT,
+    ROW_STRIDE,
+    ROWS,
+    A,
+    B,
+    C,
+    D,
+    E,
+    F,
+    G,
+    Op,
+)
 from offrl.engines.tape.layer_norm import normalize, normalize_backward
+from offrl.engines.tape.panel_pool import multiply
 from offrl.pointers import as_float32, compiled, copy_bytes, float_from_bits
 
 f32 = np.float32
-HEAD, OPERAND, OPERANDS = 4, 4, 8
 SEGMENT = 512  # values that an elementwise instruction handles at a time
-SCRATCH_BYTES = 4 * 4 * SEGMENT
+SEGMENT_BYTES = 4 * SEGMENT
+SCRATCH_FLOATS = 4 * SEGMENT  # a segment for each of three inputs, and one for the result
 
+ADAM_NUMBERS = 5  # the length of Adam's last operand, which holds these; a rate is 1 - beta
+STEP_COUNT, LR, MEAN_RATE, SQUARE_RATE, EPS = range(ADAM_NUMBERS)
+SMALLEST_MOMENT = 1e-30
 
-class Op(IntEnum):
-    # Elementwise, from a, b and c.
-    COPY = auto()
-    ADD = auto()
-    SUB = auto()
-    MUL = auto()
-    DIV = auto()
-    POW = auto()
-    MAXIMUM = auto()
-    MINIMUM = auto()
-    LESS = auto()
-    LESS_EQUAL = auto()
-    EQUAL = auto()
-    NOT_EQUAL = auto()
-    WHERE = auto()
-    LERP = auto()
-    MUL_ADD = auto()
-    RELU = auto()
-    RELU_BACKWARD = auto()
-    TANH = auto()
-    TANH_BACKWARD = auto()
-    EXP = auto()
-    EXPM1 = auto()
-    LOG = auto()
-    LOG1P = auto()
-    ERF = auto()
-    SQRT = auto()
-    ABS = auto()
-    TRUNC = auto()
-    # One value for each row.
-    SUM = auto()
-    DOT = auto()
-    MAX = auto()
-    ARGMAX = auto()
-    # Whole arrays.
-    MATMUL = auto()
-    ADAM = auto()
-    LAYER_NORM = auto()
-    LAYER_NORM_BACKWARD = auto()
+TANH_SATURATES = 10  # beyond this, tanh is 1 in float32
+EXPONENT_BIAS = 127  # of float32
+MANTISSA_BITS = 23
 
 
 @compiled(fastmath={"contract"}, inline="always")
 def _tanh(x: float) -> float:
-    """As expm1(2x) / (expm1(2x) + 2), in arithmetic that vectorises, which the C library's does not."""
-    y = f32(2) * (f32(10) if x > f32(10) else f32(-10) if x < f32(-10) else x)
+    """Computes tanh as expm1(2x) / (expm1(2x) + 2), in arithmetic that vectorises, which the C library's does not."""
+    if x > f32(TANH_SATURATES):
+        clamped = f32(TANH_SATURATES)
+    elif x < f32(-TANH_SATURATES):
+        clamped = f32(-TANH_SATURATES)
+    else:
+        clamped = x
+    y = f32(2) * clamped
+
+    # exp(y) = 2**n * exp(r), with r small enough for a short series to give expm1(r).
     n = np.floor(y * f32(1 / math.log(2)) + f32(0.5))
     r = y - n * f32(math.log(2))
     series = f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040))
     series = r + r * r * (f32(1 / 2) + r * (f32(1 / 6) + r * (f32(1 / 24) + r * series)))
-    power = float_from_bits(np.int32((np.int32(n if n == n else f32(0)) + np.int32(127)) << np.int32(23)))
+    exponent = np.int32(n if n == n else f32(0))  # NaN has no integer, and spreads through the series
+    power = float_from_bits(np.int32((exponent + np.int32(EXPONENT_BIAS)) << np.int32(MANTISSA_BITS)))
+
     expm1 = power * series + (power - f32(1))
     return expm1 / (expm1 + f32(2))
 
 
 @compiled(fastmath={"contract"})
 def _apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> None:
-    """An elementwise operation on `n` contiguous values. NaN spreads as it does in PyTorch."""
+    """Applies an elementwise operation to `n` contiguous values. NaN spreads as it does in PyTorch.
+
+    Each operation has a loop of its own, which reads its inputs before it chooses among them, so that it vectorises.
+    """
     out, a, b, c = as_float32(out_at), as_float32(a_at), as_float32(b_at), as_float32(c_at)
     zero, one = f32(0), f32(1)
     if op == Op.COPY:
@@ -168,10 +163,11 @@ def _apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> Non
 
 @compiled()
 def _contiguous(at: int, stride: int, n: int, out_at: int, spare_at: int) -> int:
-    """Where `n` values lie side by side and apart from the output: in place if they do, else in a copy."""
+    """Returns where `n` values lie side by side and apart from the output: in place if they do, else in a copy."""
     if stride == 1 and at != out_at:
         return at
-    source, spare = as_float32(at), as_float32(spare_at)
+    source = as_float32(at)
+    spare = as_float32(spare_at)
     if stride == 1:
         copy_bytes(spare_at, at, 4 * n)
     elif stride == 0:
@@ -186,101 +182,133 @@ def _contiguous(at: int, stride: int, n: int, out_at: int, spare_at: int) -> int
 
 @compiled(inline="always")
 def _elementwise(code: np.ndarray, k: int, out_at: int, a_at: int, b_at: int, c_at: int, scratch: int) -> None:
-    op, rows, cols, inputs = code[k, 0], code[k, 1], code[k, 2], code[k, 3]
+    """Runs instruction `k` a segment at a time. What is not contiguous passes through `scratch`."""
+    op = code[k, OP]
+    rows, cols = code[k, ROWS], code[k, COLS]
+    inputs = code[k, INPUT_COUNT]
     a = b = c = scratch
     for start in range(0, cols, SEGMENT):
         n = min(SEGMENT, cols - start)
         for row in range(rows):
-            out = out_at + 4 * (row * code[k, 6] + start * code[k, 7])
+            out = out_at + 4 * (row * code[k, OUT + ROW_STRIDE] + start * code[k, OUT + COL_STRIDE])
+
             # An operand that is the same in every row is fetched once.
-            if row == 0 or code[k, 10]:
-                at = a_at + 4 * (row * code[k, 10] + start * code[k, 11])
-                a = _contiguous(at, code[k, 11], n, out, scratch)
-            if inputs > 1 and (row == 0 or code[k, 14]):
-                at = b_at + 4 * (row * code[k, 14] + start * code[k, 15])
-                b = _contiguous(at, code[k, 15], n, out, scratch + 4 * SEGMENT)
-            if inputs > 2 and (row == 0 or code[k, 18]):
-                at = c_at + 4 * (row * code[k, 18] + start * code[k, 19])
-                c = _contiguous(at, code[k, 19], n, out, scratch + 8 * SEGMENT)
-            result = out if code[k, 7] == 1 else scratch + 12 * SEGMENT
+            if row == 0 or code[k, A + ROW_STRIDE]:
+                at = a_at + 4 * (row * code[k, A + ROW_STRIDE] + start * code[k, A + COL_STRIDE])
+                a = _contiguous(at, code[k, A + COL_STRIDE], n, out, scratch)
+            if inputs > 1 and (row == 0 or code[k, B + ROW_STRIDE]):
+                at = b_at + 4 * (row * code[k, B + ROW_STRIDE] + start * code[k, B + COL_STRIDE])
+                b = _contiguous(at, code[k, B + COL_STRIDE], n, out, scratch + SEGMENT_BYTES)
+            if inputs > 2 and (row == 0 or code[k, C + ROW_STRIDE]):
+                at = c_at + 4 * (row * code[k, C + ROW_STRIDE] + start * code[k, C + COL_STRIDE])
+                c = _contiguous(at, code[k, C + COL_STRIDE], n, out, scratch + 2 * SEGMENT_BYTES)
+
+            result = out if code[k, OUT + COL_STRIDE] == 1 else scratch + 3 * SEGMENT_BYTES
             _apply(op, n, result, a, b, c)
             if result != out:
                 for i in range(n):
-                    as_float32(out)[i * code[k, 7]] = as_float32(result)[i]
+                    as_float32(out)[i * code[k, OUT + COL_STRIDE]] = as_float32(result)[i]
 
 
 @compiled(fastmath={"reassoc", "contract"})
 def _reduce(
-    op: int, rows: int, cols: int, out_at: int, a_at: int, down: int, across: int, b_at: int, b_down: int
+    op: int, rows: int, cols: int, out_at: int, a_at: int, row_stride: int, col_stride: int, b_at: int, b_stride: int
 ) -> None:
-    """`down` and `across` are the strides of `a`. The output, and a dot product's rows, are contiguous."""
+    """Reduces each row of `a` to one value. Only `DOT` reads `b`, whose rows lie `b_stride` apart.
+
+    The output, and a dot product's rows, are contiguous.
+    """
     out = as_float32(out_at)
-    if op == Op.SUM and across != 1 and down == 1:
+    if op == Op.SUM and col_stride != 1 and row_stride == 1:  # the columns are contiguous, so add those whole
         for row in range(rows):
             out[row] = 0
         for col in range(cols):
-            a = as_float32(a_at + 4 * col * across)
+            a = as_float32(a_at + 4 * col * col_stride)
             for row in range(rows):
                 out[row] += a[row]
         return
+
     for row in range(rows):
-        a, total = as_float32(a_at + 4 * row * down), f32(0)
+        a = as_float32(a_at + 4 * row * row_stride)
+        result = f32(0)
         if op == Op.DOT:
-            b = as_float32(b_at + 4 * row * b_down)
+            b = as_float32(b_at + 4 * row * b_stride)
             for col in range(cols):
-                total += a[col] * b[col]
-        elif op == Op.SUM and across == 1:
+                result += a[col] * b[col]
+        elif op == Op.SUM and col_stride == 1:
             for col in range(cols):
-                total += a[col]
+                result += a[col]
         elif op == Op.SUM:
             for col in range(cols):
-                total += a[col * across]
+                result += a[col * col_stride]
         else:
-            best, total = 0, a[0]
+            best = 0
+            result = a[0]
             for col in range(1, cols):
-                value = a[col * across]
-                better = (value > total) | ((value != value) & (total == total))
-                best, total = col if better else best, value if better else total
-            total = f32(best) if op == Op.ARGMAX else total
-        out[row] = total
+                value = a[col * col_stride]
+                is_better = (value > result) | ((value != value) & (result == result))  # the first NaN wins
+                best = col if is_better else best
+                result = value if is_better else result
+            if op == Op.ARGMAX:
+                result = f32(best)
+        out[row] = result
 
 
 @compiled(fastmath={"contract"})
 def _adam(n: int, weight_at: int, gradient_at: int, mean_at: int, square_at: int, numbers_at: int) -> None:
+    """Makes one step of Adam on `n` weights. `mean` and `square` are the moments of their gradients."""
     weight, gradient = as_float32(weight_at), as_float32(gradient_at)
-    mean, square, numbers = as_float32(mean_at), as_float32(square_at), as_float32(numbers_at)
-    step, lr, rate1, rate2, eps = numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]
-    size = f32(lr / (1.0 - (1.0 - rate1) ** np.float64(step)))
-    unbias = f32(1.0 / math.sqrt(1.0 - (1.0 - rate2) ** np.float64(step)))
+    mean, square = as_float32(mean_at), as_float32(square_at)
+    numbers = as_float32(numbers_at)
+    step = numbers[STEP_COUNT]
+    lr = numbers[LR]
+    mean_rate, square_rate = numbers[MEAN_RATE], numbers[SQUARE_RATE]
+    eps = numbers[EPS]
+
+    step_size = f32(lr / (1.0 - (1.0 - mean_rate) ** np.float64(step)))
+    unbias = f32(1.0 / math.sqrt(1.0 - (1.0 - square_rate) ** np.float64(step)))
     for i in range(n):
         g = gradient[i]
-        m, v = mean[i] + rate1 * (g - mean[i]), square[i] + rate2 * (g * g - square[i])
+        m = mean[i] + mean_rate * (g - mean[i])
+        v = square[i] + square_rate * (g * g - square[i])
         # A dead unit's moments decay into denormal numbers, which are very slow on many processors.
-        m, v = f32(0) if abs(m) < f32(1e-30) else m, f32(0) if v < f32(1e-30) else v
-        mean[i], square[i] = m, v
-        weight[i] -= size * m / (math.sqrt(v) * unbias + eps)
+        m = f32(0) if abs(m) < f32(SMALLEST_MOMENT) else m
+        v = f32(0) if v < f32(SMALLEST_MOMENT) else v
+        mean[i] = m
+        square[i] = v
+        weight[i] -= step_size * m / (math.sqrt(v) * unbias + eps)
 
 
 @compiled()
-def execute(code: np.ndarray, starts: np.ndarray, variants: np.ndarray, board: np.ndarray, scratch: int) -> None:
-    """Run one step for each entry of `variants`. Variant `v` is instructions `starts[v]` to `starts[v + 1]`."""
+def execute(code: np.ndarray, starts: np.ndarray, variants: np.ndarray, queue: np.ndarray, scratch: int) -> None:
+    """Runs one step for each entry of `variants`. Variant `v` is instructions `starts[v]` to `starts[v + 1]`.
+
+    `queue` offers large products to other threads (see `panel_pool`). `scratch` is the address of working memory.
+    """
     for step in range(len(variants)):
         for k in range(starts[variants[step]], starts[variants[step] + 1]):
-            op = code[k, 0]
-            out, a = code[k, 4] + step * code[k, 5], code[k, 8] + step * code[k, 9]
-            b, c = code[k, 12] + step * code[k, 13], code[k, 16] + step * code[k, 17]
+            op = code[k, OP]
+            out = code[k, OUT] + step * code[k, OUT + ADVANCE]
+            a = code[k, A] + step * code[k, A + ADVANCE]
+            b = code[k, B] + step * code[k, B + ADVANCE]
+            c = code[k, C] + step * code[k, C + ADVANCE]
             if op < Op.SUM:
                 _elementwise(code, k, out, a, b, c, scratch)
             elif op < Op.MATMUL:
-                _reduce(op, code[k, 1], code[k, 2], out, a, code[k, 10], code[k, 11], b, code[k, 14])
+                rows, cols = code[k, ROWS], code[k, COLS]
+                row_stride, col_stride = code[k, A + ROW_STRIDE], code[k, A + COL_STRIDE]
+                _reduce(op, rows, cols, out, a, row_stride, col_stride, b, code[k, B + ROW_STRIDE])
             elif op == Op.MATMUL:
-                multiply(code, k, step, board, scratch)
+                multiply(code, k, step, queue, scratch)
             elif op == Op.ADAM:
-                _adam(code[k, 2], out, a, b, c, code[k, 20])
+                _adam(code[k, COLS], out, a, b, c, code[k, D])
             else:
-                d, e = code[k, 20] + step * code[k, 21], code[k, 24] + step * code[k, 25]
-                at = out, a, b, c, d, e, code[k, 28] + step * code[k, 29], code[k, 32] + step * code[k, 33]
+                d = code[k, D] + step * code[k, D + ADVANCE]
+                e = code[k, E] + step * code[k, E + ADVANCE]
+                f = code[k, F] + step * code[k, F + ADVANCE]
+                g = code[k, G] + step * code[k, G + ADVANCE]
+                operands = out, a, b, c, d, e, f, g
                 if op == Op.LAYER_NORM:
-                    normalize(code[k, 1], code[k, 2], at)
+                    normalize(code[k, ROWS], code[k, COLS], operands)
                 else:
-                    normalize_backward(code[k, 1], code[k, 2], at)
+                    normalize_backward(code[k, ROWS], code[k, COLS], operands)

@@ -1,4 +1,4 @@
-"""Watching PyTorch run a step, backward pass and optimiser included."""
+"""The tracer, which watches PyTorch run a step, backward pass and optimiser included."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from offrl.engines.engine import UnsupportedError
 from offrl.engines.tape.lowering import RULES
 from offrl.engines.tape.program import Program, storage_of
 
+# The types that the machine's float32 can stand for. Integers are exact up to 2**24.
 EXACT_TYPES = (torch.float32, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Views that PyTorch does not mark as such. Not resize_ or set_, which would move a tensor's memory under the tape.
 OTHER_VIEWS = ("_unsafe_view", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_")
@@ -28,36 +29,35 @@ class Tracer(TorchDispatchMode):
         return False  # the default guard imports the compiler, which takes longer than the rest of start-up
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if name == "_local_scalar_dense":
-            raise UnsupportedError("it reads a tensor's value in Python, as .item() or `if tensor` does")
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            raise UnsupportedError(f"it draws random numbers ({name}), as dropout does")
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
         operands = _tensors([*args, *kwargs.values()])
-        if any(tensor.layout != torch.strided for tensor in operands):
-            raise UnsupportedError("it uses a sparse tensor")
-        given = {storage_of(tensor) for tensor in operands}
-        lower = RULES.get(name.removesuffix("_")) if "out" not in kwargs else None
-        if lower is None and not (func.is_view or name in OTHER_VIEWS):
+        _check_replayable(func, operands)
+
+        rule = None if "out" in kwargs else RULES.get(name.removesuffix("_"))
+        if rule is None:
+            if func.is_view or name in OTHER_VIEWS:
+                return func(*args, **kwargs)  # a view needs no instruction: its strides say all there is to know
             return self._decompose(func, args, kwargs)
 
+        given = {storage_of(tensor) for tensor in operands}
         result = func(*args, **kwargs)
-        if lower is None:
-            return result  # a view: its strides say all there is to know
         for tensor in _tensors(result):
             if tensor.dtype not in EXACT_TYPES:
                 raise UnsupportedError(f"it computes in {tensor.dtype}")
             if storage_of(tensor) not in given:
-                self._program.adopt(tensor)
+                self._program.add_temporary(tensor)
+
         try:
             with torch.no_grad():
-                lower(self._program, result, *args, **kwargs)
+                rule(self._program, result, *args, **kwargs)
         except (ArithmeticError, LookupError, RuntimeError, TypeError) as error:
             # PyTorch has just run it, so these are arguments that the rule did not foresee.
             raise UnsupportedError(f"it uses a form of the operation {name}") from error
         return result
 
     def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Traces an operation that has no rule as the simpler ones that PyTorch breaks it into."""
         try:
             if func.namespace == "aten" and func in decomposition_table and torch.Tag.inplace_view not in func.tags:
                 with self:
@@ -67,7 +67,18 @@ class Tracer(TorchDispatchMode):
         raise UnsupportedError(f"it uses the operation {func.overloadpacket.__name__}")
 
 
+def _check_replayable(func: Any, operands: list[Tensor]) -> None:
+    name = func.overloadpacket.__name__
+    if name == "_local_scalar_dense":
+        raise UnsupportedError("it reads a tensor's value in Python, as .item() or `if tensor` does")
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        raise UnsupportedError(f"it draws random numbers ({name}), as dropout does")
+    if any(tensor.layout != torch.strided for tensor in operands):
+        raise UnsupportedError("it uses a sparse tensor")
+
+
 def _tensors(tree: Any) -> list[Tensor]:
+    """Lists the tensors in nested lists and tuples."""
     if isinstance(tree, list | tuple):
         return [tensor for branch in tree for tensor in _tensors(branch)]
     return [tree] if isinstance(tree, Tensor) else []

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from offrl.engines.eager import Eager
 from offrl.engines.engine import Job, UnsupportedError
 from offrl.engines.tape import lowering
-from offrl.engines.tape.machine import Op
+from offrl.engines.tape.instruction_set import Op
 from offrl.engines.tape.program import Program
 from offrl.engines.tape.tape import Tape
 

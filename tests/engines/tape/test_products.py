@@ -35,6 +35,6 @@ def test_more_threads_give_the_same_bits():
         with Threads(threads):
             tape, inputs = product_tape(a, b, bias, (False, True))
         results += [tape.run(inputs, [None, None]).copy() for _ in range(20)]
-    assert tape._helpers is not None
+    assert tape._pool is not None
     assert all(np.array_equal(result, results[0]) for result in results)
     np.testing.assert_allclose(results[0][1], a @ b + bias, atol=1e-3)

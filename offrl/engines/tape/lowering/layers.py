@@ -1,0 +1,131 @@
+"""The rules for layers, losses and the optimiser."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offrl.engines.tape import machine
+from offrl.engines.tape.instruction_set import Op
+from offrl.engines.tape.lowering import reductions
+from offrl.engines.tape.lowering.elementwise import clamp
+from offrl.engines.tape.lowering.registry import require, rule
+from offrl.engines.tape.program import Operand, Program, Value
+
+MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
+
+
+@rule("mm")
+def _mm(p: Program, out: Tensor, a: Tensor, b: Tensor) -> None:
+    p.matmul(out, a, b)
+
+
+@rule("addmm")
+def _addmm(p: Program, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> None:
+    require(beta == alpha == 1, "a scaled matrix product")
+    p.matmul(out, a, b, bias)
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    p: Program, outs: Any, a: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> None:
+    if weight is None:
+        weight = torch.ones(shape)
+    if bias is None:
+        bias = torch.zeros(shape)
+    p.dense(Op.LAYER_NORM, math.prod(shape), outs, a, weight, bias, torch.tensor(eps, dtype=torch.float32))
+
+
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(
+    p: Program,
+    outs: Any,
+    gradient: Tensor,
+    a: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    inverse_std: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    output_mask: Sequence[bool],
+) -> None:
+    """The machine writes the gradients of the input, weight and bias, even those that PyTorch leaves out as None."""
+    outs = [p.new(size) if out is None else out for out, size in zip(outs, (a.shape, shape, shape), strict=True)]
+    if weight is None:
+        weight = torch.ones(shape)
+    p.dense(Op.LAYER_NORM_BACKWARD, math.prod(shape), outs, gradient, a, mean, inverse_std, weight)
+
+
+def _reduce_product(p: Program, out: Tensor, a: Tensor, b: Tensor, reduction: int) -> None:
+    """Multiplies `a` by `b`, and reduces the product as a loss is reduced."""
+    if reduction == MEAN:
+        reductions.mean(p, out, p.map(Op.MUL, a, b))
+    elif reduction == SUM:
+        reductions.total(p, out, p.map(Op.MUL, a, b))
+    else:
+        p.map(Op.MUL, a, b, out=out)
+
+
+@rule("mse_loss")
+def _mse(p: Program, out: Tensor, a: Tensor, target: Tensor, reduction: int = MEAN) -> None:
+    error = p.map(Op.SUB, a, target)
+    _reduce_product(p, out, error, error, reduction)
+
+
+@rule("mse_loss_backward")  # PyTorch's decomposition of it imports sympy, which would slow every start
+def _mse_backward(p: Program, out: Tensor, gradient: Tensor, a: Tensor, target: Tensor, reduction: int) -> None:
+    error = p.map(Op.SUB, a, target)
+    factor = 2 / out.numel() if reduction == MEAN else 2
+    slope = p.map(Op.MUL, error, factor)
+    p.map(Op.MUL, slope, gradient, out=out)
+
+
+@rule("huber_loss")
+def _huber(p: Program, out: Tensor, a: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> None:
+    """The loss is `slope * (error - slope / 2)`, on both sides of `delta`."""
+    error = p.map(Op.SUB, a, target)
+    slope = clamp(p, None, error, -delta, delta)
+    _reduce_product(p, out, slope, p.map(Op.MUL_ADD, slope, -0.5, error), reduction)
+
+
+@rule("huber_loss_backward")
+def _huber_backward(
+    p: Program, out: Tensor, gradient: Tensor, a: Tensor, target: Tensor, reduction: int, delta: float
+) -> None:
+    slope = clamp(p, None, p.map(Op.SUB, a, target), -delta, delta)
+    if reduction == MEAN:
+        gradient = p.map(Op.DIV, gradient, out.numel())
+    p.map(Op.MUL, slope, gradient, out=out)
+
+
+@rule("_fused_adam")
+def _adam(p: Program, out: None, *tensors: Sequence[Tensor], lr: Value, **options: Any) -> None:
+    weights, gradients, means, squares, _amsgrad_squares, steps = tensors
+    is_plain = not any(options.get(name) for name in ("weight_decay", "amsgrad", "maximize"))
+    require(is_plain and all(step is steps[0] for step in steps), "a variant of Adam")
+
+    # The step count and the learning rate change from step to step, so they are copied in over the constants.
+    constants = torch.zeros(machine.ADAM_NUMBERS)
+    constants[machine.MEAN_RATE] = 1 - options["beta1"]
+    constants[machine.SQUARE_RATE] = 1 - options["beta2"]
+    constants[machine.EPS] = options["eps"]
+    numbers = p.map(Op.COPY, constants)
+    p.map(Op.COPY, steps[0], out=numbers[machine.STEP_COUNT])
+    p.map(Op.COPY, lr, out=numbers[machine.LR])
+
+    for group in zip(weights, gradients, means, squares, strict=True):
+        weight = group[0]
+        is_flat = all(tensor.is_contiguous() and tensor.shape == weight.shape for tensor in group)
+        require(is_flat, "weights that are not contiguous")
+        p.emit(Op.ADAM, (1, weight.numel(), 0), *map(Operand, group), Operand(numbers))
+
+
+@rule("_foreach_mul")
+def _foreach_mul(p: Program, outs: Sequence[Tensor] | None, tensors: Sequence[Tensor], factor: Any) -> None:
+    """The in-place form, which clips gradients, has no `outs`."""
+    require(not isinstance(factor, Sequence), "_foreach_mul with a list of factors")
+    for out, tensor in zip(outs or tensors, tensors, strict=True):
+        p.map(Op.MUL, tensor, factor, out=out)

@@ -1,0 +1,114 @@
+"""The rules for sums, extremes, norms and softmax, which work along axes.
+
+They can ignore `keepdim`, because `out` already has the right shape.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from offrl.engines.tape.instruction_set import Op
+from offrl.engines.tape.lowering.elementwise import clamp
+from offrl.engines.tape.lowering.registry import require, rule
+from offrl.engines.tape.program import Program
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def _dims(a: Tensor, dim: Dims) -> Sequence[int]:
+    """Lists the axes that ATen's `dim` means. None, or an empty list, means all."""
+    if isinstance(dim, int):
+        return [dim]
+    return dim or range(a.dim())
+
+
+@rule("sum")
+def total(p: Program, out: Tensor, a: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> None:
+    p.reduce(Op.SUM, _dims(a, dim), a, out=out)
+
+
+@rule("mean")
+def mean(p: Program, out: Tensor, a: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> None:
+    sums = p.reduce(Op.SUM, _dims(a, dim), a).view(out.shape)
+    p.map(Op.DIV, sums, a.numel() // out.numel(), out=out)
+
+
+@rule("max", "amax")
+def _max(p: Program, out: Any, a: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
+    """`out` is the values, or a pair of the values and their indices."""
+    values, indices = out if isinstance(out, tuple) else (out, None)
+    p.reduce(Op.MAX, _dims(a, dim), a, out=values)
+    if indices is not None:
+        p.reduce(Op.ARGMAX, _dims(a, dim), a, out=indices)
+
+
+@rule("min", "amin")
+def _min(p: Program, out: Any, a: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
+    _max(p, out, p.map(Op.MUL, a, -1), dim)
+    values = out[0] if isinstance(out, tuple) else out
+    p.map(Op.MUL, values, -1, out=values)
+
+
+@rule("argmax")
+def _argmax(p: Program, out: Tensor, a: Tensor, dim: int | None = None, keepdim: bool = False) -> None:
+    p.reduce(Op.ARGMAX, _dims(a, dim), a, out=out)
+
+
+@rule("linalg_vector_norm")
+def _norm(
+    p: Program, out: Tensor, a: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> None:
+    require(ord == 2, f"a norm of order {ord}")
+    squares = p.reduce(Op.DOT, _dims(a, dim), a, a).view(out.shape)
+    p.map(Op.SQRT, squares, out=out)
+
+
+@rule("_foreach_norm")
+def _foreach_norm(p: Program, outs: Sequence[Tensor], tensors: Sequence[Tensor], ord: float = 2) -> None:
+    for out, tensor in zip(outs, tensors, strict=True):
+        _norm(p, out, tensor, ord)
+
+
+@rule("var")
+def _var(
+    p: Program, out: Tensor, a: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+) -> None:
+    if correction is None:
+        correction = 1
+    dims = _dims(a, dim)
+    count = a.numel() // out.numel()
+    centred = p.map(Op.MUL_ADD, p.reduce(Op.SUM, dims, a), -1 / count, a)
+    squares = p.reduce(Op.DOT, dims, centred, centred).view(out.shape)
+    p.map(Op.DIV, squares, count - correction, out=out)
+
+
+@rule("std")
+def _std(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
+    _var(p, out, *arguments, **options)
+    p.map(Op.SQRT, out, out=out)
+
+
+def _log_sum_exp(p: Program, shifted: Tensor, dims: Sequence[int]) -> Tensor:
+    """Takes values that have had their largest subtracted, so that none overflows."""
+    return p.map(Op.LOG, p.reduce(Op.SUM, dims, p.map(Op.EXP, shifted)))
+
+
+@rule("logsumexp")
+def _logsumexp(p: Program, out: Tensor, a: Tensor, dim: Sequence[int], keepdim: bool = False) -> None:
+    limit = torch.finfo(torch.float32).max  # an infinite shift would turn an infinite result into NaN
+    largest = clamp(p, None, p.reduce(Op.MAX, dim, a), -limit, limit)
+    rest = _log_sum_exp(p, p.map(Op.SUB, a, largest), dim)
+    p.map(Op.ADD, largest.view(out.shape), rest.view(out.shape), out=out)
+
+
+@rule("_log_softmax")
+def _log_softmax(p: Program, out: Tensor | None, a: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+    shifted = p.map(Op.SUB, a, p.reduce(Op.MAX, [dim], a))
+    return p.map(Op.SUB, shifted, _log_sum_exp(p, shifted, [dim]), out=out)
+
+
+@rule("_softmax")
+def _softmax(p: Program, out: Tensor, a: Tensor, dim: int, half_to_float: bool) -> None:
+    p.map(Op.EXP, _log_softmax(p, None, a, dim), out=out)

@@ -1,0 +1,99 @@
+"""The memory that a tape's instructions work on, and the writing of instructions with its addresses."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offrl.engines.engine import UnsupportedError
+from offrl.engines.tape.instruction_set import ROW_LENGTH
+from offrl.engines.tape.program import Instruction, storage_of
+
+
+class _Place(NamedTuple):
+    address: int
+    advance: int = 0  # bytes at each step
+
+
+class Memory:
+    """Gives each storage of a trace a place of float32 values, and keeps those places alive.
+
+    Inputs and results lie in arrays with an entry for each step. Temporaries borrow from a pool, until their last use.
+    Weights, buffers and constants stay where they are.
+    """
+
+    def __init__(self, state: Sequence[Tensor]) -> None:
+        # Holding the storages keeps their addresses from going to any other tensor.
+        self.state = {storage_of(tensor): tensor.untyped_storage() for tensor in state}
+        self.mirrors: list[tuple[Tensor, Tensor]] = []  # float32 copies of state of other types, and that state
+        self._held: list[Tensor] = []
+        self._free: dict[int, list[Tensor]] = defaultdict(list)  # by size
+
+    def encode(
+        self, instructions: list[Instruction], stacked: dict[int, np.ndarray], temporaries: set[int]
+    ) -> np.ndarray:
+        """Returns a row for each instruction. `stacked` has the arrays of the inputs and the result, by storage."""
+        places = {storage: _Place(array.ctypes.data, array[:1].nbytes) for storage, array in stacked.items()}
+        last_use = {
+            storage_of(operand.tensor): number
+            for number, instruction in enumerate(instructions)
+            for operand in instruction.operands
+        }
+        writable = temporaries | stacked.keys()
+        borrowed: dict[int, Tensor] = {}
+        code = np.zeros((len(instructions), ROW_LENGTH), np.int64)
+        for number, instruction in enumerate(instructions):
+            for operand in instruction.operands:
+                storage = storage_of(operand.tensor)
+                if storage in places:
+                    continue
+                if storage in temporaries:
+                    borrowed[storage] = self._borrow(operand.tensor)
+                    places[storage] = _Place(borrowed[storage].data_ptr())
+                else:
+                    places[storage] = _Place(self._hold(operand.tensor).data_ptr())
+
+            self._check_writes(instruction, writable)
+            row = _row(instruction, places)
+            code[number, : len(row)] = row
+
+            for storage in list(borrowed):
+                if last_use[storage] == number:
+                    freed = borrowed.pop(storage)
+                    self._free[len(freed)].append(freed)
+        return code
+
+    def _borrow(self, temporary: Tensor) -> Tensor:
+        """Takes memory for a whole storage: the most recently freed of its size, as the likeliest to be cached."""
+        size = temporary.untyped_storage().nbytes() // temporary.element_size()
+        if self._free[size]:
+            return self._free[size].pop()
+        return torch.zeros(size, dtype=torch.float32)
+
+    def _hold(self, tensor: Tensor) -> Tensor:
+        """Keeps the whole storage of a weight, buffer or constant: itself if it is float32, otherwise a copy."""
+        original = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+        held = original.float()
+        self._held.append(held)
+        if held is not original and storage_of(tensor) in self.state:
+            self.mirrors.append((held, original))
+        return held
+
+    def _check_writes(self, instruction: Instruction, writable: set[int]) -> None:
+        for operand in instruction.written():
+            storage = storage_of(operand.tensor)
+            is_state = storage in self.state and operand.tensor.dtype == torch.float32
+            if not (is_state or storage in writable):
+                raise UnsupportedError("it changes a tensor that is not a float32 parameter or buffer")
+
+
+def _row(instruction: Instruction, places: dict[int, _Place]) -> list[int]:
+    row: list[int] = [instruction.op, *instruction.sizes]
+    for operand in instruction.operands:
+        place = places[storage_of(operand.tensor)]
+        offset = int(operand.tensor.storage_offset()) + operand.skip
+        row += [place.address + 4 * offset, place.advance, *operand.strides]
+    return row
