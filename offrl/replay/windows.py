@@ -1,4 +1,7 @@
-"""Reading n-step windows from a table. This is the one place that knows about episode boundaries.
+"""The reader of n-step windows from a table. This is the one place that knows about episode boundaries.
+
+A *window* begins at a row and covers `n_step` rows, or fewer if its episode or the table ends first. It is read as one
+transition: the first row's observation and action, the discounted sum of the rewards, and the state after the last.
 
 A *place* says where a state is kept: a row's slot if it is 0 or more, and `~e` for the final observation
 of the table's episode `e`.
@@ -6,18 +9,25 @@ of the table's episode `e`.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from offrl.data.schema.spaces import Columns, Leaf
 from offrl.pointers import as_float32, as_float64, as_uint8, compiled, prefetch
-from offrl.replay.gather import LOOKAHEAD, OFFSET, ROLE, address, describe, gather, rows_of
+from offrl.replay.gather import LOOKAHEAD, OFFSET, ROLE, Description, address, describe, gather, rows_of
 from offrl.replay.table import Table
 
-WALKED = ("reward", "terminated", "truncated")  # the first of the described columns
+WALKED = ("reward", "terminated", "truncated")  # the first of the described columns, which decide where a window ends
+REWARD, TERMINATED, TRUNCATED = range(len(WALKED))
 FRAMES, MASKS, ACTIONS = range(3)  # the roles of the others
+OBS, NEXT_OBS, NEXT_ACTION = range(3)  # the three places that a window has
+
+SMALL, LARGE = range(2)  # the buffers of a read. Frames have the large one, so that keeping a reward is cheap.
+CACHE_LINE = 64  # bytes
+BYTES_AT_ONCE = 1 << 20  # few enough to stay in the processor's cache
+MOST_BATCHES_AT_ONCE = 128
 
 
 @compiled()
@@ -32,52 +42,73 @@ def _follow(
     places: np.ndarray,
     out: int,
 ) -> None:
-    """Walk forward from each row.
+    """Walks forward from each row to the end of its window, and fills in the window's `places`.
 
-    Fills `places` (of obs, next_obs, next_action), and `out` with reward, discount, has_next_action and truncated.
+    At the address `out` it writes four arrays in turn: reward and discount (float32), has_next_action and truncated.
     """
-    rewards, terminated, truncated, count = rows_of(columns, 0), rows_of(columns, 1), rows_of(columns, 2), len(rows)
-    sums, flags = as_float32(out), as_uint8(out + 8 * count)
+    rewards = rows_of(columns, REWARD)
+    terminated = rows_of(columns, TERMINATED)
+    truncated = rows_of(columns, TRUNCATED)
+    count = len(rows)
+    out_reward, out_discount = as_float32(out), as_float32(out + 4 * count)
+    out_has_next_action, out_truncated = as_uint8(out + 8 * count), as_uint8(out + 9 * count)
     for i in range(count):
-        places[0, i] = rows[i] if rows[i] < slots else rows[i] % slots
+        places[OBS, i] = rows[i] if rows[i] < slots else rows[i] % slots  # dividing is slow, and a store never needs it
+
     for i in range(-LOOKAHEAD, count):
         if i + LOOKAHEAD < count:
-            ahead = places[0, i + LOOKAHEAD]
+            ahead = places[OBS, i + LOOKAHEAD]
             prefetch(address(rewards, ahead))
             prefetch(address(rewards, ahead) + 8 * (n_step - 1))
             prefetch(address(terminated, ahead))
             prefetch(address(truncated, ahead))
         if i < 0:
             continue
-        row, slot, total, discount, ended = rows[i], places[0, i], 0.0, 1.0, False
+
+        row = rows[i]
+        slot = places[OBS, i]
+        total = 0.0
+        discount = 1.0
+        ended = False
         for _ in range(n_step):
             total += discount * as_float64(address(rewards, slot))[0]
             discount *= gamma
-            flags[count + i] = ended = as_uint8(address(truncated, slot))[0] != 0
+            ended = as_uint8(address(truncated, slot))[0] != 0
+            out_truncated[i] = ended
             if as_uint8(address(terminated, slot))[0]:
-                discount, ended = 0.0, True
-            row, slot = row + 1, slot + 1 if slot + 1 < slots else 0
+                discount = 0.0
+                ended = True
+            row += 1
+            slot = slot + 1 if slot + 1 < slots else 0
             if ended or row == stop:
                 break
-        low, size = 0, len(ends) if ended else 0
-        while size > 1:  # the episode that ends at `row`
-            half = size >> 1
-            low, size = low + half if ends[low + half] <= row else low, size - half
-        flags[i] = goes_on = not ended and row < stop
-        sums[i], sums[count + i] = total, discount
-        places[1, i] = ~low if ended else slot
-        places[2, i] = slot if goes_on else places[0, i]
+
+        episode = 0
+        candidates = len(ends) if ended else 0
+        while candidates > 1:  # a binary search for the episode that ends at `row`
+            half = candidates >> 1
+            episode = episode + half if ends[episode + half] <= row else episode
+            candidates -= half
+
+        goes_on = not ended and row < stop
+        out_has_next_action[i] = goes_on
+        out_reward[i] = total
+        out_discount[i] = discount
+        places[NEXT_OBS, i] = ~episode if ended else slot
+        places[NEXT_ACTION, i] = slot if goes_on else places[OBS, i]
 
 
 @compiled()
 def _look_back(places: np.ndarray, slots: int, ends: np.ndarray, columns: np.ndarray, depth: int) -> np.ndarray:
-    """The places of the frames that lead up to each place. An episode's first frame fills what is missing."""
-    terminated, truncated, stacks = rows_of(columns, 1), rows_of(columns, 2), np.empty(len(places) * depth, np.int64)
+    """Returns the places of the `depth` frames up to each place. An episode's first frame fills what is missing."""
+    terminated = rows_of(columns, TERMINATED)
+    truncated = rows_of(columns, TRUNCATED)
+    stacks = np.empty(len(places) * depth, np.int64)
     for i in range(len(places)):
         place = places[i]
         for frame in range(depth - 1, -1, -1):
             stacks[i * depth + frame] = place
-            if place < 0:
+            if place < 0:  # before a final observation comes its episode's last row
                 place = (ends[~place] - 1) % slots
                 continue
             # Before the first row comes the last slot, which is always flagged until a ring overwrites it.
@@ -101,24 +132,31 @@ def _read(
     small: np.ndarray,
     large: np.ndarray,
 ) -> None:
-    rows, places, oldest = np.empty(len(index), np.int64), np.empty((3, len(index)), np.int64), stop - capacity
+    """Fills the two buffers with the windows at the positions `index`, as `_Layout` lays them out."""
+    rows = np.empty(len(index), np.int64)
+    places = np.empty((3, len(index)), np.int64)
+    oldest = stop - capacity
     for i in range(len(index)):
         rows[i] = index[i] if oldest <= 0 else oldest + (index[i] - oldest) % capacity
     _follow(rows, stop, slots, ends, columns, n_step, gamma, places, np.int64(small.ctypes.data))
-    frames, next_frames = places[0], places[1]
+
+    frames, next_frames = places[OBS], places[NEXT_OBS]
     if frame_stack > 1:
         frames = _look_back(frames, slots, ends, columns, frame_stack)
         next_frames = _look_back(next_frames, slots, ends, columns, frame_stack)
+
     for which in range(len(WALKED), len(columns)):
-        role, offset = columns[which, ROLE], columns[which, OFFSET]
+        role = columns[which, ROLE]
+        offset = columns[which, OFFSET]
         if role == FRAMES:
             gather(columns, which, frames, next_frames, np.int64(large.ctypes.data) + offset)
         else:
-            gather(columns, which, places[0], places[1 if role == MASKS else 2], np.int64(small.ctypes.data) + offset)
+            following = NEXT_OBS if role == MASKS else NEXT_ACTION
+            gather(columns, which, places[OBS], places[following], np.int64(small.ctypes.data) + offset)
 
 
 def delivered_dtype(name: str, leaf: Leaf) -> np.dtype:
-    """What PyTorch code expects: float32, int64 for ids, bool for masks, and small integers as they are."""
+    """Returns the dtype that PyTorch code expects: float32, int64 for ids, bool for masks, bytes as they are."""
     dtype = np.dtype(leaf.dtype)
     if name == "action_mask":
         return np.dtype(bool)
@@ -127,38 +165,59 @@ def delivered_dtype(name: str, leaf: Leaf) -> np.dtype:
     return dtype if isinstance(leaf, Box) and dtype.itemsize == 1 else np.dtype(np.int64)
 
 
+# A field's name, shape, dtype, buffer and offset in bytes. Every read unpacks these, and a plain tuple is the fastest.
+_Field: TypeAlias = tuple[str, tuple[int, ...], np.dtype, int, int]
+
+
 class _Layout:
-    """Where the fields of `count` rows lie. Frames have a buffer of their own, so that keeping a reward is cheap."""
+    """A layout says where the fields of `count` windows lie in the two buffers, and describes the columns to read."""
 
     def __init__(self, table: Table, count: int, frame_stack: int) -> None:
-        self.count, self.sizes = count, [10 * count, 0]
+        self.count = count
         self.finals = [(name, column) for name, column in table.columns.items() if name.startswith("final_")]
         self.casts: list[tuple[str, np.dtype]] = []  # the rare ones that are left to NumPy
-        self.fields: list[tuple[str, tuple[int, ...], np.dtype, int, int]] = [
-            ("reward", (count,), np.dtype(np.float32), 0, 0),
-            ("discount", (count,), np.dtype(np.float32), 0, 4 * count),
-            ("has_next_action", (count,), np.dtype(bool), 0, 8 * count),
-            ("truncated", (count,), np.dtype(bool), 0, 9 * count),
+        self.fields: list[_Field] = [  # those that `_follow` writes
+            ("reward", (count,), np.dtype(np.float32), SMALL, 0),
+            ("discount", (count,), np.dtype(np.float32), SMALL, 4 * count),
+            ("has_next_action", (count,), np.dtype(bool), SMALL, 8 * count),
+            ("truncated", (count,), np.dtype(bool), SMALL, 9 * count),
         ]
-        walked = [table.columns[name] for name in WALKED]
-        described = [[*describe(column, column, column.dtype)[0], 0, 0] for column in walked]
-        observed = table.schema.observed()
-        for name, leaf in (observed | table.schema.actions()).items():
-            role = MASKS if name == "action_mask" else FRAMES if name in observed else ACTIONS
-            column, wanted, buffer = table.columns[name], delivered_dtype(name, leaf), int(role == FRAMES)
-            entries, dtype = describe(column, table.columns.get(f"final_{name}", column), wanted)
-            stack = (frame_stack,) if role == FRAMES and frame_stack > 1 else ()
-            offset, size = -(-self.sizes[buffer] // 64) * 64, count * math.prod(stack) * entries[-1]
-            described.append([*entries, role, offset])
-            for field, start in [(name, offset), (f"next_{name}", offset + size)]:
-                self.fields.append((field, (count, *stack, *column.shape), dtype, buffer, start))
-                self.casts += [(field, wanted)] if dtype != wanted else []
-            self.sizes[buffer] = offset + 2 * size
-        self.columns = np.array(described, np.int64)
+        self.sizes = {SMALL: 10 * count, LARGE: 0}  # bytes
+
+        descriptions = []
+        for name in WALKED:
+            column = table.columns[name]
+            description, _ = describe(column, column, column.dtype)
+            descriptions.append(description)
+        for name, leaf in table.schema.observed().items():
+            role = MASKS if name == "action_mask" else FRAMES
+            descriptions.append(self._add_column(table, name, leaf, role, frame_stack))
+        for name, leaf in table.schema.actions().items():
+            descriptions.append(self._add_column(table, name, leaf, ACTIONS, frame_stack))
+        self.columns = np.array(descriptions, np.int64)
+
+    def _add_column(self, table: Table, name: str, leaf: Leaf, role: int, frame_stack: int) -> Description:
+        """Makes room for a column's two fields, `name` and `next_name`, one after the other."""
+        column = table.columns[name]
+        wanted = delivered_dtype(name, leaf)
+        description, dtype = describe(column, table.columns.get(f"final_{name}", column), wanted)
+
+        buffer = LARGE if role == FRAMES else SMALL
+        leading = (self.count, frame_stack) if role == FRAMES and frame_stack > 1 else (self.count,)
+        size = math.prod(leading) * description.out_bytes
+        offset = math.ceil(self.sizes[buffer] / CACHE_LINE) * CACHE_LINE
+        for field, start in [(name, offset), (f"next_{name}", offset + size)]:
+            self.fields.append((field, (*leading, *column.shape), dtype, buffer, start))
+            if dtype != wanted:
+                self.casts.append((field, wanted))
+        self.sizes[buffer] = offset + 2 * size
+        return description._replace(role=role, offset=offset)
 
 
 @dataclass
 class Windows:
+    """Reads the windows that begin at given rows of a table, with `frame_stack` frames in each observation."""
+
     table: Table
     n_step: int
     gamma: float
@@ -168,25 +227,29 @@ class Windows:
         self._layout: _Layout | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the layout, which holds addresses."""
+        """Leaves out the layout, which holds addresses."""
         return Windows, (self.table, self.n_step, self.gamma, self.frame_stack)
 
     def batches_at_once(self, batch_size: int) -> int:
-        """Enough to spread the cost of a call, and few enough to stay in the processor's cache."""
+        """Returns how many batches to read in a call: enough to spread its cost, and few enough to stay cached."""
         schema = self.table.schema
         row_bytes = sum(self.table.columns[name].row_bytes for name in schema.observed() | schema.actions())
-        return min(max((1 << 20) // (2 * batch_size * row_bytes * self.frame_stack), 1), 128)
+        batch_bytes = 2 * batch_size * row_bytes * self.frame_stack  # every field has a `next_` one
+        return min(max(BYTES_AT_ONCE // batch_bytes, 1), MOST_BATCHES_AT_ONCE)
 
     def read(self, index: np.ndarray) -> Columns:
-        """The fields of a `Batch`, except `weight`, for the rows at these positions."""
-        table, layout = self.table, self._layout
+        """Returns the fields of a `Batch`, except `weight`, for the rows at these positions."""
+        table = self.table
+        layout = self._layout
         if layout is None or layout.count != len(index):
             layout = self._layout = _Layout(table, len(index), self.frame_stack)
         for name, column in layout.finals:
             if table.columns[name] is not column:  # a ring has moved its final observations
                 layout = self._layout = _Layout(table, len(index), self.frame_stack)
                 break
-        buffers = small, large = np.empty(layout.sizes[0], np.uint8), np.empty(layout.sizes[1], np.uint8)
+
+        small = np.empty(layout.sizes[SMALL], np.uint8)
+        large = np.empty(layout.sizes[LARGE], np.uint8)
         _read(
             index,
             table.stop,
@@ -200,9 +263,10 @@ class Windows:
             small,
             large,
         )
+
         fields: Columns = {"index": index}
         for name, shape, dtype, buffer, offset in layout.fields:
-            fields[name] = np.ndarray(shape, dtype, buffers[buffer], offset)
+            fields[name] = np.ndarray(shape, dtype, large if buffer == LARGE else small, offset)
         for name, dtype in layout.casts:
             fields[name] = fields[name].astype(dtype)
         return fields
