@@ -1,4 +1,4 @@
-"""The open episodes of a stepper, remembered so that they can be replayed.
+"""The history of a stepper's open episodes, which lets a run resume by replaying them.
 
 An environment's state cannot be saved: Box2D and MuJoCo keep theirs outside Python. Its seed and actions can.
 """
@@ -12,15 +12,19 @@ from offrl.envs.steppers import SerialStepper, Stepper
 
 
 class History:
+    """Remembers the actions, propensities and return so far of each lane's open episode."""
+
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, lanes = stepper, range(stepper.lanes)
-        self._returns = [0.0 for _ in lanes]
-        self._actions: list[list[Any]] = [[] for _ in lanes]
-        self._propensities: list[list[float]] = [[] for _ in lanes]
+        self._stepper = stepper
+        self._returns = [0.0] * stepper.lanes
+        self._actions: list[list[Any]] = [[] for _ in range(stepper.lanes)]
+        self._propensities: list[list[float]] = [[] for _ in range(stepper.lanes)]
 
     def add(self, step: Columns) -> list[float]:
-        """Note a step. Returns the returns of the episodes that it ends."""
-        finished, actions, propensity = [], step["action"].tolist(), step.get("propensity")
+        """Notes a step, and gives back the returns of the episodes that it ends."""
+        finished = []
+        actions = step["action"].tolist()
+        propensity = step.get("propensity")
         for lane, action in enumerate(actions):
             if not step["valid"].item(lane):
                 continue
@@ -34,7 +38,9 @@ class History:
         return finished
 
     def _forget(self, lane: int) -> None:
-        self._returns[lane], self._actions[lane], self._propensities[lane] = 0.0, [], []
+        self._returns[lane] = 0.0
+        self._actions[lane] = []
+        self._propensities[lane] = []
 
     def state(self) -> dict[str, Any]:
         stepper = self._stepper
@@ -47,32 +53,43 @@ class History:
         }
 
     def restore(self, state: dict[str, Any]) -> tuple[list[Columns], np.ndarray]:
-        """Bring each lane back to where it was. Returns the steps that took, and which lanes had to start afresh."""
-        stepper, steps = self._stepper, []
+        """Brings each lane back to where it was. Returns the steps that took, and which lanes had to start afresh."""
+        stepper = self._stepper
         lost = np.ones(stepper.lanes, bool)
-        if not isinstance(stepper, SerialStepper) or state["episodes"] is None:  # its episodes share one seed
-            return [], lost
+        if not isinstance(stepper, SerialStepper) or state["episodes"] is None:
+            return [], lost  # a vector environment's episodes share one seed
+
+        steps = []
         for lane, episode in enumerate(state["episodes"]):
             stepper.jump(lane, episode)
             replayed = self._replay(stepper, lane, state["actions"][lane], state["propensities"][lane])
-            same = [np.array_equal(part[lane], state["observed"][name][lane]) for name, part in stepper.state.items()]
-            is_open = len(self._actions[lane]) == len(state["actions"][lane])
-            lost[lane] = not (is_open and all(same) and self._returns[lane] == state["returns"][lane])
-            if lost[lane]:
+            if self._is_as_saved(lane, state):
+                lost[lane] = False
+                steps += replayed
+            else:
                 stepper.jump(lane, episode + 1)
                 self._forget(lane)
-            else:
-                steps += replayed
         stepper.fresh = np.array([not actions for actions in self._actions])
         return steps, lost
 
     def _replay(
         self, stepper: SerialStepper, lane: int, actions: np.ndarray, propensities: np.ndarray
     ) -> list[Columns]:
-        steps, only = [], np.arange(stepper.lanes) == lane
+        """Takes the actions in one lane alone, until they run out or its episode ends."""
+        only_this_lane = np.arange(stepper.lanes) == lane
+        steps = []
         for action, propensity in zip(actions, propensities, strict=True):
-            step = stepper.step({"action": np.stack([action] * stepper.lanes)}, only)
-            steps.append(step | {"propensity": np.full(stepper.lanes, propensity)})
-            if self.add(steps[-1]):
+            step = stepper.step({"action": np.stack([action] * stepper.lanes)}, only_this_lane)
+            step["propensity"] = np.full(stepper.lanes, propensity)
+            steps.append(step)
+            finished = self.add(step)
+            if finished:
                 break
         return steps
+
+    def _is_as_saved(self, lane: int, state: dict[str, Any]) -> bool:
+        """Tells whether a replay led to the saved state. It may not, if the environment does not follow its seed."""
+        is_open = len(self._actions[lane]) == len(state["actions"][lane])
+        observed = self._stepper.state
+        sees_the_same = all(np.array_equal(observed[name][lane], state["observed"][name][lane]) for name in observed)
+        return is_open and sees_the_same and self._returns[lane] == state["returns"][lane]

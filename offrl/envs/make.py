@@ -1,4 +1,4 @@
-"""From what the user names to Gymnasium environments."""
+"""The code that makes the Gymnasium environment that a user names, and records how to make it again."""
 
 import copy
 import importlib
@@ -23,9 +23,12 @@ from offrl.errors import OffrlError, unknown
 EnvLike: TypeAlias = str | gym.Env | VectorEnv | Callable[[], gym.Env]
 """An id (or `module:Id`), an environment, or a function that makes one."""
 
+# Arguments that do not change what a single environment does, and so are left out of its record.
+UNRECORDED_ARGS = {"render_mode", "num_envs", "vectorization_mode", "vector_kwargs"}
+
 
 def import_named(module: str) -> ModuleType:
-    """Import a module that the caller named, looking in the current folder too, as `python -m` does."""
+    """Imports a module that the caller named, looking in the current folder too, as `python -m` does."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -40,11 +43,16 @@ def import_named(module: str) -> ModuleType:
 
 
 class Envs(ExitStack):
-    """Makes instances of one environment, and on exit closes those that it made."""
+    """Makes instances of one environment, and on exit closes those that it made.
+
+    `record` says how to make the environment again, if an id and arguments can. `limit` is its time limit in steps.
+    `vector` is the caller's own vector environment, if that is what was given.
+    """
 
     def __init__(self, env: EnvLike, args: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self._given, self._args = env, dict(args or {})
+        self._given = env
+        self._args = dict(args or {})
         self.vector = env if isinstance(env, VectorEnv) else None
         self.record: EnvRecord | None = None
         if isinstance(env, str):
@@ -57,22 +65,25 @@ class Envs(ExitStack):
             raise OffrlError("env_args go with an environment's id. Leave them out, or pass the id.")
         elif not (isinstance(env, gym.Env | VectorEnv) or callable(env)):
             raise OffrlError(f"env must be a Gymnasium environment, its id or a function, not {type(env).__name__}.")
-        self._unused = [] if self.vector else [env if isinstance(env, gym.Env) else self._make()]
-        if self.vector:
-            self.observation_space = self.vector.single_observation_space
-            self.action_space = self.vector.single_action_space
+
+        example = env if isinstance(env, gym.Env | VectorEnv) else self._make()
+        self._unused: list[gym.Env] = []
+        if isinstance(example, VectorEnv):
+            self.observation_space = example.single_observation_space
+            self.action_space = example.single_action_space
         else:
-            self.observation_space = self._unused[0].observation_space
-            self.action_space = self._unused[0].action_space
+            self.observation_space = example.observation_space
+            self.action_space = example.action_space
+            self._unused.append(example)
+
         if not isinstance(env, str):
-            self.record = _record_of(self.vector or self._unused[0])
-        spec = (self.vector or self._unused[0]).spec
-        self.limit = spec.max_episode_steps if spec else _time_limit(self.vector or self._unused[0])
+            self.record = _record_of(example)
+        self.limit = _time_limit(example)
         self.name = self.record.id if self.record else "the environment"
 
     @staticmethod
     def chosen(env: EnvLike | None, args: Mapping[str, Any] | None, record: EnvRecord | None, owner: object) -> "Envs":
-        """The caller's environment, or else the one that the file `owner` records.
+        """Returns the caller's environment, or else the one that the file `owner` records.
 
         That one is only looked up in the registry: a file never gets code imported.
         """
@@ -80,17 +91,19 @@ class Envs(ExitStack):
             args = record.args | dict(args or {})
         if env is not None:
             return Envs(env, args)
+
         if record is None:
             raise OffrlError(f"{owner} names no environment. Pass --env." if owner else "--steps needs --env.")
         if record.id not in gym.registry:
             option = f"{record.module or 'MODULE'}:{record.id}"
             raise OffrlError(f'{owner} uses "{record.id}", which is not registered. Pass --env {option}.')
         envs = Envs(record.id, record.args | dict(args or {}))
-        envs.record = envs.record and replace(envs.record, module=record.module)
+        if envs.record:
+            envs.record = replace(envs.record, module=record.module)
         return envs
 
     def schema(self) -> Schema:
-        """The spaces, and whether there are action masks, which takes a reset to find out."""
+        """Returns the spaces, and whether there are action masks, which takes a reset to find out."""
         if self.vector:
             return VectorStepper(self.vector, seed=0).schema
         if not self._unused:
@@ -98,11 +111,11 @@ class Envs(ExitStack):
         return SerialStepper(self._unused[:1], seed=0).schema
 
     def take(self, count: int) -> list[gym.Env]:
-        """Instances that nothing else uses. Take all that you need before stepping any."""
+        """Returns instances that nothing else uses. Take all that you need before stepping any."""
         return [self._unused.pop() if self._unused else self._make() for _ in range(count)]
 
     def native_vector(self, count: int) -> VectorEnv | None:
-        """The environment's own vectorised form, if it has one."""
+        """Makes the environment's own vectorised form, if it has one."""
         if not isinstance(self._given, str) or gym.spec(self._given).vector_entry_point is None:
             return None
         try:
@@ -125,13 +138,16 @@ class Envs(ExitStack):
         elif isinstance(given, str):
             with _explained(f"Cannot make {given}", "Check its arguments and packages"):
                 env = gym.make(given, **self._args)
-        elif not isinstance(env := given(), gym.Env):
-            raise OffrlError(f"The env function returned {type(env).__name__}, not a Gymnasium environment.")
+        else:
+            env = given()
+            if not isinstance(env, gym.Env):
+                raise OffrlError(f"The env function returned {type(env).__name__}, not a Gymnasium environment.")
         self.callback(env.close)
         return env
 
 
 def facts_about(env: EnvLike | None, args: Mapping[str, Any] | None) -> EnvFacts | None:
+    """Returns the spaces, time limit and record of an environment, if one is given."""
     if env is None:
         if args:
             raise OffrlError("--env-arg goes with --env. Pass that too.")
@@ -142,6 +158,7 @@ def facts_about(env: EnvLike | None, args: Mapping[str, Any] | None) -> EnvFacts
 
 @contextmanager
 def _explained(what: str, remedy: str) -> Iterator[None]:
+    """Turns whatever the environment's own code raises into a message for the user."""
     try:
         yield
     except Exception as error:
@@ -150,25 +167,33 @@ def _explained(what: str, remedy: str) -> Iterator[None]:
 
 
 def _time_limit(env: gym.Env | VectorEnv) -> int | None:
+    spec = env.spec
+    if spec:
+        return spec.max_episode_steps
     while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
         env = env.env
     return getattr(env, "_max_episode_steps", None)
 
 
 def _registered(name: str) -> str:
-    """The id in the registry. One without a version means the newest."""
+    """Returns the id as the registry has it. One without a version means the newest."""
     try:
         namespace, base, version = parse_env_id(name)
-        name = get_env_id(namespace, base, find_highest_version(namespace, base) if version is None else version)
+        if version is None:
+            version = find_highest_version(namespace, base)
+        name = get_env_id(namespace, base, version)
     except gym.error.Error:
-        pass
+        pass  # a malformed id is reported as an unknown one
     if name not in gym.registry:
         raise unknown("environment", name, gym.registry, "For one that a package registers, write module:Id.")
     return name
 
 
 def _record(name: str, args: dict[str, Any], module: str | None = None) -> EnvRecord | None:
-    """None if the arguments cannot be saved: the id alone would name another environment."""
+    """Returns a record of an id and its arguments, or None if those cannot be saved.
+
+    The id alone would name another environment.
+    """
     try:
         saved = json.loads(json.dumps(args, allow_nan=False))
     except (TypeError, ValueError):
@@ -177,21 +202,24 @@ def _record(name: str, args: dict[str, Any], module: str | None = None) -> EnvRe
 
 
 def has_text_keys(value: Any) -> bool:
-    """JSON silently makes text of any other key."""
+    """Tells whether every mapping in `value` has only text for keys. JSON silently makes text of any other key."""
     if isinstance(value, Mapping):
         return all(isinstance(key, str) and has_text_keys(part) for key, part in value.items())
-    return all(map(has_text_keys, value)) if isinstance(value, list | tuple) else True
+    if isinstance(value, list | tuple):
+        return all(map(has_text_keys, value))
+    return True
 
 
 def _record_of(env: gym.Env | VectorEnv) -> EnvRecord | None:
-    """None if the id and arguments would not give the same environment, as when it has wrappers."""
+    """Returns an instance's record, or None if no id and arguments would make it again, as when it has wrappers."""
     spec = env.spec
     if spec is None or spec.id not in gym.registry or spec.additional_wrappers:
         return None
     if isinstance(env, VectorEnv) and env is not env.unwrapped:
         return None
-    plain, for_vector = gym.registry[spec.id], ("num_envs", "vectorization_mode", "vector_kwargs")
+
+    registered = gym.registry[spec.id]
     args = {"max_episode_steps": spec.max_episode_steps} | spec.kwargs
-    usual = {"max_episode_steps": plain.max_episode_steps} | plain.kwargs
-    changed = {key for key in args if key not in usual or repr(args[key]) != repr(usual[key])}
-    return _record(spec.id, {key: args[key] for key in sorted(changed - {"render_mode", *for_vector})})
+    defaults = {"max_episode_steps": registered.max_episode_steps} | registered.kwargs
+    changed = {key for key in args if key not in defaults or repr(args[key]) != repr(defaults[key])}
+    return _record(spec.id, {key: args[key] for key in sorted(changed - UNRECORDED_ARGS)})

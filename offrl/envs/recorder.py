@@ -1,4 +1,4 @@
-"""From the interleaved steps of parallel lanes to whole episodes in a store."""
+"""The recorder, which sorts the interleaved steps of parallel lanes into whole episodes in a store."""
 
 import tempfile
 import time
@@ -13,6 +13,7 @@ from offrl.data.store.writer import Writer
 from offrl.errors import OffrlError
 
 BUFFER_BYTES = 64 << 20
+FEWEST_BUFFERED_STEPS = 8
 ROWS_BETWEEN_FLUSHES = 1 << 16
 SECONDS_BETWEEN_COMMITS = 2.0
 
@@ -20,24 +21,30 @@ SECONDS_BETWEEN_COMMITS = 2.0
 class Recorder:
     """Writes episodes in the order in which they end, so the store does not depend on when it commits.
 
-    Steps wait in a buffer of fixed size. An episode that outgrows it waits in a temporary file.
+    Steps wait in a buffer of fixed size. An episode that outgrows it waits in a temporary file: it is *spilled*.
+    A *flush* hands the finished episodes to the writer, and a *commit* makes them durable as well.
     """
 
     def __init__(self, writer: Writer, lanes: int) -> None:
-        self._writer, self._lanes = writer, lanes
+        self._writer = writer
+        self._lanes = lanes
         schema = writer.header.schema
         self._observed = list(schema.observed())
+
         types = schema.row_types()
-        types |= {f"next_{name}": types[name] for name in self._observed} | {"valid": (np.dtype(bool), ())}
+        types |= {f"next_{name}": types[name] for name in self._observed}
+        types["valid"] = (np.dtype(bool), ())
         self._row = np.dtype([(name, dtype, shape) for name, (dtype, shape) in types.items()])
-        self._length = max(8, BUFFER_BYTES // (lanes * self._row.itemsize))
+        self._length = max(FEWEST_BUFFERED_STEPS, BUFFER_BYTES // (lanes * self._row.itemsize))
         self._buffer = {name: np.empty((self._length, lanes, *shape), dtype) for name, (dtype, shape) in types.items()}
-        self._filled = self._flushed = 0
+        self._filled = 0  # steps in the buffer
+        self._flushed = 0  # those of them that the last flush left there
         self._starts = np.zeros(lanes, np.int64)  # where each lane's open episode begins in the buffer
-        self._spilled: dict[int, IO[bytes]] = {}
+        self._spilled: dict[int, IO[bytes]] = {}  # by lane
+
         self._commit_at = time.monotonic() + SECONDS_BETWEEN_COMMITS
-        self._repeats = 0
-        self._is_whole = True  # false during a flush, and for good if one fails
+        self._repeats = 0  # rows still to come that the store has already, after a `resume`
+        self._is_consistent = True  # false during a flush, and for good if one fails
 
     def add(self, step: Columns) -> None:
         self.hold(step)
@@ -45,7 +52,7 @@ class Recorder:
             self.catch_up()
 
     def hold(self, step: Columns) -> None:
-        """The part of `add` that stays in memory. It needs a `catch_up` before the next, if one `is_due`."""
+        """Does the part of `add` that stays in memory. Call `catch_up` before the next step, if it `is_due`."""
         filled = self._filled
         for name, buffer in self._buffer.items():
             buffer[filled] = step.get(name, np.nan)  # only a propensity can be missing
@@ -53,25 +60,27 @@ class Recorder:
 
     @property
     def is_due(self) -> bool:
+        """Tells whether it is time to flush or to commit."""
         waiting = (self._filled - self._flushed) * self._lanes
         return self._filled == self._length or waiting >= ROWS_BETWEEN_FLUSHES or time.monotonic() >= self._commit_at
 
     def catch_up(self) -> None:
+        """Commits or flushes, if either is due."""
         if time.monotonic() >= self._commit_at:
             self.commit()
         elif self.is_due:
             self._flush()
 
     def commit(self) -> int:
-        """Make the finished episodes durable. Returns how many rows that makes since recording first began."""
-        if self._is_whole:
+        """Makes the finished episodes durable. Returns how many rows that makes since recording first began."""
+        if self._is_consistent:
             self._flush()
             self._commit_written()
         self._commit_at = time.monotonic() + SECONDS_BETWEEN_COMMITS
         return self._writer.header.rows - self._repeats
 
     def resume(self, open_steps: list[Columns], rows: int | None) -> None:
-        """Go on from where `commit` returned `rows`. What the store gained since will come again, and is skipped.
+        """Goes on from where `commit` returned `rows`. What the store gained since will come again, and is skipped.
 
         Pass None if the steps to come will not be the same ones.
         """
@@ -87,47 +96,65 @@ class Recorder:
             self._writer.commit()
 
     def finish(self) -> None:
-        """Commit everything, with unfinished episodes as truncated."""
-        if not self._is_whole:
+        """Commits everything, with unfinished episodes as truncated."""
+        if not self._is_consistent:
             return
         self._flush()
         self.cut()
         self.commit()
 
     def cut(self) -> None:
-        """End every lane's open episode, as truncated."""
+        """Ends every lane's open episode, as truncated."""
         buffer = self._buffer
         for lane, start in enumerate(self._starts.tolist()):
-            last = next((row for row in range(self._filled - 1, start - 1, -1) if buffer["valid"][row, lane]), None)
-            if last is not None and not buffer["terminated"][last, lane]:
+            last = self._filled - 1
+            while last >= start and not buffer["valid"][last, lane]:
+                last -= 1
+            if last >= start and not buffer["terminated"][last, lane]:
                 buffer["truncated"][last, lane] = True
 
     def _flush(self) -> None:
-        self._is_whole = False
-        buffer, filled = self._buffer, self._filled
-        ended = (buffer["terminated"][:filled] | buffer["truncated"][:filled]) & buffer["valid"][:filled]
-        times, lanes = np.nonzero(ended & (np.arange(filled)[:, None] >= self._starts))
-        # An episode starts after the previous one in its lane.
-        by_lane = np.argsort(lanes, kind="stable")
-        follows = np.flatnonzero(np.diff(lanes[by_lane]) == 0)
-        starts = self._starts[lanes]
-        starts[by_lane[follows + 1]] = times[by_lane[follows]] + 1
-        np.maximum.at(self._starts, lanes, times + 1)
+        self._is_consistent = False
+        lanes, starts, stops = self._finished_episodes()
+        np.maximum.at(self._starts, lanes, stops)
 
-        first_in_lane = dict(zip(*np.unique(lanes, return_index=True), strict=True)) if self._spilled else {}
         done = 0
-        for episode in sorted(first_in_lane[lane] for lane in self._spilled if lane in first_in_lane):
-            self._write(self._rows(lanes[done:episode], starts[done:episode], times[done:episode] + 1))
+        for episode in self._episodes_begun_on_disk(lanes):
+            self._write(self._rows(lanes[done:episode], starts[done:episode], stops[done:episode]))
             self._commit_written()  # a bad value in what follows would take everything uncommitted with it
             for rows in self._unspill(int(lanes[episode])):
                 self._write(rows)
             done = episode
-        self._write(self._rows(lanes[done:], starts[done:], times[done:] + 1))
+        self._write(self._rows(lanes[done:], starts[done:], stops[done:]))
+
         self._make_room()
-        self._is_whole = True
+        self._is_consistent = True
+
+    def _finished_episodes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the lane, start and stop of each finished episode that is not yet written, in the order of ending."""
+        buffer = self._buffer
+        filled = self._filled
+        ended = (buffer["terminated"][:filled] | buffer["truncated"][:filled]) & buffer["valid"][:filled]
+        is_unwritten = np.arange(filled)[:, None] >= self._starts
+        last_steps, lanes = np.nonzero(ended & is_unwritten)
+        stops = last_steps + 1
+
+        # An episode starts where the previous one in its lane stops.
+        by_lane = np.argsort(lanes, kind="stable")
+        followed = np.flatnonzero(np.diff(lanes[by_lane]) == 0)
+        starts = self._starts[lanes]
+        starts[by_lane[followed + 1]] = stops[by_lane[followed]]
+        return lanes, starts, stops
+
+    def _episodes_begun_on_disk(self, lanes: np.ndarray) -> list[int]:
+        """Given the finished episodes' lanes, returns which episodes are the first in a lane that has spilled."""
+        if not self._spilled:
+            return []
+        _, firsts = np.unique(lanes, return_index=True)
+        return sorted(episode for episode in firsts.tolist() if lanes[episode] in self._spilled)
 
     def _rows(self, lanes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Columns:
-        """The valid rows of these stretches of the buffer, one after another."""
+        """Returns the valid rows of these stretches of the buffer, one after another."""
         lengths = stops - starts
         times = np.arange(lengths.sum()) + np.repeat(stops - lengths.cumsum(), lengths)
         flat = times * self._lanes + np.repeat(lanes, lengths)
@@ -135,14 +162,19 @@ class Recorder:
         return {name: part.reshape(-1, *part.shape[2:]).take(flat, axis=0) for name, part in self._buffer.items()}
 
     def _write(self, rows: Columns) -> None:
-        if skipped := min(self._repeats, len(rows["reward"])):
-            rows, self._repeats = {name: part[skipped:] for name, part in rows.items()}, self._repeats - skipped
+        """Appends rows to the store. At a bad value, it commits the episodes before that one, and raises."""
+        skipped = min(self._repeats, len(rows["reward"]))
+        if skipped:
+            rows = {name: part[skipped:] for name, part in rows.items()}
+            self._repeats -= skipped
+
         ends = np.flatnonzero(rows["terminated"] | rows["truncated"])
         try:
             self._writer.append(rows, {name: rows[f"next_{name}"][ends] for name in self._observed})
         except BadValueError as error:
-            row, sound = self._writer.header.rows + error.row, ends[ends < error.row]
-            self._write({name: part[: sound.max(initial=-1) + 1] for name, part in rows.items()})
+            row = self._writer.header.rows + error.row
+            good_rows = ends[ends < error.row].max(initial=-1) + 1
+            self._write({name: part[:good_rows] for name, part in rows.items()})
             self._commit_written()
             raise OffrlError(
                 f'Row {row}: "{error.column}" {error.problem}. Check the environment and the policy. '
@@ -150,25 +182,34 @@ class Recorder:
             ) from error
 
     def _make_room(self) -> None:
+        """Moves the open episodes to the front of the buffer. If they would fill over half of it, they are spilled."""
         keep_from = int(self._starts.min())
         if self._filled - keep_from > self._length // 2:
-            keep_from = self._filled - 2  # `finish` must find each lane's last valid row here
+            keep_from = self._filled - 2  # `cut` must find each lane's last valid row here
             for lane in np.flatnonzero(self._starts < keep_from).tolist():
-                rows = self._rows(np.array([lane]), self._starts[lane : lane + 1], np.array([keep_from]))
-                records = np.empty(len(rows["reward"]), self._row)
-                for name, part in rows.items():
-                    records[name] = part
-                if lane not in self._spilled:
-                    self._spilled[lane] = tempfile.TemporaryFile(dir=self._writer.path.parent)  # noqa: SIM115
-                self._spilled[lane].write(records.tobytes())
+                self._spill(lane, keep_from)
+
+        kept = self._filled - keep_from
         for part in self._buffer.values():
-            part[: self._filled - keep_from] = part[keep_from : self._filled]
+            part[:kept] = part[keep_from : self._filled]
         self._starts = np.maximum(self._starts - keep_from, 0)
-        self._filled = self._flushed = self._filled - keep_from
+        self._filled = self._flushed = kept
+
+    def _spill(self, lane: int, stop: int) -> None:
+        """Appends a lane's open episode, up to the step `stop`, to its temporary file."""
+        rows = self._rows(np.array([lane]), self._starts[lane : lane + 1], np.array([stop]))
+        records = np.empty(len(rows["reward"]), self._row)
+        for name, part in rows.items():
+            records[name] = part
+        if lane not in self._spilled:
+            self._spilled[lane] = tempfile.TemporaryFile(dir=self._writer.path.parent)  # noqa: SIM115
+        self._spilled[lane].write(records.tobytes())
 
     def _unspill(self, lane: int) -> Iterator[Columns]:
+        """Yields what a lane has spilled, in pieces much smaller than the buffer, and deletes its file."""
+        rows_at_once = max(1, BUFFER_BYTES // 8 // self._row.itemsize)
         with self._spilled.pop(lane) as file:
             file.seek(0)
-            while content := file.read(self._row.itemsize * max(1, BUFFER_BYTES // 8 // self._row.itemsize)):
+            while content := file.read(rows_at_once * self._row.itemsize):
                 records = np.frombuffer(content, self._row)
                 yield {name: records[name] for name in self._buffer}

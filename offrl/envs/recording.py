@@ -1,4 +1,4 @@
-"""Recording a dataset from the user's own loop."""
+"""The Gymnasium wrapper that records a dataset from the user's own loop."""
 
 import math
 import os
@@ -53,6 +53,7 @@ class RecordDataset(gym.Wrapper):
         if not isinstance(env, gym.Env):
             raise OffrlError(f"env must be a Gymnasium environment, not {type(env).__name__}. See gymnasium.make.")
         super().__init__(env)
+
         check_destination(Path(path), append=append, overwrite=overwrite)
         Schema(env.observation_space, env.action_space).check_limits()
         with Envs(env) as envs:
@@ -67,7 +68,8 @@ class RecordDataset(gym.Wrapper):
         self._in_episode = False
         self._recording.cut()
         obs, info = self.env.reset(seed=seed, options=options)
-        self._lane = self._lane or _Lane(self.observation_space, self.action_space, 1, info.get("action_mask"))
+        if self._lane is None:
+            self._lane = _Lane(self.observation_space, self.action_space, 1, info.get("action_mask"))
         self._lane.state = self._lane.observe(obs, info)
         self._in_episode = True
         return obs, info
@@ -79,8 +81,9 @@ class RecordDataset(gym.Wrapper):
         self._recording.check_open()
         if self._lane is None or not self._in_episode:
             raise OffrlError("No episode is under way: the last has ended, or none has begun. Call reset() first.")
-        chosen = self._lane.choice(action, propensity)
+        chosen = self._lane.action_columns(action, propensity)
         self._recording.prepare(self._lane.schema, propensity is not None)
+
         self._in_episode = False  # after a failure, the next observation might not follow from the last one
         try:
             obs, reward, terminated, truncated, info = self.env.step(action)
@@ -100,61 +103,83 @@ class RecordDataset(gym.Wrapper):
 
 
 class _Lane(Stepper):
-    """A lane that the caller steps. It copies all that it is shown, as a loop may reuse its arrays."""
+    """Turns what the caller's loop sees and does into a stepper's columns, for one lane.
+
+    It copies all that it is shown, as a loop may reuse its arrays.
+    """
 
     def observe(self, obs: Any, info: dict[str, Any]) -> Columns:
         state = self._blank()
         self._put(state, 0, obs, info)
         return state
 
-    def choice(self, action: Any, propensity: float | None) -> Columns:
+    def action_columns(self, action: Any, propensity: float | None) -> Columns:
+        """Checks an action and its propensity, and returns them as columns."""
         columns = {}
         parts = spaces.flatten(self.schema.action_space, action, "action")
         for name, leaf in spaces.leaves(self.schema.action_space, "action").items():
             try:
                 given = np.asarray(parts[name]).reshape(1, *spaces.shape_of(leaf))
-                columns[name] = cast = given.astype(leaf.dtype)
-                ids = spaces.id_range(leaf)
+                cast = given.astype(leaf.dtype)
                 fits = cast.dtype.kind == "f" or (cast == given).all()
-                fits = fits and (ids is None or ((ids[0] <= cast) & (cast <= ids[1])).all())
+                ids = spaces.id_range(leaf)
+                if fits and ids is not None:
+                    lowest, highest = ids
+                    fits = ((lowest <= cast) & (cast <= highest)).all()
             except (TypeError, ValueError):
                 fits = False
             if not fits:
                 raise OffrlError(f'"{name}" is {parts[name]!r}, and must be in {spaces.describe(leaf)}.')
+            columns[name] = cast
+
         if propensity is not None:
-            if not (0 < (chance := float(propensity)) <= 1 or math.isnan(chance)):
-                raise OffrlError(f"propensity is {chance}, and must be above 0 and at most 1, or NaN if unknown.")
-            columns["propensity"] = np.array([chance])
+            propensity = float(propensity)
+            if not (0 < propensity <= 1 or math.isnan(propensity)):
+                raise OffrlError(f"propensity is {propensity}, and must be above 0 and at most 1, or NaN if unknown.")
+            columns["propensity"] = np.array([propensity])
         return columns
 
     def advance(self, chosen: Columns, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Columns:
+        """Returns the whole step, given its action columns and what the environment answered."""
         successor = self.observe(obs, info)
         outcome = {"reward": np.asarray(reward).item(), "terminated": bool(terminated), "truncated": bool(truncated)}
-        step = self._transition(chosen, successor, valid=self._every, **outcome)
+        step = self._transition(chosen, successor, valid=self._all_lanes, **outcome)
         self.state = successor
         return step
 
 
 class _Recording:
-    """The store's side. It has no reference to the wrapper, so that it can finish once that is gone."""
+    """Holds the store and its recorder.
 
-    def __init__(self, path: Path, options: dict[str, Any]) -> None:
-        self._path, self._options, self._process = path, options, os.getpid()
+    It has no reference to the wrapper, so that it can finish once that is gone.
+    """
+
+    def __init__(self, path: Path, writer_options: dict[str, Any]) -> None:
+        self._path = path
+        self._writer_options = writer_options
+        self._pid = os.getpid()
         self._recorder: Recorder | None = None
         self._cleanup = ExitStack()
-        self._takes_propensity = self._is_closed = False
+        self._takes_propensity = False
+        self._is_closed = False
 
     def check_open(self) -> None:
         if self._is_closed:
             raise OffrlError(f"The recording to {self._path} has ended. Wrap the environment again, with append=True.")
 
     def prepare(self, schema: Schema, has_propensity: bool) -> None:
-        """The first step opens the store, as only that tells which columns it has."""
+        """Makes ready for a step. The first one opens the store, as only that tells which columns it has."""
         if self._recorder is None:
             with _signals_held():
-                schema, source = replace(schema, has_propensity=has_propensity), {"made_by": "RecordDataset"}
-                writer = Writer(self._path, schema, source=source, expected_rows=EXPECTED_ROWS, **self._options)
-                self._recorder, self._process = Recorder(self._cleanup.enter_context(writer), 1), os.getpid()
+                writer = Writer(
+                    self._path,
+                    replace(schema, has_propensity=has_propensity),
+                    source={"made_by": "RecordDataset"},
+                    expected_rows=EXPECTED_ROWS,
+                    **self._writer_options,
+                )
+                self._recorder = Recorder(self._cleanup.enter_context(writer), lanes=1)
+                self._pid = os.getpid()
                 self._takes_propensity = has_propensity or writer.header.schema.has_propensity
         if has_propensity and not self._takes_propensity:
             raise OffrlError(
@@ -170,6 +195,7 @@ class _Recording:
                 self._recorder.catch_up()
 
     def cut(self, commit: bool = False) -> None:
+        """Ends the open episode, if there is one, as truncated."""
         if self._recorder is not None:
             self._recorder.cut()
             if commit or self._recorder.is_due:
@@ -178,27 +204,34 @@ class _Recording:
 
     def finish(self) -> None:
         self._is_closed = True
-        if self._recorder is not None and os.getpid() == self._process:  # a forked child leaves the store alone
+        if self._recorder is not None and os.getpid() == self._pid:  # a forked child leaves the store alone
             with self._writing(), self._cleanup:
                 self._recorder.finish()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Guards a write: signals wait for it, and a failure ends the recording."""
         with _signals_held():
             try:
                 yield
             except BaseException:
-                self._recorder, self._is_closed = None, True
+                self._recorder = None
+                self._is_closed = True
                 self._cleanup.close()
                 raise
 
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """Deliver Ctrl-C and SIGTERM after the block, to the handlers that the caller's program has."""
+    """Delivers Ctrl-C and SIGTERM after the block, to the handlers that the caller's program has."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handler = signal.getsignal(number)
+            if handler is not None:  # None is a handler from outside Python, which could not be put back
+                previous[number] = handler
+
     caught: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
     try:
         for number in previous:
             signal.signal(number, lambda number, frame: caught.append(number))

@@ -1,4 +1,4 @@
-"""Stepping any number of environments so that every step is a true transition.
+"""The steppers, which step any number of environments so that every step is a true transition.
 
 A stepper works on columns with a row for each *lane*, that is, each environment. A step has the columns of
 a store, `next_` columns with the true successor, and `valid`, which is false where a lane did not step.
@@ -24,26 +24,35 @@ OLD_STEP = "step() must return (obs, reward, terminated, truncated, info), not f
 
 
 class Stepper:
+    """Steps its lanes together. A caller may keep the arrays that it gives, and must not write in them."""
+
     state: Columns
     """What each lane observes now."""
     fresh: np.ndarray
     """Whether that is the first observation of an episode."""
 
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, lanes: int, mask: Any) -> None:
+        """`mask` is one lane's `info["action_mask"]` from the first reset, or None."""
         has_mask = isinstance(action_space, Discrete) and mask is not None and np.shape(mask) == (action_space.n,)
-        self.schema, self.lanes = Schema(observation_space, action_space, has_mask), lanes
+        self.schema = Schema(observation_space, action_space, has_mask)
+        self.lanes = lanes
+        self.fresh = np.ones(lanes, bool)
+
+        # These are worked out once, to keep a step cheap.
         self._types = {
             name: ((lanes, *spaces.shape_of(leaf)), leaf.dtype) for name, leaf in self.schema.observed().items()
         }
         self._next_names = {name: f"next_{name}" for name in self._types}
         self._plain_shape = observation_space.shape if list(self._types) == ["obs"] else None
-        self.fresh, self._every, self._none = (np.ones(lanes, bool), np.ones(lanes, bool), np.zeros(lanes, bool))
+        self._all_lanes = np.ones(lanes, bool)
+        self._no_lanes = np.zeros(lanes, bool)
 
     def step(self, actions: Columns) -> Columns:
+        """Takes an action in each lane, and returns the step's columns."""
         raise NotImplementedError
 
     def restart(self) -> None:
-        """Begin new episodes in the lanes where the last step ended one. Call it before using `state`.
+        """Begins new episodes in the lanes where the last step ended one. Call it before using `state`.
 
         It is apart from `step` so that a finished episode can be saved before a reset has the chance to fail.
         """
@@ -52,14 +61,15 @@ class Stepper:
         return {name: np.empty(shape, dtype) for name, (shape, dtype) in self._types.items()}
 
     def _put(self, state: Columns, lanes: Any, obs: Any, info: Any) -> None:
-        """Copy observations in: an environment may reuse its arrays."""
+        """Copies observations into one lane of `state`, or a slice of them: an environment may reuse its arrays."""
         try:
             if type(obs) is np.ndarray and obs.shape == self._plain_shape and type(lanes) is int:  # the usual case
                 state["obs"][lanes] = obs
                 return
             parts = {"obs": obs} if "obs" in state else spaces.flatten(self.schema.observation_space, obs, "obs")
             for name, part in parts.items():
-                value, place = np.asarray(part), state[name][lanes, ...]
+                value = np.asarray(part)
+                place = state[name][lanes, ...]
                 if value.size != place.size:  # NumPy would repeat it to fit
                     raise ValueError(f'"{name}" has the shape {value.shape}.')
                 place[...] = value
@@ -70,19 +80,24 @@ class Stepper:
             raise OffrlError(f"The environment gave an observation that is not in {space}: {error}") from error
 
     def _transition(self, actions: Columns, successor: Columns, **outcome: np.ndarray) -> Columns:
+        """Joins the columns of a step from the present state."""
         for name, part in successor.items():
             outcome[self._next_names[name]] = part
         return {**self.state, **actions, **outcome}
 
 
 class SerialStepper(Stepper):
-    """Single environments in turn. Each episode has its own seed, so it can be replayed from its actions."""
+    """Steps single environments in turn. Each episode has its own seed, so it can be replayed from its actions."""
 
     def __init__(self, envs: Sequence[gym.Env], seed: int) -> None:
-        self._envs, self._seed, self.episodes = envs, seed, [0] * len(envs)
-        self._ended: list[int] = []
+        self._envs = envs
+        self._seed = seed
+        self.episodes = [0] * len(envs)  # the number of each lane's open episode
+        self._ended: list[int] = []  # the lanes that `restart` has to reset
+
         starts = [self._reset(lane) for lane in range(len(envs))]
-        super().__init__(envs[0].observation_space, envs[0].action_space, len(envs), starts[0][1].get("action_mask"))
+        _, first_info = starts[0]
+        super().__init__(envs[0].observation_space, envs[0].action_space, len(envs), first_info.get("action_mask"))
         self._is_discrete = isinstance(self.schema.action_space, Discrete)
         self.state = self._blank()
         for lane, (obs, info) in enumerate(starts):
@@ -90,7 +105,8 @@ class SerialStepper(Stepper):
 
     def _reset(self, lane: int) -> tuple[Any, dict[str, Any]]:
         # 31 bits, because some environments hand the seed to generators that take no more.
-        return _reset(self._envs[lane], derive_seed(self._seed, lane, self.episodes[lane]) >> 32)
+        seed = derive_seed(self._seed, lane, self.episodes[lane]) >> 32
+        return _reset(self._envs[lane], seed)
 
     def _action(self, actions: Columns, lane: int) -> Any:
         if self._is_discrete:
@@ -99,10 +115,11 @@ class SerialStepper(Stepper):
         return spaces.unflatten(self.schema.action_space, parts, "action")
 
     def step(self, actions: Columns, valid: np.ndarray | None = None) -> Columns:
-        """With `valid`, only those lanes step."""
+        """Steps every lane, or only those that are `valid`."""
         successor = self._blank() if valid is None else {name: part.copy() for name, part in self.state.items()}
-        reward, ended = np.zeros(self.lanes), []
-        terminated = truncated = self._none
+        reward = np.zeros(self.lanes)
+        terminated = truncated = self._no_lanes  # copied only if an episode ends
+        ended = []
         for lane, env in enumerate(self._envs):
             if valid is not None and not valid[lane]:
                 continue
@@ -113,40 +130,47 @@ class SerialStepper(Stepper):
                 terminated, truncated = terminated.copy(), truncated.copy()
                 terminated[lane], truncated[lane] = has_terminated, is_truncated
                 ended.append(lane)
+
         step = self._transition(
             actions,
             successor,
             reward=reward,
             terminated=terminated,
             truncated=truncated,
-            valid=self._every if valid is None else valid,
+            valid=self._all_lanes if valid is None else valid,
         )
-        self.state, self.fresh, self._ended = (successor, terminated | truncated if ended else self._none, ended)
+        self.state = successor
+        self.fresh = terminated | truncated if ended else self._no_lanes
+        self._ended = ended
         return step
 
     def restart(self) -> None:
-        if self._ended:
+        if self._ended:  # the last step has these arrays as its `next_` columns
             self.state = {name: part.copy() for name, part in self.state.items()}
         while self._ended:
             lane = self._ended.pop(0)
             self.episodes[lane] += 1
-            self._put(self.state, lane, *self._reset(lane))
+            obs, info = self._reset(lane)
+            self._put(self.state, lane, obs, info)
 
     def jump(self, lane: int, episode: int) -> None:
-        """Put a lane at the start of its episode with this number."""
-        self.episodes[lane], self._ended = episode - 1, [lane]
+        """Puts a lane at the start of its episode with this number."""
+        self.episodes[lane] = episode - 1
+        self._ended = [lane]
         self.restart()
 
 
 class VectorStepper(Stepper):
-    """A Gymnasium vector environment, in any of its autoreset modes."""
+    """Steps a Gymnasium vector environment, in any of its autoreset modes."""
 
     def __init__(self, env: VectorEnv, seed: int) -> None:
-        self._env, self._mode = env, _autoreset_mode(env)
-        obs, info = _reset(env, seed >> 33)
+        self._env = env
+        self._mode = _autoreset_mode(env)
+        obs, info = _reset(env, seed >> 33)  # small, as a single environment's is, with room to add each lane's number
         mask = info["action_mask"][0] if "action_mask" in info else None
         super().__init__(env.single_observation_space, env.single_action_space, env.num_envs, mask)
-        self.state, self._ended = self._read(obs, info), self._none
+        self.state = self._read(obs, info)
+        self._ended = self._no_lanes
 
     def _read(self, obs: Any, info: dict[str, Any]) -> Columns:
         state = self._blank()
@@ -156,17 +180,22 @@ class VectorStepper(Stepper):
         return state
 
     def _masks(self, info: dict[str, Any]) -> np.ndarray:
-        masks = np.ones(*self._types["action_mask"])
-        for lane in np.flatnonzero(info.get("_action_mask", self._every)) if "action_mask" in info else ():
-            masks[lane] = info["action_mask"][lane]
+        """Returns each lane's action mask. A lane that gave none may take any action."""
+        shape, dtype = self._types["action_mask"]
+        masks = np.ones(shape, dtype)
+        if "action_mask" in info:
+            for lane in np.flatnonzero(info.get("_action_mask", self._all_lanes)):
+                masks[lane] = info["action_mask"][lane]
         return masks
 
     def step(self, actions: Columns) -> Columns:
-        given = spaces.unflatten(self.schema.action_space, {name: a.copy() for name, a in actions.items()}, "action")
+        copies = {name: part.copy() for name, part in actions.items()}
+        given = spaces.unflatten(self.schema.action_space, copies, "action")
         obs, reward, terminated, truncated, info = _step(self._env, given)
         state = successor = self._read(obs, info)
+
         # In NEXT_STEP mode, a lane spends the step after an ending on its reset.
-        valid = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else self._every
+        valid = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else self._all_lanes
         terminated, truncated = np.logical_and(terminated, valid), np.logical_and(truncated, valid)
         ended = terminated | truncated
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
@@ -174,28 +203,34 @@ class VectorStepper(Stepper):
         elif self._mode == AutoresetMode.NEXT_STEP and self.schema.has_mask:
             # The policy is asked for the reset step's action too, and a final mask may allow none.
             state = state | {"action_mask": state["action_mask"] | ended[:, None]}
+
         step = self._transition(
             actions, successor, reward=np.array(reward, float), terminated=terminated, truncated=truncated, valid=valid
         )
-        self.state, self._ended = state, ended
+        self.state = state
+        self._ended = ended
         self.fresh = ~valid if self._mode == AutoresetMode.NEXT_STEP else ended
         return step
 
     def _finals(self, state: Columns, lanes: np.ndarray, info: dict[str, Any]) -> Columns:
+        """Returns `state` with the final observations of the `lanes` that have just been reset."""
         if "final_obs" not in info:
             raise OffrlError('The vector environment resets in the same step, but gives no info["final_obs"].')
-        successor, finals = {name: part.copy() for name, part in state.items()}, info["final_obs"]
+        successor = {name: part.copy() for name, part in state.items()}
+        finals = info["final_obs"]
         if isinstance(finals, dict | tuple):  # a native environment may batch them as it does observations
             finals = list(iterate(self._env.observation_space, finals))
-        masks = self._masks(info.get("final_info", {})) if self.schema.has_mask else self._every
+        masks = self._masks(info.get("final_info", {})) if self.schema.has_mask else self._all_lanes
         for lane in lanes:
             self._put(successor, lane, finals[lane], {"action_mask": masks[lane]})
         return successor
 
     def restart(self) -> None:
         if self._mode == AutoresetMode.DISABLED and self._ended.any():
-            ended, self._ended = self._ended, self._none
-            after = self._read(*self._env.reset(options={"reset_mask": ended.copy()}))
+            ended = self._ended
+            self._ended = self._no_lanes
+            obs, info = self._env.reset(options={"reset_mask": ended.copy()})
+            after = self._read(obs, info)
             for name, part in after.items():
                 if name != "action_mask" and not np.array_equal(part[~ended], self.state[name][~ended]):
                     raise OffrlError("The vector environment ignores reset_mask. Use another autoreset mode.")
@@ -230,14 +265,14 @@ def _step(env: gym.Env | VectorEnv, action: Any) -> tuple[Any, Any, Any, Any, di
 
 
 def limit_to_budget(step: Columns, budget: int) -> int:
-    """Mark the lanes beyond the first `budget` transitions of a step as not valid, and count the others."""
+    """Marks the lanes beyond the first `budget` transitions of a step as not valid, and counts the others."""
     if budget < len(step["valid"]):
         step["valid"] = step["valid"] & (step["valid"].cumsum() <= budget)
-    return step["valid"].tobytes().count(1)
+    return step["valid"].tobytes().count(1)  # for a few lanes, faster than NumPy's sum
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    """The attribute comes first, because instances may share one `metadata` dict."""
+    """Finds how `env` resets its lanes. The attribute comes first, as instances may share one `metadata` dict."""
     layer: Any = env
     while not hasattr(layer, "autoreset_mode") and hasattr(layer, "env"):
         layer = layer.env
