@@ -141,6 +141,7 @@ def test_these_cases_reach_every_rule_and_instruction(monkeypatch):
         a.gather(1, b.argsort(1)); a.scatter(1, b.argmax(1, keepdim=True), b); torch.addmm(a, a[:, :5], b, alpha=2)
         (a + 1).view(torch.uint8) + 1; a.view(torch.uint8) + 1; (a + 1).resize_(99).zero_(); a[:, :0] @ b[:0]
         a[:0].mean(1); a.to_sparse().to_dense(); a[a > 0]; torch.ones(3).set_(a) + 1
+        a.gather(1, b.argmax(1, keepdim=True).expand(-1, 2))
     """),
 )
 def test_what_the_machine_cannot_do_safely_is_refused(expression):
