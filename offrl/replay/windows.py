@@ -50,8 +50,8 @@ def _follow(
     terminated = rows_of(columns, TERMINATED)
     truncated = rows_of(columns, TRUNCATED)
     count = len(rows)
-    out_reward, out_discount = as_float32(out), as_float32(out + 4 * count)
-    out_has_next_action, out_truncated = as_uint8(out + 8 * count), as_uint8(out + 9 * count)
+    floats = as_float32(out)  # reward, then discount
+    flags = as_uint8(out + 8 * count)  # has_next_action, then truncated
     for i in range(count):
         places[OBS, i] = rows[i] if rows[i] < slots else rows[i] % slots  # dividing is slow, and a store never needs it
 
@@ -74,7 +74,7 @@ def _follow(
             total += discount * as_float64(address(rewards, slot))[0]
             discount *= gamma
             ended = as_uint8(address(truncated, slot))[0] != 0
-            out_truncated[i] = ended
+            flags[count + i] = ended
             if as_uint8(address(terminated, slot))[0]:
                 discount = 0.0
                 ended = True
@@ -91,9 +91,9 @@ def _follow(
             candidates -= half
 
         goes_on = not ended and row < stop
-        out_has_next_action[i] = goes_on
-        out_reward[i] = total
-        out_discount[i] = discount
+        flags[i] = goes_on
+        floats[i] = total
+        floats[count + i] = discount
         places[NEXT_OBS, i] = ~episode if ended else slot
         places[NEXT_ACTION, i] = slot if goes_on else places[OBS, i]
 

@@ -44,7 +44,7 @@ MANTISSA_BITS = 23
 
 
 @compiled(fastmath={"contract"}, inline="always")
-def _tanh(x: float) -> float:
+def _tanh(x: np.float32) -> np.float32:
     """Computes tanh as expm1(2x) / (expm1(2x) + 2), in arithmetic that vectorises, which the C library's does not."""
     if x > f32(TANH_SATURATES):
         clamped = f32(TANH_SATURATES)

@@ -79,17 +79,40 @@ def multiply_panel(instruction: np.ndarray, step: int, number: int, scratch: int
         b = panel
         b_stride = PANEL
 
+    # LLVM unrolls the last copy only as this is written: a shared name for `a`'s rows, or an `if`, costs up to 5%.
     for top in range(0, rows, TILE_ROWS):
         height = min(TILE_ROWS, rows - top)
         corner = out + 4 * top * all_cols
-        a_rows = a + 4 * top * a_row_stride
         to = tile if is_ragged else corner
         to_stride = PANEL if is_ragged else all_cols
         if cols > LANES:
-            wide_tile(height, depth, a_rows, a_row_stride, a_col_stride, b, b_stride, panel_bias, to, to_stride)
+            wide_tile(
+                height,
+                depth,
+                a + 4 * top * a_row_stride,
+                a_row_stride,
+                a_col_stride,
+                b,
+                b_stride,
+                panel_bias,
+                to,
+                to_stride,
+            )
         else:
-            narrow_tile(height, depth, a_rows, a_row_stride, a_col_stride, b, b_stride, panel_bias, to, to_stride)
-        if is_ragged:
-            for i in range(height):
-                for col in range(cols):
-                    as_float32(corner)[i * all_cols + col] = as_float32(tile)[i * PANEL + col]
+            narrow_tile(
+                height,
+                depth,
+                a + 4 * top * a_row_stride,
+                a_row_stride,
+                a_col_stride,
+                b,
+                b_stride,
+                panel_bias,
+                to,
+                to_stride,
+            )
+
+        rows_to_copy = height if is_ragged else 0
+        for i in range(rows_to_copy):
+            for col in range(cols):
+                as_float32(corner)[i * all_cols + col] = as_float32(tile)[i * PANEL + col]
