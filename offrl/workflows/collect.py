@@ -27,7 +27,7 @@ from offrl.progress import show_progress
 from offrl.seeds import derive_seed
 from offrl.workers.pool import gather_crew, plain, received, sendable
 from offrl.workers.process import Job, Result
-from offrl.workflows.collect_spread import collect_spread
+from offrl.workflows.collect_parallel import collect_spread
 
 if TYPE_CHECKING:
     from offrl.models.policy import Policy
