@@ -1,1 +1,1 @@
-"""Worker processes that take jobs, on this machine or a Ray cluster."""
+"""Worker processes take jobs, on this machine or on a Ray cluster. Start with `pool.py`."""

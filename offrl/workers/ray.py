@@ -1,7 +1,11 @@
-"""Workers on a Ray cluster. Ray only places them: an actor holds a node's resources and runs a `LocalWorker` there."""
+"""Workers can run on a Ray cluster. Ray only places them: an actor holds a node's resources and runs a `LocalWorker`.
+
+Ray is an extra and slow to import, so `join_cluster` imports it and passes the module on as `ray`.
+"""
 
 import json
 import logging
+import math
 import os
 import socket
 import tempfile
@@ -18,44 +22,60 @@ from urllib.parse import urlsplit
 
 from offrl import files
 from offrl.errors import OffrlError, missing_extra, notify
-from offrl.workers.process import SECONDS_BETWEEN_LOOKS, Job, LocalWorker, Result, Worker
+from offrl.workers.jobs import Job, Result
+from offrl.workers.process import POLL_SECONDS, LocalWorker, Worker
 
 SECONDS_TO_CONNECT = 20
 SECONDS_BEFORE_A_NOTE = 30
-SECONDS_BETWEEN_KNOCKS = 3
-KNOCK_PAUSES = (0, 1, 2)  # seconds before each try
+SECONDS_BETWEEN_PROBES = 3
+PROBE_TIMEOUT = 5  # seconds
+PROBE_PAUSES = (0, 1, 2)  # seconds before each try
 _REMEDY = "Start one with `ray start --head`, and pass the address that it prints."
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """A connection to a Ray cluster, on which each worker reserves `cpus` and `gpus`."""
+
     ray: Any
-    cpus: int  # for each worker
+    cpus: int
     gpus: int
 
-    def room(self) -> int:
-        """For how many workers."""
-        needs = {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
-        nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
-        if count := sum(min(int(node.get(name, 0) // need) for name, need in needs.items()) for node in nodes):
-            return count
-        raise OffrlError(
-            f"No node of the Ray cluster has {' and '.join(f'{need} {name}' for name, need in needs.items())} "
-            "for a worker. Add one, or pass --workers to wait for the autoscaler."
-        )
+    def capacity(self) -> int:
+        """Count the workers that the living nodes have room for, and refuse if that is none."""
+        needs = {"CPU": self.cpus}
+        if self.gpus:
+            needs["GPU"] = self.gpus
+
+        count = 0
+        for node in self.ray.nodes():
+            if node["Alive"]:
+                count += min(int(node["Resources"].get(name, 0) // need) for name, need in needs.items())
+        if not count:
+            listed = " and ".join(f"{need} {name}" for name, need in needs.items())
+            raise OffrlError(
+                f"No node of the Ray cluster has {listed} for a worker. "
+                "Add one, or pass --workers to wait for the autoscaler."
+            )
+        return count
 
     @contextmanager
-    def workers(self, task: str, folder: Path) -> Iterator[Callable[[], Worker]]:
-        """A way to make workers, each of which proves that its node sees this very `folder`."""
-        host = self.ray.remote(num_cpus=self.cpus, num_gpus=self.gpus, max_concurrency=2)(_Host)
-        head = _Head(self.ray.get_runtime_context().gcs_address)
+    def workers(self, function_name: str, count: int, folder: Path) -> Iterator[list[Worker]]:
+        """Make `count` workers. Each will prove that its node sees this very `folder`, by finding a token in it."""
+        # Two calls at a time, so that `stop` gets through during `run`.
+        actor_class = self.ray.remote(num_cpus=self.cpus, num_gpus=self.gpus, max_concurrency=2)(_Actor)
+        head = _HeadMonitor(self.ray.get_runtime_context().gcs_address)
+
+        def start_actor() -> Any:
+            return actor_class.remote(function_name, os.getcwd())
+
         with tempfile.NamedTemporaryFile(dir=folder.absolute(), prefix=".shared-") as token:
-            yield lambda: _RayWorker(self.ray, head, lambda: host.remote(task, os.getcwd()), token.name)
+            yield [_RayWorker(self.ray, head, start_actor, token.name) for _ in range(count)]
 
 
 @contextmanager
-def connected(address: str, cpus: int, gpus: int) -> Iterator[Cluster]:
-    """A program that has called `ray.init` itself keeps its connection."""
+def join_cluster(address: str, cpus: int, gpus: int) -> Iterator[Cluster]:
+    """Connect to the cluster at `address`. A program that has called `ray.init` itself keeps its connection."""
     try:
         import ray
     except ImportError:
@@ -63,6 +83,7 @@ def connected(address: str, cpus: int, gpus: int) -> Iterator[Cluster]:
     if ray.is_initialized():
         yield Cluster(ray, cpus, gpus)
         return
+
     _connect(ray, address)
     try:
         yield Cluster(ray, cpus, gpus)
@@ -71,83 +92,102 @@ def connected(address: str, cpus: int, gpus: int) -> Iterator[Cluster]:
 
 
 def _connect(ray: Any, address: str) -> None:
-    """Left to itself, Ray tries for many minutes."""
+    """Call `ray.init` in a thread that can be given up on, as it takes no timeout and tries for many minutes."""
     if address != "auto":
-        _knock(address)
+        _probe(address)
     errors: list[Exception] = []
 
-    def connect() -> None:
+    def init() -> None:
         try:
             ray.init(address, logging_level=logging.ERROR)
         except Exception as error:
             errors.append(error)
 
+    thread = threading.Thread(target=init, daemon=True)
     with warnings.catch_warnings(action="ignore"):
-        (thread := threading.Thread(target=connect, daemon=True)).start()
+        thread.start()
         thread.join(SECONDS_TO_CONNECT)
     if thread.is_alive():
         raise OffrlError(f"No Ray cluster answered at {address} in {SECONDS_TO_CONNECT} seconds. {_REMEDY}")
-    if errors and type(errors[0]).__name__ == "AuthenticationError":
-        raise OffrlError(
+    if errors:
+        raise OffrlError(_explain_refusal(ray, address, errors[0]))
+
+
+def _explain_refusal(ray: Any, address: str, error: Exception) -> str:
+    if isinstance(error, ray.exceptions.AuthenticationError):
+        return (
             f"Cannot join a Ray cluster at {address}: if one is there, it does not accept this machine's token. Copy "
             "~/.ray/auth_token from its head, or set RAY_AUTH_MODE=disabled if it has none."
         )
-    if errors and address == "auto" and isinstance(errors[0], ConnectionError):
-        raise OffrlError(f"No Ray cluster runs on this machine. {_REMEDY}")
-    if errors:
-        raise OffrlError(f"Cannot join the Ray cluster at {address}. {' '.join(str(errors[0]).split())}")
+    if address == "auto" and isinstance(error, ConnectionError):
+        return f"No Ray cluster runs on this machine. {_REMEDY}"
+    cause = " ".join(str(error).split())
+    return f"Cannot join the Ray cluster at {address}. {cause}"
 
 
-def _knock(address: str) -> None:
+def _probe(address: str) -> None:
+    """Refuse unless something listens at the head's `HOST:PORT`."""
+    # A socket of our own, because Ray has no public health check, and its other calls block if the head is not there.
     try:
         parts = urlsplit(f"//{address}")
-        if not (parts.hostname and parts.port) or parts.path:
+        if not parts.hostname or not parts.port or parts.path:
             raise ValueError(address)
-        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
+        socket.create_connection((parts.hostname, parts.port), timeout=PROBE_TIMEOUT).close()
     except ValueError:
         raise OffrlError(f'--ray takes the head node\'s HOST:PORT, or auto, not "{address}".') from None
     except OSError as error:
         raise OffrlError(f"Cannot reach a Ray cluster at {address}: {error.strerror or error}. {_REMEDY}") from None
 
 
-class _Head:
-    """A request to a head that is gone blocks for a minute, and then Ray ends this process. So ask first."""
+class _HeadMonitor:
+    """Tells the workers whether the head is still there. Once it is gone, it stays so.
+
+    They ask before each request, because one to a head that is gone blocks for a minute and then Ray ends this process.
+    """
 
     def __init__(self, address: str) -> None:
-        self._address, self._lock = address, threading.Lock()
-        self._seen_at, self._is_gone = time.monotonic(), False
+        self._address = address
+        self._lock = threading.Lock()
+        self._seen_at = time.monotonic()
+        self._is_gone = False
 
-    def is_there(self, seconds_ago: float = 0) -> bool:
+    def is_alive(self, max_age: float = 0) -> bool:
+        """Probe the head, unless it answered within the last `max_age` seconds."""
         with self._lock:
-            for pause in () if self._is_gone or time.monotonic() - self._seen_at < seconds_ago else KNOCK_PAUSES:
-                time.sleep(pause)
-                self._is_gone = True
-                with suppress(OffrlError):
-                    _knock(self._address)
-                    self._seen_at, self._is_gone = time.monotonic(), False
-                    break
-            return not self._is_gone
+            if self._is_gone:
+                return False
+            if time.monotonic() - self._seen_at < max_age:
+                return True
 
-    def check(self, seconds_ago: float = 0) -> None:
-        if not self.is_there(seconds_ago):
+            for pause in PROBE_PAUSES:
+                time.sleep(pause)
+                with suppress(OffrlError):
+                    _probe(self._address)
+                    self._seen_at = time.monotonic()
+                    return True
+            self._is_gone = True
+            return False
+
+    def check(self, max_age: float = 0) -> None:
+        if not self.is_alive(max_age):
             raise OffrlError(f"The Ray head at {self._address} is gone. Repeat the command when a cluster is up.")
 
 
 class _RayWorker:
-    def __init__(self, ray: Any, head: _Head, start: Callable[[], Any], token: str) -> None:
-        self._ray, self._head, self._start, self._token = ray, head, start, token
-        self._host: Any = None
+    """Runs each job in an actor, which starts at the first job, and again after it was lost."""
+
+    def __init__(self, ray: Any, head: _HeadMonitor, start_actor: Callable[[], Any], token: str) -> None:
+        self._ray = ray
+        self._head = head
+        self._start_actor = start_actor
+        self._token = token
+        self._actor: Any = None
 
     def run(self, job: Job, stopping: threading.Event) -> Result:
         try:
-            if self._host is None and not self._settle(stopping):
+            if self._actor is None and not self._start(stopping):
                 return {"lost": "never started"}
-            answer, was_told = self._host.run.remote(json.dumps(job)), False
-            while not self._is_ready(answer):
-                if stopping.is_set() and not was_told:
-                    self._host.stop.remote()
-                    was_told = True
-            return dict(json.loads(self._ray.get(answer)))
+            return self._run_in_actor(job, stopping)
         except self._ray.exceptions.RayError as error:
             self.close()
             self._head.check()
@@ -156,43 +196,59 @@ class _RayWorker:
                 raise OffrlError(f"A Ray node cannot start offrl ({cause}). Install it on every node.") from None
             return {"lost": f"was lost to Ray ({type(error).__name__})"}
 
-    def _settle(self, stopping: threading.Event) -> bool:
-        """Wait for a place on a node, and check that node."""
+    def close(self) -> None:
+        actor = self._actor
+        self._actor = None
+        if actor is not None and self._head.is_alive():
+            self._ray.kill(actor)
+
+    def _start(self, stopping: threading.Event) -> bool:
+        """Wait for a place on a node, and check that node. Return False if it is stopped first."""
         self._head.check()
-        self._host, note_at = self._start(), time.monotonic() + SECONDS_BEFORE_A_NOTE
-        answer = self._host.objection.remote(self._token, version("offrl"))
+        self._actor = self._start_actor()
+        note_at = time.monotonic() + SECONDS_BEFORE_A_NOTE
+        answer = self._actor.find_problem.remote(self._token, version("offrl"))
         while not self._is_ready(answer):
             if stopping.is_set():
                 return False
             if time.monotonic() > note_at:
                 notify("A worker is waiting for room on the Ray cluster. See `ray status`.")
-                note_at = float("inf")
-        if objection := self._ray.get(answer):
-            raise OffrlError(objection)
+                note_at = math.inf
+
+        problem = self._ray.get(answer)
+        if problem:
+            raise OffrlError(problem)
         return True
 
+    def _run_in_actor(self, job: Job, stopping: threading.Event) -> Result:
+        answer = self._actor.run.remote(json.dumps(job))
+        was_told_to_stop = False
+        while not self._is_ready(answer):
+            if stopping.is_set() and not was_told_to_stop:
+                self._actor.stop.remote()
+                was_told_to_stop = True
+        return dict(json.loads(self._ray.get(answer)))
+
     def _is_ready(self, answer: Any) -> bool:
-        self._head.check(SECONDS_BETWEEN_KNOCKS)
-        return bool(self._ray.wait([answer], timeout=SECONDS_BETWEEN_LOOKS)[0])
-
-    def close(self) -> None:
-        host, self._host = self._host, None
-        if host is not None and self._head.is_there():
-            self._ray.kill(host)
+        self._head.check(max_age=SECONDS_BETWEEN_PROBES)
+        ready, _ = self._ray.wait([answer], timeout=POLL_SECONDS)
+        return bool(ready)
 
 
-class _Host:
-    """The actor."""
+class _Actor:
+    """Lives on a node, and passes jobs on to a `LocalWorker` there. Jobs and results travel as JSON."""
 
-    def __init__(self, task: str, working_folder: str) -> None:
+    def __init__(self, function_name: str, working_folder: str) -> None:
         with suppress(OSError):  # only the user's own modules and files need it
             os.chdir(working_folder)
-        self._worker, self._stopping = LocalWorker(task), threading.Event()
+        self._worker = LocalWorker(function_name)
+        self._stopping = threading.Event()
 
-    def objection(self, token: str, expected: str) -> str | None:
+    def find_problem(self, token: str, expected_version: str) -> str | None:
+        """Say why this node cannot take jobs, if it has another offrl or does not see the file `token`."""
         node = f"The Ray node {socket.gethostname()}"
-        if version("offrl") != expected:
-            return f"{node} has offrl {version('offrl')}. Install {expected} there, as here."
+        if version("offrl") != expected_version:
+            return f"{node} has offrl {version('offrl')}. Install {expected_version} there, as here."
         if not files.comes_true(Path(token).exists):
             return f"{node} does not see {Path(token).parent}. Write to storage that every node mounts at that path."
         return None

@@ -1,1 +1,1 @@
-"""Jobs that join environments, stores and runs."""
+"""Each workflow joins environments, stores and runs into one job, such as collecting or sweeping."""

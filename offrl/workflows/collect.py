@@ -1,11 +1,12 @@
-"""Collecting a dataset from an environment."""
+"""Collects a dataset from an environment, in this process or on workers."""
 
 import itertools
 import math
 import random
 import re
+import threading
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from gymnasium.spaces import Discrete
 from offrl.data.buckets.urls import parse
 from offrl.data.dataset import Dataset
 from offrl.data.schema.spaces import Columns
+from offrl.data.store.reader import Store
 from offrl.data.store.writer import Writer, check_destination
 from offrl.envs.behaviours import Behaviour, RandomBehaviour, exploring, function_behaviour
 from offrl.envs.make import EnvLike, Envs, import_named
@@ -23,14 +25,32 @@ from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike, is_url
 from offrl.interrupts import deferred_interrupts
-from offrl.progress import show_progress
+from offrl.progress import Report, show_progress
 from offrl.seeds import derive_seed
-from offrl.workers.pool import gather_crew, plain, received, sendable
-from offrl.workers.process import Job, Result
-from offrl.workflows.collect_parallel import collect_spread
+from offrl.workers.jobs import Job, Result, decode_env_args, encode_env_args, to_plain
+from offrl.workers.pool import open_pool
+from offrl.workflows.collect_parallel import collect_in_parts
 
 if TYPE_CHECKING:
     from offrl.models.policy import Policy
+
+TURNS_BETWEEN_REPORTS = 64  # a turn steps every environment once
+_FUNCTION_NAME = re.compile(r"([\w.]+|.+\.py):\w+")  # module:function; file.py:function too, to be told the remedy
+
+
+@dataclass(frozen=True)
+class _Request:
+    """Holds the arguments of `collect` that say what to collect, and not where to."""
+
+    env: EnvLike
+    env_args: dict[str, Any]
+    steps: int
+    num_envs: int | None
+    seed: int
+    policy: Any
+    checkpoint: str | int
+    epsilon: float
+    noise: float
 
 
 def collect(
@@ -64,67 +84,95 @@ def collect(
     `workers` processes share the steps, each with `num_envs` environments: here, or on the Ray cluster at the address
     `ray`, where the default is one for each CPU. They take `env` and `policy` by name only.
     """
-    out, steps, seed = Path(out), whole_number("steps", steps), whole_number("seed", seed, 0)
+    out = Path(out)
+    steps = whole_number("steps", steps)
+    seed = whole_number("seed", seed, 0)
     if not (0 <= epsilon <= 1 and 0 <= noise < math.inf):
         raise OffrlError(f"epsilon must be between 0 and 1 and noise at least 0, not {epsilon} and {noise}.")
     check_destination(out, append=append, overwrite=overwrite)
-    # The same seed must not log the same episodes twice into one store.
-    stream = derive_seed(seed, "collect", len(Dataset(out)) if append and out.exists() else 0)
 
-    request: dict[str, Any] = {
-        "env": env,
-        "env_args": dict(env_args or {}),
-        "steps": steps,
-        "num_envs": num_envs,
-        "seed": seed,
-    }
-    request |= {"policy": policy, "checkpoint": checkpoint, "epsilon": float(epsilon), "noise": float(noise)}
-    storing = {"compress": compress, "append": append, "overwrite": overwrite}
+    # The same seed must not log the same episodes twice into one store.
+    extends_store = append and out.exists()
+    rows_before = len(Dataset(out)) if extends_store else 0
+    root_seed = derive_seed(seed, "collect", rows_before)
+    request = _Request(
+        env=env,
+        env_args=dict(env_args or {}),
+        steps=steps,
+        num_envs=num_envs,
+        seed=seed,
+        policy=policy,
+        checkpoint=checkpoint,
+        epsilon=float(epsilon),
+        noise=float(noise),
+    )
+    writer_options = {"compress": compress, "append": append, "overwrite": overwrite}
 
     if ray is None and (workers is None or whole_number("workers", workers) == 1):
-        rows = _collect_here(out, request, stream, storing, progress)
+        rows = _collect_here(out, request, root_seed, writer_options, progress)
     else:
-        request = _for_workers(request, out if append and out.exists() else None)
-        with gather_crew(workers, ray) as crew:
-            rows = collect_spread(crew, out, request, stream, storing, progress)
+        plain_request = _to_plain_request(request)
+        if extends_store:
+            _check_appendable(out, request)
+        with open_pool(workers, ray) as pool:
+            rows = collect_in_parts(pool, fill_part, out, plain_request, root_seed, writer_options, progress)
+
+    if rows == 0:
+        raise KeyboardInterrupt("Nothing was collected yet.")
     if rows < steps:
-        kept = f"{out} keeps the {rows:,} transitions collected. Add to it with --append."
-        raise KeyboardInterrupt(kept if rows else "Nothing was collected yet.")
+        raise KeyboardInterrupt(f"{out} keeps the {rows:,} transitions collected. Add to it with --append.")
     return Dataset(out)
 
 
 def fill_part(job: Job) -> Result:
-    """A worker's job. It adds what a lost worker had not committed, which `append` does with new seeds."""
-    part, env_args = Path(job.pop("path")), received(job.pop("env_args"))
-    done = len(Dataset(part)) if part.exists() else 0
-    random.seed(seed := derive_seed(job["seed"], "shared generators", done))  # for the user's policy
+    """Collect one worker's share of the steps into its own store. This runs in the worker.
+
+    After a worker was lost, it adds only what that one had not committed, which `append` does with new seeds.
+    """
+    part = Path(job.pop("path"))
+    env_args = decode_env_args(job.pop("env_args"))
+    done = Store(part).header.rows if part.exists() else 0
+    left = job.pop("steps") - done
+
+    seed = derive_seed(job["seed"], "shared generators", done)  # for the user's policy
+    random.seed(seed)
     np.random.seed(seed % 2**32)
-    if left := job.pop("steps") - done:
+    if left:
         collect(out=part, steps=left, env_args=env_args, append=True, progress=False, **job)
     return {}
 
 
-def _for_workers(request: dict[str, Any], appended_to: Path | None) -> dict[str, Any]:
-    sent = {name: sendable(value) if name == "env_args" else plain(name, value) for name, value in request.items()}
-    if is_url(policy := sent["policy"]):
-        sent["policy"] = str(parse(policy))  # which refuses one that holds a secret
+def _to_plain_request(request: _Request) -> dict[str, Any]:
+    """Return the request as workers get it, and refuse what cannot be sent."""
+    plain = {
+        name: encode_env_args(value) if name == "env_args" else to_plain(name, value)
+        for name, value in vars(request).items()
+    }
+    policy = plain["policy"]
+    if is_url(policy):
+        plain["policy"] = str(parse(policy))  # which refuses one that holds a secret
     elif isinstance(policy, str) and policy != "random" and Path(policy).exists():
-        sent["policy"] = str(Path(policy).absolute())
-    if appended_to:  # a store that will not take the episodes must say so before they are collected
-        with (
-            Envs(request["env"], request["env_args"]) as envs,
-            Writer(appended_to, envs.schema(), source={}, expected_rows=1, env=envs.record, append=True),
-        ):
-            pass
-    return sent
+        plain["policy"] = str(Path(policy).absolute())
+    return plain
 
 
-def _collect_here(out: Path, request: dict[str, Any], stream: int, storing: dict[str, Any], progress: bool) -> int:
-    """Returns how many rows `out` gained."""
-    steps = request["steps"]
-    with Envs(request["env"], request["env_args"]) as envs, deferred_interrupts() as interrupted:
-        stepper = _stepper(envs, request["num_envs"], stream)
-        behave, name = _behaviour(request, stepper, envs, derive_seed(stream, "actions"))
+def _check_appendable(out: Path, request: _Request) -> None:
+    """Open the store as if to append. One that will not take the episodes must say so before they are collected."""
+    with (
+        Envs(request.env, request.env_args) as envs,
+        Writer(out, envs.schema(), source={}, expected_rows=1, env=envs.record, append=True),
+    ):
+        pass
+
+
+def _collect_here(out: Path, request: _Request, root_seed: int, writer_options: dict[str, Any], progress: bool) -> int:
+    """Collect in this process, and return how many rows `out` gained."""
+    steps = request.steps
+    with Envs(request.env, request.env_args) as envs, deferred_interrupts() as interrupted:
+        stepper = _make_stepper(envs, request.num_envs, root_seed)
+        behave, policy_name = _make_behaviour(request, stepper, envs, derive_seed(root_seed, "actions"))
+
+        # The first actions show whether the store needs a column for propensities.
         actions, propensity = behave(stepper.state)
         if propensity is None and isinstance(stepper.schema.action_space, Discrete):
             notify(
@@ -132,71 +180,111 @@ def _collect_here(out: Path, request: dict[str, Any], stream: int, storing: dict
                 "To record them, return (action, probability), with 1.0 if it always takes that action."
             )
         schema = replace(stepper.schema, has_propensity=propensity is not None)
-        source = {"made_by": "collect", "policy": name} | {key: request[key] for key in ("epsilon", "noise", "seed")}
+        source = {
+            "made_by": "collect",
+            "policy": policy_name,
+            "epsilon": request.epsilon,
+            "noise": request.noise,
+            "seed": request.seed,
+        }
+
         with (
-            Writer(out, schema, source=source, expected_rows=steps, env=envs.record, **storing) as writer,
+            Writer(out, schema, source=source, expected_rows=steps, env=envs.record, **writer_options) as writer,
             show_progress("collect", steps, progress) as report,
         ):
-            recorder, left = Recorder(writer, stepper.lanes), steps
+            recorder = Recorder(writer, stepper.lanes)
             try:
-                for turn in itertools.count(1):
-                    step = stepper.step(actions)
-                    left -= limit_to_budget(step, left)
-                    if propensity is not None:
-                        step["propensity"] = propensity
-                    recorder.add(step)
-                    if turn % 64 == 0 or not left:
-                        report(steps - left, "")
-                    if not left or interrupted.is_set():
-                        break
-                    stepper.restart()
-                    actions, propensity = behave(stepper.state)
+                return _record_steps(stepper, behave, (actions, propensity), recorder, steps, report, interrupted)
             finally:
                 recorder.finish()
+
+
+def _record_steps(
+    stepper: Stepper,
+    behave: Behaviour,
+    first_choice: tuple[Columns, np.ndarray | None],
+    recorder: Recorder,
+    steps: int,
+    report: Report,
+    interrupted: threading.Event,
+) -> int:
+    """Act and record until there are `steps` rows or it is interrupted, and return how many there are."""
+    actions, propensity = first_choice
+    left = steps
+    for turn in itertools.count(1):
+        step = stepper.step(actions)
+        left -= limit_to_budget(step, left)
+        if propensity is not None:
+            step["propensity"] = propensity
+        recorder.add(step)
+
+        if turn % TURNS_BETWEEN_REPORTS == 0 or not left:
+            report(steps - left, "")
+        if not left or interrupted.is_set():
+            break
+        stepper.restart()
+        actions, propensity = behave(stepper.state)
     return steps - left
 
 
-def _stepper(envs: Envs, num_envs: int | None, seed: int) -> Stepper:
+def _make_stepper(envs: Envs, num_envs: int | None, seed: int) -> Stepper:
+    """Step a vector environment if one was given or the environment has its own, and else each copy in turn."""
     count = 1 if num_envs is None else whole_number("num_envs", num_envs)
-    if envs.vector and num_envs not in (None, envs.vector.num_envs):
-        raise OffrlError(
-            f"num_envs is {num_envs}, but the vector environment has {envs.vector.num_envs}. Leave it out."
-        )
-    vector = envs.vector or (envs.native_vector(count) if count > 1 else None)
+    vector = envs.vector
+    if vector and num_envs not in (None, vector.num_envs):
+        raise OffrlError(f"num_envs is {num_envs}, but the vector environment has {vector.num_envs}. Leave it out.")
+    if not vector and count > 1:
+        vector = envs.native_vector(count)
     return VectorStepper(vector, seed) if vector else SerialStepper(envs.take(count), seed)
 
 
-def _behaviour(request: dict[str, Any], stepper: Stepper, envs: Envs, seed: int) -> tuple[Behaviour, str]:
-    """The logging policy, and a name for the store's provenance."""
-    policy = request["policy"]
+def _make_behaviour(request: _Request, stepper: Stepper, envs: Envs, seed: int) -> tuple[Behaviour, str]:
+    """Return the logging policy, and a name for it in the store's provenance."""
+    policy = request.policy
     if isinstance(policy, str) and policy == "random":
         return RandomBehaviour(stepper.schema, stepper.lanes, seed), policy
-    name = getattr(policy, "__name__", type(policy).__name__)
-    if isinstance(policy, str) and re.fullmatch(r"([\w.]+|.+\.py):\w+", policy) and not Path(policy).exists():
-        name, (module, attribute) = policy, policy.rsplit(":", 1)
-        if not callable(policy := getattr(import_named(module), attribute, None)):
-            raise OffrlError(f'{module} has no function "{attribute}". Check the name after the colon.')
-    if callable(policy):
+
+    if isinstance(policy, str) and _FUNCTION_NAME.fullmatch(policy) and not Path(policy).exists():
+        behave = function_behaviour(_import_function(policy), stepper.schema)
+        name = policy
+    elif callable(policy):
         behave = function_behaviour(policy, stepper.schema)
+        name = getattr(policy, "__name__", type(policy).__name__)
     else:
-        behave, name = _trained_behaviour(policy, request["checkpoint"], stepper, envs)
-    return exploring(behave, stepper.schema, stepper.lanes, request["epsilon"], request["noise"], seed), name
+        behave, name = _trained_behaviour(policy, request.checkpoint, stepper, envs)
+    return exploring(behave, stepper.schema, stepper.lanes, request.epsilon, request.noise, seed), name
+
+
+def _import_function(name: str) -> Callable[..., Any]:
+    module, attribute = name.rsplit(":", 1)
+    function = getattr(import_named(module), attribute, None)
+    if not callable(function):
+        raise OffrlError(f'{module} has no function "{attribute}". Check the name after the colon.')
+    return function
 
 
 def _trained_behaviour(policy: Any, checkpoint: str | int, stepper: Stepper, envs: Envs) -> tuple[Behaviour, str]:
-    from offrl.models.actor import Actor
+    """Return the greedy behaviour of a run or a `Policy`, and the name of its algorithm."""
+    from offrl.models.actor import Actor  # imports torch, which other policies do not need
     from offrl.models.matching import check_match
     from offrl.models.policy import Policy, load_policy, model_of
 
     if isinstance(policy, str) and not (is_url(policy) or Path(policy).exists()):
         raise OffrlError(f'Unknown policy "{policy}". Use random, a run folder or module:function.')
-    model = model_of(policy if isinstance(policy, Policy) else load_policy(policy, checkpoint))
+    if not isinstance(policy, Policy):
+        policy = load_policy(policy, checkpoint)
+    model = model_of(policy)
     check_match(model.schema, "The policy", stepper.schema, envs.name, model.inferred)
-    actor, space = Actor(model, stepper.lanes), stepper.schema.action_space
-    ids = np.arange(space.n) + space.start if isinstance(space, Discrete) else None
+
+    actor = Actor(model, stepper.lanes)
+    space = stepper.schema.action_space
+    all_actions = np.arange(space.n) + space.start if isinstance(space, Discrete) else None
 
     def behave(state: Columns) -> tuple[Columns, np.ndarray | None]:
         action = actor.greedy(state, stepper.fresh)
-        return {"action": action}, None if ids is None else (action[:, None] == ids).astype(float)
+        if all_actions is None:
+            return {"action": action}, None
+        probabilities = (action[:, None] == all_actions).astype(float)  # (environments, actions)
+        return {"action": action}, probabilities
 
     return behave, model.algorithm.name

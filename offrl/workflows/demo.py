@@ -1,4 +1,4 @@
-"""The main job in under a minute: collect, train offline, fine-tune."""
+"""The demo does the main job in under a minute: it collects, trains offline, and fine-tunes online."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from offrl.training.train import train
 from offrl.workflows.collect import collect
 
 ENV = "CartPole-v1"
-ROWS, UPDATES, STEPS = 100_000, 20_000, 30_000
+ROWS = 100_000  # of random data
+UPDATES = 20_000  # offline
+STEPS = 30_000  # online
 
 
 def demo(
@@ -23,35 +25,45 @@ def demo(
 
     Returns the mean return of the data and of both policies, which are scored on fresh episodes.
     """
-    paths = [Path(out) / name for name in ("data.zarr", "offline", "finetuned", "learning_curve.png")]
-    for path in paths:
+    data_path = Path(out) / "data.zarr"
+    offline_path = Path(out) / "offline"
+    finetuned_path = Path(out) / "finetuned"
+    picture_path = Path(out) / "learning_curve.png"
+    for path in (data_path, offline_path, finetuned_path, picture_path):
         if path.exists() and not overwrite:
             raise OffrlError(f"{path} exists. Choose another --out, or pass --overwrite to replace it.")
+
     options: dict[str, Any] = {"seed": seed, "overwrite": overwrite, "progress": progress}
-    data = collect(ENV, paths[0], ROWS, num_envs=32, **options)
-    offline = train("cql", data=data, updates=UPDATES, hidden=(64, 64), out=paths[1], **options)
-    finetuned = finetune(offline, steps=STEPS, offline_fraction=0.25, train_every=8, out=paths[2], **options)
+    data = collect(ENV, data_path, ROWS, num_envs=32, **options)
+    offline = train("cql", data=data, updates=UPDATES, hidden=(64, 64), out=offline_path, **options)
+    finetuned = finetune(offline, steps=STEPS, offline_fraction=0.25, train_every=8, out=finetuned_path, **options)
+
     returns = {
         "data_return": info(data)["return_mean"],
         "offline_return": evaluate(offline, seed=seed)["return_mean"],
         "finetuned_return": evaluate(finetuned, seed=seed)["return_mean"],
     }
-    _draw(paths[3], returns["data_return"], offline, finetuned)
-    return returns | {"picture": str(paths[3])}
+    _draw_learning_curves(picture_path, returns["data_return"], offline, finetuned)
+    return returns | {"picture": str(picture_path)}
 
 
-def _draw(path: Path, data_return: float, offline: Run, finetuned: Run) -> None:
+def _draw_learning_curves(path: Path, data_return: float, offline: Run, finetuned: Run) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3.4), layout="constrained")
-    panels = [(offline, "Offline, from random data", "updates"), (finetuned, "Fine-tuned online", "environment steps")]
-    for axes, (run, title, unit) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
+    left, right = figure.subplots(1, 2, sharey=True)
+    panels = [
+        (left, offline, "Offline, from random data", "updates"),
+        (right, finetuned, "Fine-tuned online", "environment steps"),
+    ]
+    for axes, run, title, unit in panels:
         rows = run.metrics.dropna(subset="eval_return")
         axes.plot(rows["clock"], rows["eval_return"], marker="o", label="greedy policy")
         axes.axhline(data_return, color="grey", linestyle="--", label="the data")
-        axes.set(title=title, xlabel=unit, ylim=(0, 525))
+        axes.set(title=title, xlabel=unit, ylim=(0, 525))  # a return is at most 500
         axes.locator_params(axis="x", nbins=5)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel(f"return on {ENV}")
-    figure.axes[1].legend(loc="center right", frameon=False)
+
+    left.set_ylabel(f"return on {ENV}")
+    right.legend(loc="center right", frameon=False)
     figure.savefig(path, dpi=130)

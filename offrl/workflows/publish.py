@@ -1,4 +1,4 @@
-"""Putting a finished store or run into a bucket."""
+"""Publishing verifies a store or a finished run, and uploads it to a bucket."""
 
 import os
 from pathlib import Path
@@ -16,6 +16,8 @@ from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
 from offrl.progress import show_progress
 
+MOST_NAMES_IN_A_NOTE = 10
+
 
 def publish(src: Dataset | PathLike, url: str, *, overwrite: bool = False, progress: bool = True) -> dict[str, Any]:
     """Verify a store or a finished run, and upload it to `s3://BUCKET/NAME`. A store's NAME keeps its suffix.
@@ -29,11 +31,13 @@ def publish(src: Dataset | PathLike, url: str, *, overwrite: bool = False, progr
     from offrl.data.buckets import upload  # needs the extra
 
     source = store_of(src).origin if isinstance(src, Dataset) else fetch(src)
-    files.recover(path := source.path)
+    path = source.path
+    files.recover(path)
     with source.named_in_errors(), files.no_writer(path):
-        kind = _kind(path, target)
+        kind = _find_kind(path, target)
         upload.check_free(target, path.is_dir(), overwrite)
-        paths = _of_run(path) if kind == "run" else _of_store(path)
+        paths = _verified_run_files(path) if kind == "run" else _verified_store_files(path)
+
         size = sum(file.stat().st_size for file in paths.values())
         with show_progress("publish", size, progress) as report:
             if path.is_dir():
@@ -43,53 +47,65 @@ def publish(src: Dataset | PathLike, url: str, *, overwrite: bool = False, progr
     return {"url": str(target), "kind": kind, "files": len(paths), "bytes": size}
 
 
-def _kind(path: Path, target: Url) -> str:
-    """Readers tell a store's format by the end of its URL."""
+def _find_kind(path: Path, target: Url) -> str:
+    """Say whether `path` is a "run" or a "store". The URL must suit it, as readers tell the format by its end."""
     if not path.exists():
         raise OffrlError(f"{path} does not exist. Pass a store or a run folder.")
-    names_store = target.name.lower().endswith(STORE_SUFFIXES)
+    is_named_like_a_store = target.name.lower().endswith(STORE_SUFFIXES)
     if (path / "run.json").is_file() or (path / "sweep.json").is_file():  # reading it as a run refuses a sweep
-        if names_store:
+        if is_named_like_a_store:
             raise OffrlError(f"{path} is a run, and {target} is named like a store. Choose another name.")
         return "run"
+
     if not is_store(path):
         raise OffrlError(f"{path} is neither a store nor a run. Make a store of it with `offrl convert`.")
-    if not (names_store and backend_for(Path(target.name)) is backend_for(path)):
+    if not (is_named_like_a_store and backend_for(Path(target.name)) is backend_for(path)):
         raise OffrlError(f"A published store keeps its format. End the URL in {path.suffix}, unlike {target}.")
     return "store"
 
 
-def _of_store(path: Path) -> dict[str, Path]:
+def _verified_store_files(path: Path) -> dict[str, Path]:
+    """Check a store, and return its files by their names in the bucket."""
     if journal_path(path.resolve()).exists():
         raise OffrlError(f"The last write to {path} was interrupted. Publish a copy, which `offrl convert` makes.")
     check(Dataset(path))
     return _visible_files(path) if path.is_dir() else {path.name: path}
 
 
-def _of_run(path: Path) -> dict[str, Path]:
+def _verified_run_files(path: Path) -> dict[str, Path]:
+    """Check that a run is finished and that its checkpoints load, and return its files by their names in the bucket."""
     from offrl.runs.checkpoints import Checkpoints  # imports torch, which stores do not need
     from offrl.runs.creating import RUN_FILE
     from offrl.runs.record import Record
 
     Record.read(path)
-    if not (checkpoints := Checkpoints(path)).index().get("finished"):
+    checkpoints = Checkpoints(path)
+    index = checkpoints.index()
+    if not index.get("finished"):
         raise OffrlError(f"{path} is not finished. Finish it with `offrl resume`, and publish it then.")
-    named = [checkpoints.find(name) for name in ("last", "best") if name in checkpoints.index()]
+    named = [checkpoints.find(name) for name in ("last", "best") if name in index]
     for number in {*named, *checkpoints.numbers()}:
         checkpoints.weights(number)
+
     found = _visible_files(path)
-    if others := [name for name in found if not RUN_FILE.fullmatch(name)]:
-        notify(f"Leaving out what is in {path} and is no part of the run: {', '.join(others[:10])}.")
+    others = [name for name in found if not RUN_FILE.fullmatch(name)]
+    if others:
+        listed = ", ".join(others[:MOST_NAMES_IN_A_NOTE])
+        notify(f"Leaving out what is in {path} and is no part of the run: {listed}.")
     return {name: file for name, file in found.items() if RUN_FILE.fullmatch(name)}
 
 
 def _visible_files(folder: Path) -> dict[str, Path]:
-    """Hidden ones are drafts and locks."""
+    """Return the files under `folder` by their relative names, without hidden ones, which are drafts and locks."""
     found: dict[str, Path] = {}
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        paths = (Path(parent, name) for name in names if not name.startswith("."))
-        found |= {str(path.relative_to(folder)): path for path in paths}
-    if odd := [name for name in found if not is_plain(name)]:
-        raise OffrlError(f"{folder} holds {odd[0]!r}, which cannot be an object's name. Delete or rename it.")
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        for name in names:
+            if not name.startswith("."):
+                path = Path(parent, name)
+                found[str(path.relative_to(folder))] = path
+
+    for name in found:
+        if not is_plain(name):
+            raise OffrlError(f"{folder} holds {name!r}, which cannot be an object's name. Delete or rename it.")
     return dict(sorted(found.items()))

@@ -1,4 +1,4 @@
-"""One run of a sweep, as a worker makes it."""
+"""Trains and scores one run of a sweep. This is what a sweep's workers do."""
 
 import json
 from pathlib import Path
@@ -13,13 +13,32 @@ from offrl.runs.run import Run, open_folder
 from offrl.training.request import open_data
 from offrl.training.resume import resume
 from offrl.training.train import train
-from offrl.workers.pool import received
-from offrl.workers.process import Job, Result
+from offrl.workers.jobs import Job, Result, decode_env_args
 
 
 def finish_run(job: Job) -> Result:
-    """Start it, resume it or leave it as it is; then score its last checkpoint."""
-    path, options = Path(job["path"]), job["options"] | {"env_args": received(job["env_args"])}
+    """Start the job's run, resume it or leave it as it is; then score its last checkpoint."""
+    path = Path(job["path"])
+    _train_what_is_missing(path, job)
+
+    run = Run(path)
+    folder = open_folder(run)
+    folder.checkpoints.weights(folder.checkpoints.find("last"))  # a run that is damaged must not win
+    data_record = folder.record.data
+    if data_record:
+        _check_data(data_record["fingerprint"], job)
+
+    if job["by"] != "estimate":
+        eval_return = run.summary()["eval_return"]
+        if eval_return is not None:
+            return {"by": "return", "score": eval_return}
+    if job["by"] == "return" or data_record is None:
+        return {"by": "return", "score": None}
+    return {"by": "estimate"} | _cached_estimate(run, data_record, job)
+
+
+def _train_what_is_missing(path: Path, job: Job) -> None:
+    options = job["options"] | {"env_args": decode_env_args(job["env_args"])}
     if not (path / "run.json").exists():
         if "data" in options:
             options["data"] = open_data(options["data"], options.get("env"), options["env_args"])
@@ -27,37 +46,38 @@ def finish_run(job: Job) -> Result:
         train(job["algo"], out=path, progress=False, **options)
     elif not Checkpoints(path).index().get("finished"):
         resume(path, env=options.get("env"), progress=False)
-    run, checkpoints = Run(path), Checkpoints(path)
-    checkpoints.weights(checkpoints.find("last"))  # a run that is damaged must not win
-    if record := open_folder(run).record.data:
-        _check_data(record["fingerprint"], job)
-    if job["by"] != "estimate" and (played := run.summary()["eval_return"]) is not None:
-        return {"by": "return", "score": played}
-    if job["by"] == "return" or record is None:
-        return {"by": "return", "score": None}
-    kept = path.parent / "scores" / f"{path.name},at={job['gamma']}.json"  # the run's own estimates may be anyone's
-    if not kept.exists():
-        kept.parent.mkdir(exist_ok=True)
-        files.write_json(kept, _estimated(run, record, job))
-    found = json.loads(kept.read_bytes())
-    return {"by": "estimate"} | (found if isinstance(found, dict) else {"score": found})  # a bare score is valid too
 
 
-def _estimated(run: Run, record: DataRecord, job: Job) -> Result:
+def _cached_estimate(run: Run, data_record: DataRecord, job: Job) -> Result:
+    """Estimate the run's value once, and keep it in the sweep's folder. The run's own estimates may be anyone's."""
+    path = run.path.parent / "scores" / f"{run.path.name},at={job['gamma']}.json"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        files.write_json(path, _estimate(run, data_record, job))
+    cached = json.loads(path.read_bytes())
+    return cached if isinstance(cached, dict) else {"score": cached}  # a bare score is valid too
+
+
+def _estimate(run: Run, data_record: DataRecord, job: Job) -> Result:
     from offrl.evaluation.estimate import estimate  # other sweeps start sooner without it
 
-    store = find_data(run.path, record, "Put it back.")
+    store = find_data(run.path, data_record, "Put it back.")
     data = Dataset(store.location, store.origin)
-    held_out = bool(run.settings.get("holdout"))
     _check_data(data.fingerprint, job)
+    held_out = bool(run.settings.get("holdout"))
     result = estimate(run, data, gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False)
-    (found,), behaviour = result["estimates"], result["behaviour"]
-    score, logged = found["value"] if found["usable"] else None, (behaviour["continued"] or behaviour)["value"]
-    return {"score": score, "logged": logged, "warnings": found["warnings"]}
+
+    (of_run,) = result["estimates"]
+    of_logging_policy = result["behaviour"]["continued"] or result["behaviour"]
+    return {
+        "score": of_run["value"] if of_run["usable"] else None,
+        "logged": of_logging_policy["value"],
+        "warnings": of_run["warnings"],
+    }
 
 
 def _check_data(fingerprint: str, job: Job) -> None:
-    """It may have been replaced meanwhile, or a node may have an old copy."""
+    """Refuse other data than the sweep's. It may have been replaced meanwhile, or a node may have an old copy."""
     if fingerprint != job["fingerprint"]:
         raise OffrlError(
             f"This run found other data at {job['options']['data']} than the sweep began with. Restore it."

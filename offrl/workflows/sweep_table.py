@@ -1,4 +1,4 @@
-"""Ranking a sweep's combinations, and saying what the ranking does not show."""
+"""Ranks the points of a sweep's grid, and says what the ranking does not show."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,31 +9,45 @@ from scipy.special import stdtrit
 
 from offrl.errors import notify
 
-
-def setting_text(value: Any) -> str:
-    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+T_QUANTILE = 0.975  # for an interval of 95%
 
 
 def folder_name(point: Mapping[str, Any], seed: int | str) -> str:
-    return ",".join([*(f"{name}={setting_text(point[name])}" for name in sorted(point)), f"seed={seed}"])
+    """Name a run's folder, as in `hidden=64x64,lr=0.001,seed=0`."""
+    settings = [f"{name}={_shown(point[name])}" for name in sorted(point)]
+    return ",".join([*settings, f"seed={seed}"])
 
 
-def ranked(points: list[dict[str, Any]], runs: list[dict[str, Any]]) -> pd.DataFrame:
-    """A setting that lacks a score for some seed ranks after all that do not: its mean is of the lucky ones."""
-    rows = [_row(point, [run for run in runs if run["settings"] == point]) for point in points]
+def _shown(value: Any) -> Any:
+    """Write layer widths as 64x64, and leave any other value as it is."""
+    return "x".join(map(str, value)) if isinstance(value, tuple) else value
+
+
+def rank_points(points: list[dict[str, Any]], runs: list[dict[str, Any]]) -> pd.DataFrame:
+    """Make a table with a row for each point, best first.
+
+    A point that lacks a score for some seed ranks after all that do not, because its mean is of the lucky seeds.
+    """
+    rows = []
+    for point in points:
+        own_runs = [run for run in runs if run["settings"] == point]
+        rows.append(_summarise_point(point, own_runs))
     rows.sort(key=lambda row: (row["missing"] > 0, -np.nan_to_num(row["score"], nan=-np.inf)))
     return pd.DataFrame(rows)
 
 
-def _row(point: dict[str, Any], runs: list[dict[str, Any]]) -> dict[str, Any]:
+def _summarise_point(point: dict[str, Any], runs: list[dict[str, Any]]) -> dict[str, Any]:
     scores = np.array([run["score"] for run in runs if run["score"] is not None])
-    count, logged = len(scores), [run["logged"] for run in runs if run["logged"] is not None]
+    logged = [run["logged"] for run in runs if run["logged"] is not None]
+    count = len(scores)
     mean = scores.mean() if count else np.nan
-    half = stdtrit(count - 1, 0.975) * scores.std(ddof=1) / count**0.5 if count > 1 else np.nan
-    return {name: setting_text(value) if isinstance(value, tuple) else value for name, value in point.items()} | {
+    half_width = stdtrit(count - 1, T_QUANTILE) * scores.std(ddof=1) / count**0.5 if count > 1 else np.nan
+
+    settings = {name: _shown(value) for name, value in point.items()}
+    return settings | {
         "score": mean,
-        "low": mean - half,
-        "high": mean + half,
+        "low": mean - half_width,
+        "high": mean + half_width,
         "scored": count,
         "missing": len(runs) - count,
         "by": next((run["by"] for run in runs if run["by"]), None),
@@ -44,10 +58,14 @@ def _row(point: dict[str, Any], runs: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def tell_cautions(runs: list[dict[str, Any]]) -> None:
-    if failed := [run for run in runs if run["error"]]:
+def warn_of_problems(runs: list[dict[str, Any]]) -> None:
+    """Give one note about the runs that failed, and one about the estimates that have warnings."""
+    failed = [run for run in runs if run["error"]]
+    if failed:
         notify(f"{len(failed)} of {len(runs)} runs failed. The first is {failed[0]['path']}: {failed[0]['error']}")
-    if warned := [run for run in runs if run["warnings"]]:
+
+    warned = [run for run in runs if run["warnings"]]
+    if warned:
         best = max(warned, key=lambda run: -np.inf if run["score"] is None else run["score"])
         notify(
             f"{len(warned)} of {len(runs)} estimates have warnings, which the intervals across seeds do not reflect. "

@@ -10,7 +10,7 @@ import offrl
 from benchmarks.cluster import LoopbackCluster, free_port, kill
 from offrl import files
 from offrl.workers import ray as ray_side
-from offrl.workers.pool import gather_crew
+from offrl.workers.pool import open_pool
 from tests.toys import weights_of
 from tests.workflows.marked import ENV, finished_marks, marks_of
 
@@ -72,7 +72,7 @@ def test_a_cluster_without_what_a_worker_needs_is_refused(cluster, tmp_path, mon
 
     ray.init(cluster.address)
     try:
-        with pytest.raises(offrl.OffrlError, match="No node .* has 1 CPU and 1 GPU"), gather_crew(None, "auto", gpus=1):
+        with pytest.raises(offrl.OffrlError, match="No node .* has 1 CPU and 1 GPU"), open_pool(None, "auto", gpus=1):
             pass
         with monkeypatch.context() as patch, pytest.raises(offrl.OffrlError, match="Install 9.9 there"):
             patch.setattr(ray_side, "version", lambda name: "9.9")
@@ -84,10 +84,12 @@ def test_a_cluster_without_what_a_worker_needs_is_refused(cluster, tmp_path, mon
 
 def test_a_node_that_lacks_the_shared_folder_objects(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "SECONDS_TO_APPEAR", 0)
-    host = ray_side._Host("", ".")
-    assert f"does not see {tmp_path}. Write to storage" in host.objection(str(tmp_path / "token"), offrl.__version__)
+    actor = ray_side._Actor("", ".")
+    assert f"does not see {tmp_path}. Write to storage" in actor.find_problem(
+        str(tmp_path / "token"), offrl.__version__
+    )
     (tmp_path / "token").touch()
-    assert host.objection(str(tmp_path / "token"), offrl.__version__) is None
+    assert actor.find_problem(str(tmp_path / "token"), offrl.__version__) is None
 
 
 def test_no_cluster_and_no_ray_get_a_remedy_and_leave_nothing(tmp_path, monkeypatch):
@@ -104,7 +106,7 @@ def test_no_cluster_and_no_ray_get_a_remedy_and_leave_nothing(tmp_path, monkeypa
 
 def test_a_lost_head_is_an_error_that_costs_no_episode(cluster, tmp_path, wait_until, monkeypatch):
     """The last test here, as it ends the cluster."""
-    monkeypatch.setattr(ray_side, "KNOCK_PAUSES", (0, 0.2))
+    monkeypatch.setattr(ray_side, "PROBE_PAUSES", (0, 0.2))
     (tmp_path / "trap").write_text("wait")
     options = {"env_args": {"folder": tmp_path, "at": 23}, "progress": False}
     with ThreadPoolExecutor() as pool, pytest.raises(offrl.OffrlError, match="Ray head .* is gone.* waits in"):

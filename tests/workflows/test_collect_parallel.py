@@ -12,7 +12,7 @@ import pytest
 
 import offrl
 from offrl import files
-from offrl.workers.pool import received, sendable
+from offrl.workers.jobs import decode_env_args, encode_env_args
 from tests.workflows.marked import ENV, finished_marks, marks_of
 
 
@@ -55,6 +55,7 @@ def test_stopping_the_command_stops_its_workers_and_loses_nothing(tmp_path, wait
         wait_until(lambda: len(finished_marks(tmp_path)) >= 4)
         workers = psutil.Process(command.pid).children()
         os.kill(command.pid, number)
+    assert len(workers) == 2
     wait_until(lambda: not any(worker.is_running() and worker.status() != "zombie" for worker in workers))
     if number == signal.SIGKILL:
         with pytest.raises(offrl.OffrlError, match="unfinished collection with steps=300. Repeat that command"):
@@ -96,10 +97,10 @@ def test_a_bad_request_leaves_the_store_as_it_was(tmp_path, env, options, messag
 def test_arguments_reach_the_workers_environments_unchanged(tmp_path):
     data = collect(tmp_path / "d.h5", 20, env_args={"rewards": {(0, 0): 7, (0, 1): 7}})
     assert offrl.info(data)["reward_sum"] == 140
-    assert received(sendable({"a": {1: (2, None)}})) == {"a": {1: (2, None)}}
-    assert received(sendable({"a": Path("b"), "c": math.inf})) == {"a": "b", "c": math.inf}
+    assert decode_env_args(encode_env_args({"a": {1: (2, None)}})) == {"a": {1: (2, None)}}
+    assert decode_env_args(encode_env_args({"a": Path("b"), "c": math.inf})) == {"a": "b", "c": math.inf}
     with pytest.raises(offrl.OffrlError, match="keys that are not text"):
-        sendable({"a": {1: math.inf}})
+        encode_env_args({"a": {1: math.inf}})
 
 
 def test_an_environment_whose_arguments_json_would_change_is_not_recorded(tmp_path):

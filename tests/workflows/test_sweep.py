@@ -11,7 +11,7 @@ import pytest
 import offrl
 from offrl.cli import main
 from offrl.workflows.sweep_job import finish_run
-from offrl.workflows.sweep_table import ranked
+from offrl.workflows.sweep_table import rank_points
 from tests.toys import weights_of
 from tests.workflows.marked import ENV
 
@@ -59,7 +59,7 @@ def test_a_sweep_ranks_by_estimate_outlives_a_failure_and_finishes_only_what_is_
 
     times = {path: path.stat().st_mtime_ns for path in (tmp_path / "grid").glob("lr=0.05*/*")}
     assert len(offrl.sweep("dqn", seeds=3, **options | {"grid": {"lr": [0.05]}, "workers": 2}).runs) == 3
-    assert times == {path: path.stat().st_mtime_ns for path in times}
+    assert times and times == {path: path.stat().st_mtime_ns for path in times}
     with pytest.raises(offrl.OffrlError, match="was swept with another updates"):
         offrl.sweep("dqn", **options | {"updates": 61})
     offrl.from_arrays(data.path, obs=[0], action=[0], reward=[0], terminated=[1], append=True)
@@ -106,7 +106,7 @@ def test_intervals_are_student_s_and_a_setting_with_a_missing_seed_ranks_last():
     scores = {0.1: [1, 2, 3], 0.2: [9, 9, None], 0.3: [4, 4, 4]}
     runs = [{"settings": {"lr": lr}, "score": score, "by": "return"} for lr in scores for score in scores[lr]]
     usual = {"seed": 0, "logged": None, "warnings": [], "error": None}
-    table = ranked([{"lr": lr} for lr in scores], [run | usual for run in runs])
+    table = rank_points([{"lr": lr} for lr in scores], [run | usual for run in runs])
     assert table["lr"].tolist() == [0.3, 0.1, 0.2]
     assert table.loc[1, ["low", "high"]].tolist() == pytest.approx([2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5], abs=1e-3)
 
