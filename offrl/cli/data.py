@@ -1,5 +1,6 @@
-"""Commands about datasets."""
+"""These commands collect, inspect and edit datasets."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -9,41 +10,66 @@ import offrl
 from offrl.cli import options
 from offrl.cli.options import number, table
 
-
-def _choices(info: dict[str, Any]) -> str:
-    choices = info["columns"] and info["columns"]["choices"]
-    return f": {options.some([' '.join(map(str, choice)) for choice in choices])}" if choices else ""
+_LONGEST_BAR = 40  # characters
 
 
 def describe(info: dict[str, Any]) -> str:
-    rows, size = info["transitions"], info["bytes"]
+    """Write what `offrl.info` returns as a table, with a histogram of the returns."""
+    compressed = ", compressed" if info["compressed"] else ""
     extras = [name for name, key in [("propensity", "has_propensity"), ("action_mask", "has_mask")] if info[key]]
-    statistics = ("mean", "std", "min", "median", "max")
-    endings = "it does not say how they end"
-    if info["terminated"] is not None:
-        endings = f"{info['terminated']:,} terminated, {info['truncated']:,} truncated"
-    lines = table(
+    facts = table(
         [
-            ("data", f"{info['path']} ({info['format']}{', compressed' if info['compressed'] else ''})"),
+            ("data", f"{info['path']} ({info['format']}{compressed})"),
             ("environment", info["env"]),
             ("observations", info["observation_space"]),
-            ("actions", info["action_space"] + _choices(info)),
+            ("actions", _describe_actions(info)),
             ("also holds", ", ".join(extras) or None),
-            ("transitions", f"{rows:,}"),
-            ("episodes", f"{info['episodes']:,} ({endings})"),
-            (
-                "size on disk",
-                f"{number(size / 1e6)} MB" + (f" ({size / rows:,.0f} bytes a transition)" if rows else ""),
-            ),
-            ("return", ", ".join(f"{name} {number(info[f'return_{name}'])}" for name in statistics) if rows else None),
+            ("transitions", f"{info['transitions']:,}"),
+            ("episodes", f"{info['episodes']:,} ({_describe_endings(info)})"),
+            ("size on disk", _describe_size(info)),
+            ("return", _describe_returns(info)),
         ]
     )
-    edges, counts = info["return_histogram"]["edges"], info["return_histogram"]["counts"]
-    bars = [
-        ("", f"{number(low):>9} to {number(high)}", f"{count:>7,}", "#" * -(-40 * count // max(*counts, 1)))
-        for (low, high), count in zip(pairwise(edges), counts, strict=True)
-    ]
-    return lines if len(bars) < 2 else f"{lines}\n{table(bars)}"
+    histogram = info["return_histogram"]
+    if len(histogram["counts"]) < 2:
+        return facts
+    return f"{facts}\n{_draw_histogram(histogram['edges'], histogram['counts'])}"
+
+
+def _describe_actions(info: dict[str, Any]) -> str:
+    """Name the action space, and what each action was called in the log, if it came from one."""
+    if not info["columns"] or not info["columns"]["choices"]:
+        return info["action_space"]
+    labels = [" ".join(map(str, choice)) for choice in info["columns"]["choices"]]
+    return f"{info['action_space']}: {options.some(labels)}"
+
+
+def _describe_endings(info: dict[str, Any]) -> str:
+    if info["terminated"] is None:
+        return "it does not say how they end"
+    return f"{info['terminated']:,} terminated, {info['truncated']:,} truncated"
+
+
+def _describe_size(info: dict[str, Any]) -> str:
+    size = f"{number(info['bytes'] / 1e6)} MB"
+    if not info["transitions"]:
+        return size
+    return f"{size} ({info['bytes'] / info['transitions']:,.0f} bytes a transition)"
+
+
+def _describe_returns(info: dict[str, Any]) -> str | None:
+    if not info["transitions"]:
+        return None
+    return ", ".join(f"{name} {number(info[f'return_{name}'])}" for name in ("mean", "std", "min", "median", "max"))
+
+
+def _draw_histogram(edges: list[float], counts: list[int]) -> str:
+    largest = max(*counts, 1)
+    rows = []
+    for (low, high), count in zip(pairwise(edges), counts, strict=True):
+        bar = "#" * math.ceil(_LONGEST_BAR * count / largest)
+        rows.append(("", f"{number(low):>9} to {number(high)}", f"{count:>7,}", bar))
+    return table(rows)
 
 
 @click.command(epilog="Example: offrl collect CartPole-v1 data.zarr --steps 100000 --num-envs 16")
@@ -78,8 +104,8 @@ def info(data: str) -> dict[str, Any]:
 
 
 def _describe_check(result: dict[str, Any]) -> str:
-    sound = f"{result['path']} is intact: {result['transitions']:,} transitions in {result['episodes']:,} episodes."
-    return "\n".join([sound, *(f"Warning: {warning['message']}" for warning in result["warnings"])])
+    verdict = f"{result['path']} is intact: {result['transitions']:,} transitions in {result['episodes']:,} episodes."
+    return "\n".join([verdict, *(f"Warning: {warning['message']}" for warning in result["warnings"])])
 
 
 @click.command(epilog="Example: offrl check data.zarr")
@@ -110,7 +136,8 @@ def merge(**arguments: Any) -> dict[str, Any]:
 @options.prints(lambda parts: "\n\n".join(map(describe, parts.values())))
 def split(**arguments: Any) -> dict[str, Any]:
     """Deal the episodes of DATA at random into the stores FIRST and SECOND."""
-    return dict(zip(("first", "second"), map(offrl.info, offrl.split(**arguments)), strict=True))
+    first, second = offrl.split(**arguments)
+    return {"first": offrl.info(first), "second": offrl.info(second)}
 
 
 @click.command("filter", epilog="Example: offrl filter data.zarr best.zarr --top 0.1")

@@ -1,4 +1,4 @@
-"""The estimate command."""
+"""The estimate command ranks runs by their value on logged episodes."""
 
 from typing import Any
 
@@ -10,42 +10,44 @@ from offrl.cli import options
 _ESTIMATORS = {"fqe": "fitted Q evaluation", "dr": "doubly robust"}
 
 
-def _figures(entry: dict[str, Any]) -> tuple[str, str]:
+def _describe(result: dict[str, Any]) -> str:
+    """Write the ranking as a table, with the warnings as numbered footnotes."""
+    estimates = result["estimates"]
+    behaviour = result["behaviour"]
+    footnotes = list(dict.fromkeys(warning for entry in [*estimates, behaviour] for warning in entry["warnings"]))
+
+    best = estimates[0]
+    method = _ESTIMATORS[best["estimator"]]
+    lines = [
+        f"Discounted return at gamma {result['gamma']:g}, from {result['episodes']:,} episodes: {method}.",
+        _ranking_table(estimates, behaviour, footnotes),
+    ]
+    lines += [f"[{number}] {footnote}" for number, footnote in enumerate(footnotes, 1)]
+    if not best["usable"]:
+        lines.append("The data cannot support an answer for any of these policies.")
+    return "\n".join(lines)
+
+
+def _ranking_table(estimates: list[dict[str, Any]], behaviour: dict[str, Any], footnotes: list[str]) -> str:
+    def marks(entry: dict[str, Any]) -> str:
+        return " ".join(f"[{footnotes.index(warning) + 1}]" for warning in entry["warnings"])
+
+    rows = [("rank", "policy", "checkpoint", "value", "95% interval", "warnings")]
+    for place, entry in enumerate(estimates, 1):
+        rank = str(place) if entry["usable"] else "-"
+        checkpoint = "" if entry["checkpoint"] is None else entry["checkpoint"]
+        rows.append((rank, entry["run"], checkpoint, *_value_and_interval(entry), marks(entry)))
+
+    rows.append(("", "logging policy, as observed", "", *_value_and_interval(behaviour), marks(behaviour)))
+    if behaviour["continued"]:
+        rows.append(("", "logging policy, continued", "", *_value_and_interval(behaviour["continued"]), ""))
+    return options.table(rows)
+
+
+def _value_and_interval(entry: dict[str, Any]) -> tuple[str, str]:
     if entry["low"] is None:
         return "none", ""
     return f"{entry['value']:.4g}", f"{entry['low']:.4g} to {entry['high']:.4g}"
-
-
-def _describe(result: dict[str, Any]) -> str:
-    estimates, behaviour = result["estimates"], result["behaviour"]
-    notes = list(dict.fromkeys(warning for entry in [*estimates, behaviour] for warning in entry["warnings"]))
-
-    def marks(entry: dict[str, Any]) -> str:
-        return " ".join(f"[{notes.index(warning) + 1}]" for warning in entry["warnings"])
-
-    rows = [
-        (
-            rank if entry["usable"] else "-",
-            entry["run"],
-            "" if entry["checkpoint"] is None else entry["checkpoint"],
-            *_figures(entry),
-            marks(entry),
-        )
-        for rank, entry in enumerate(estimates, 1)
-    ]
-    rows.append(("", "logging policy, as observed", "", *_figures(behaviour), marks(behaviour)))
-    rows += (
-        [("", "logging policy, continued", "", *_figures(behaviour["continued"]), "")] if behaviour["continued"] else []
-    )
-    method = _ESTIMATORS[estimates[0]["estimator"]]
-    return "\n".join(
-        [
-            f"Discounted return at gamma {result['gamma']:g}, from {result['episodes']:,} episodes: {method}.",
-            options.table([("rank", "policy", "checkpoint", "value", "95% interval", "warnings"), *rows]),
-            *(f"[{number}] {note}" for number, note in enumerate(notes, 1)),
-            *([] if estimates[0]["usable"] else ["The data cannot support an answer for any of these policies."]),
-        ]
-    )
 
 
 @click.command(epilog="Example: offrl estimate runs/a runs/b random --data test.zarr")

@@ -1,24 +1,34 @@
-"""Options that several commands share, and printing results."""
+"""Commands share these options, and these ways to print a result."""
 
 import ast
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
-from functools import reduce, wraps
+from functools import wraps
 from typing import Any
 
 import click
 
+EXIT_ERROR = 1
+EXIT_USAGE = 2
+EXIT_INTERRUPTED = 130  # as a shell reports Ctrl-C
+
+
+def split_pair(text: str) -> tuple[str, str]:
+    if "=" not in text:
+        raise click.BadParameter(f'"{text}" is not of the form name=value.')
+    name, value = text.split("=", 1)
+    return name.strip(), value.strip()
+
 
 def pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-    for text in texts:
-        if "=" not in text:
-            raise click.BadParameter(f'"{text}" is not of the form name=value.')
-    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in texts)}
+    """Make a dict of a repeated `name=value` option. This is a callback for click."""
+    return dict(map(split_pair, texts))
 
 
 def _literal(text: str) -> Any:
+    """Read a value as JSON or as a Python literal, and leave it as text if it is neither."""
     for read in (json.loads, ast.literal_eval):
         try:
             return read(text)
@@ -59,22 +69,30 @@ def prints(as_text: Callable[[Any], str]) -> Callable[[Callable[..., Any]], Call
 
 
 def table(rows: Iterable[tuple[Any, ...]]) -> str:
-    """Left-aligned columns. A row that holds None is left out."""
+    """Lay rows out in left-aligned columns. A row that holds None is left out."""
     texts = [[str(cell) for cell in row] for row in rows if None not in row]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
 
 
 def some(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join(
-        names if len(names) <= most else [*names[: most - 2], "...", f"{names[-1]} ({len(names):,} in all)"]
-    )
+    """List the names with commas. Of more than `most`, list the first ones and the last, and give the count."""
+    if len(names) <= most:
+        return ", ".join(names)
+    return ", ".join([*names[: most - 2], "...", f"{names[-1]} ({len(names):,} in all)"])
 
 
 def together(options: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    """Several options as one decorator."""
-    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+    """Make one decorator of several options. Help lists them in this order."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
 
 
 def number(value: float) -> str:
+    """Write a number with one decimal, or with three digits if it is below 10."""
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

@@ -1,4 +1,4 @@
-"""The publish command."""
+"""The publish command uploads a store or a run to a bucket."""
 
 from typing import Any
 

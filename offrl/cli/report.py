@@ -1,4 +1,4 @@
-"""The report command."""
+"""The report command writes an HTML page about datasets and runs."""
 
 from typing import Any
 

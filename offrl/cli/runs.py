@@ -1,4 +1,4 @@
-"""Commands about training runs."""
+"""These commands train, resume and evaluate runs."""
 
 import sys
 from collections.abc import Callable
@@ -8,8 +8,17 @@ import click
 
 import offrl
 from offrl.cli import options
-from offrl.cli.options import number, table
+from offrl.cli.options import EXIT_ERROR, EXIT_INTERRUPTED, number, table
 
+# Of train and sweep.
+MODE_OPTIONS = [
+    click.option("--updates", type=int, help="Offline gradient updates. Default: 20000."),
+    click.option("--epochs", type=float, help="Passes over the dataset, instead of --updates."),
+    click.option("--steps", type=int, help="Environment steps online."),
+    click.option("--mode", metavar="online|offline|offline-online", help="Default: follows from --data and --steps."),
+    click.option("--preset/--no-preset", default=True, help="Online, start from settings tuned for the environment."),
+]
+# Of train, finetune and sweep.
 SHARED_TRAINING_OPTIONS = [
     click.option("--data", metavar="DATA", help="The dataset to learn from."),
     options.env,
@@ -24,41 +33,48 @@ SHARED_TRAINING_OPTIONS = [
     click.option("--threads", type=int, help="Default: 1; 2 for large networks; every core for images."),
     options.quiet,
 ]
+# Of train and finetune, which write one run.
 _TRAINING_OPTIONS = [
     click.option("--out", required=True, metavar="RUN", help="The run folder to write."),
     *SHARED_TRAINING_OPTIONS,
     click.option("--save-data", metavar="DATA", help="A new store for all that is experienced online."),
     options.overwrite,
 ]
+# These are arguments of some training function, so --set refuses them even in a command that lacks them.
+_NOT_SETTINGS = {"updates", "epochs", "mode", "checkpoint", "run", "preset", "callback"}
 
 
 def _describe_run(run: dict[str, Any]) -> str:
-    last, best, estimate = run["eval_return"], run["best_return"], run["best_estimate"]
+    def at_best_checkpoint(score: float | None) -> str | None:
+        return None if score is None else f"{number(score)} at checkpoint {run['best_checkpoint']}"
+
     return table(
         [
             ("run", run["run"]),
             ("trained", f"{run['algo']}, {run['mode']}, on the {run['engine']} engine"),
             ("updates", f"{run['updates']:,}"),
             ("steps", f"{run['steps']:,}" if run["steps"] else None),
-            ("last return", None if last is None else number(last)),
-            (
-                "best estimate",
-                None if estimate is None else f"{number(estimate)} at checkpoint {run['best_checkpoint']}",
-            ),
-            ("best return", None if best is None else f"{number(best)} at checkpoint {run['best_checkpoint']}"),
+            ("last return", None if run["eval_return"] is None else number(run["eval_return"])),
+            ("best estimate", at_best_checkpoint(run["best_estimate"])),
+            ("best return", at_best_checkpoint(run["best_return"])),
         ]
     )
 
 
 def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return a command's arguments with each `--set` among them, as the training functions take them."""
     settings = arguments.pop("settings")
-    for name in settings.keys() & {*arguments, "updates", "epochs", "mode", "checkpoint", "run", "preset", "callback"}:
-        raise offrl.OffrlError(f'"{name}" is not a setting. It has its own place in the command: see --help.')
+    for name in settings:
+        if name in arguments or name in _NOT_SETTINGS:
+            raise offrl.OffrlError(f'"{name}" is not a setting. It has its own place in the command: see --help.')
     return arguments | settings
 
 
 def _summary_once(folder: str, call: Callable[[], "offrl.Run"]) -> dict[str, Any]:
-    """Of ranks that train together, rank 0 prints the result, and the first to fail prints the error."""
+    """Train by `call`, and return the run's summary for printing.
+
+    Of ranks that train together, rank 0 prints the result and the first to fail prints the error. The others exit here.
+    """
     from offrl.training.distributed.rendezvous import is_echo, rendezvous
 
     try:
@@ -66,7 +82,7 @@ def _summary_once(folder: str, call: Callable[[], "offrl.Run"]) -> dict[str, Any
             run = call()
     except BaseException as error:
         if is_echo(error):
-            sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+            sys.exit(EXIT_INTERRUPTED if isinstance(error, KeyboardInterrupt) else EXIT_ERROR)
         raise
     if not ranks.leads:
         sys.exit(0)
@@ -75,11 +91,7 @@ def _summary_once(folder: str, call: Callable[[], "offrl.Run"]) -> dict[str, Any
 
 @click.command(epilog="Example: offrl train cql --data data.zarr --updates 20000 --out runs/a --set lr=3e-4")
 @click.argument("algo")
-@click.option("--updates", type=int, help="Offline gradient updates. Default: 20000.")
-@click.option("--epochs", type=float, help="Passes over the dataset, instead of --updates.")
-@click.option("--steps", type=int, help="Environment steps online.")
-@click.option("--mode", metavar="online|offline|offline-online", help="Default: follows from --data and --steps.")
-@click.option("--preset/--no-preset", default=True, help="Online, start from settings tuned for the environment.")
+@options.together(MODE_OPTIONS)
 @options.seed
 @options.together(_TRAINING_OPTIONS)
 @options.prints(_describe_run)
@@ -117,8 +129,10 @@ def resume(**arguments: Any) -> dict[str, Any]:
 
 def _describe_score(score: dict[str, Any]) -> str:
     spread = f"std {number(score['return_std'])}, {score['episodes']} episodes, checkpoint {score['checkpoint']}"
-    video = f"\nvideo {score['video']}" if "video" in score else ""
-    return f"return {number(score['return_mean'])} ({spread}){video}"
+    text = f"return {number(score['return_mean'])} ({spread})"
+    if "video" in score:
+        text += f"\nvideo {score['video']}"
+    return text
 
 
 @click.command(epilog="Example: offrl evaluate runs/a --checkpoint best --episodes 100")
@@ -137,15 +151,22 @@ def evaluate(**arguments: Any) -> dict[str, Any]:
 
 
 def _describe_settings(settings: dict[str, dict[str, Any]]) -> str:
-    def show(value: Any) -> str:
-        return (
-            ",".join(map(str, value)) if isinstance(value, tuple) else "auto" if value is None else str(value).lower()
-        )
+    rows = []
+    for name, entry in settings.items():
+        meaning = entry["meaning"]
+        if entry["choices"]:
+            meaning += f" [{'|'.join(entry['choices'])}]"
+        rows.append((name, _as_typed(entry["default"]), meaning))
+    return table(rows)
 
-    return table(
-        (name, show(entry["default"]), entry["meaning"] + (f" [{'|'.join(entry['choices'])}]" * bool(entry["choices"])))
-        for name, entry in settings.items()
-    )
+
+def _as_typed(value: Any) -> str:
+    """Write a setting's value as `--set` takes it."""
+    if value is None:
+        return "auto"
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower()
 
 
 @click.command(epilog="Example: offrl settings dqn")
@@ -157,13 +178,14 @@ def settings(algo: str) -> dict[str, dict[str, Any]]:
 
 
 def _describe_demo(result: dict[str, Any]) -> str:
-    returns = [
-        ("random data", "data_return"),
-        ("offline policy", "offline_return"),
-        ("fine-tuned policy", "finetuned_return"),
-    ]
-    rows = [(label, f"return {result[key]:.1f}") for label, key in returns]
-    return table([*rows, ("learning curve", result["picture"])])
+    return table(
+        [
+            ("random data", f"return {result['data_return']:.1f}"),
+            ("offline policy", f"return {result['offline_return']:.1f}"),
+            ("fine-tuned policy", f"return {result['finetuned_return']:.1f}"),
+            ("learning curve", result["picture"]),
+        ]
+    )
 
 
 @click.command(epilog="Example: offrl demo --out demo")

@@ -1,4 +1,4 @@
-"""Commands that put a policy to use."""
+"""These commands put a trained policy to use."""
 
 from typing import Any
 
@@ -10,15 +10,18 @@ from offrl.cli.options import table
 
 
 def _describe_export(result: dict[str, Any]) -> str:
-    rows = [
-        (side[:-1], f"{entry['name']}: {entry['dtype']} ({', '.join(map(str, entry['shape']))})")
-        for side in ("inputs", "outputs")
-        for entry in result[side]
-    ]
+    rows = [("checkpoint", result["checkpoint"])]
+    rows += [("input", _describe_tensor(tensor)) for tensor in result["inputs"]]
+    rows += [("output", _describe_tensor(tensor)) for tensor in result["outputs"]]
     for file in result["files"]:
         ties = f", apart from {file['near_ties']} near-ties" if file["near_ties"] else ""
         rows.append(("wrote", f"{file['path']}, which agrees with the policy on {file['rows']} made-up rows{ties}"))
-    return table([("checkpoint", result["checkpoint"]), *rows])
+    return table(rows)
+
+
+def _describe_tensor(tensor: dict[str, Any]) -> str:
+    shape = ", ".join(map(str, tensor["shape"]))
+    return f"{tensor['name']}: {tensor['dtype']} ({shape})"
 
 
 @click.command(epilog="Example: offrl export runs/a policy.onnx")
@@ -36,9 +39,10 @@ def export(**arguments: Any) -> dict[str, Any]:
 
 
 def _describe_predictions(result: dict[str, Any]) -> str:
-    far = f"{result['unfamiliar']:,} far outside the training data" if result["unfamiliar"] is not None else None
-    rows = f"{result['rows']:,}"
-    return table([("wrote", result["path"]), ("checkpoint", result["checkpoint"]), ("rows", rows), ("unfamiliar", far)])
+    rows = [("wrote", result["path"]), ("checkpoint", result["checkpoint"]), ("rows", f"{result['rows']:,}")]
+    if result["unfamiliar"] is not None:
+        rows.append(("unfamiliar", f"{result['unfamiliar']:,} far outside the training data"))
+    return table(rows)
 
 
 @click.command(epilog="Example: offrl predict runs/a today.csv decisions.csv")

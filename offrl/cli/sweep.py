@@ -1,4 +1,4 @@
-"""The sweep command."""
+"""The sweep command trains a grid of settings across seeds, and prints their ranking."""
 
 import json
 from typing import Any
@@ -7,27 +7,40 @@ import click
 
 import offrl
 from offrl.cli import options
-from offrl.cli.runs import SHARED_TRAINING_OPTIONS, with_settings
+from offrl.cli.runs import MODE_OPTIONS, SHARED_TRAINING_OPTIONS, with_settings
+
+_SCORE_COLUMNS = ("score", "low", "high", "logged")
 
 
 def _grid(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[str]]:
+    """Gather each setting's values from a repeated `name=a,b` option. This is a callback for click."""
     grid: dict[str, list[str]] = {}
     for text in texts:
-        ((name, values),) = options.pairs(context, option, (text,)).items()
+        name, values = options.split_pair(text)
         grid.setdefault(name, []).extend(values.split(","))
     return grid
 
 
 def _describe(result: dict[str, Any]) -> str:
-    def cell(name: str, value: Any) -> Any:
-        return "" if value is None else f"{value:.4g}" if name in ("score", "low", "high", "logged") else value
+    ranking = result["table"]
+    best = ranking[0]
+    hidden = ["runs", "failure"]
+    if not any(row["by"] == "estimate" for row in ranking):
+        hidden += ["logged", "warned"]
+    columns = tuple(name for name in best if name not in hidden)
+    rows = [tuple(_cell(name, row[name]) for name in columns) for row in ranking]
 
-    table, best = result["table"], result["table"][0]
-    hidden = ["runs", "failure", *([] if any(row["by"] == "estimate" for row in table) else ["logged", "warned"])]
-    names = tuple(name for name in best if name not in hidden)
-    lines = [options.table([names, *(tuple(cell(name, row[name]) for name in names) for row in table)])]
-    lines += [f"Best: {result['path']}/{best['runs']}"] if best["scored"] else []
-    return "\n".join([*lines, *(f"Failed: {run['path']}: {run['error']}" for run in result["runs"] if run["error"])])
+    lines = [options.table([columns, *rows])]
+    if best["scored"]:
+        lines.append(f"Best: {result['path']}/{best['runs']}")
+    lines += [f"Failed: {run['path']}: {run['error']}" for run in result["runs"] if run["error"]]
+    return "\n".join(lines)
+
+
+def _cell(column: str, value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4g}" if column in _SCORE_COLUMNS else str(value)
 
 
 @click.command(epilog="Example: offrl sweep cql --data data.zarr --out runs/lr --grid lr=3e-4,1e-3 --seeds 5")
@@ -38,11 +51,7 @@ def _describe(result: dict[str, Any]) -> str:
 @click.option("--workers", type=int, help="Runs at a time. Default: one for each core.")
 @options.ray
 @click.option("--by", metavar="return|estimate", help="What to rank by. Default: the return, if runs are evaluated.")
-@click.option("--updates", type=int, help="Offline gradient updates. Default: 20000.")
-@click.option("--epochs", type=float, help="Passes over the dataset, instead of --updates.")
-@click.option("--steps", type=int, help="Environment steps online.")
-@click.option("--mode", metavar="online|offline|offline-online", help="Default: follows from --data and --steps.")
-@click.option("--preset/--no-preset", default=True, help="Online, start from settings tuned for the environment.")
+@options.together(MODE_OPTIONS)
 @options.together(SHARED_TRAINING_OPTIONS)
 @options.prints(_describe)
 def sweep(grid: dict[str, list[str]], **arguments: Any) -> dict[str, Any]:
@@ -50,4 +59,5 @@ def sweep(grid: dict[str, list[str]], **arguments: Any) -> dict[str, Any]:
     result = offrl.sweep(grid=grid, **with_settings(arguments))
     if all(run["error"] for run in result.runs):
         raise offrl.OffrlError(f"Every run failed. {result.path / 'results.csv'} has the causes.")
-    return {"path": str(result.path), "runs": result.runs, "table": json.loads(result.table.to_json(orient="records"))}
+    ranking = json.loads(result.table.to_json(orient="records"))  # plain values, with None for NaN
+    return {"path": str(result.path), "runs": result.runs, "table": ranking}
