@@ -1,4 +1,4 @@
-"""The processes that train one model together, and how they exchange tensors and JSON. Nothing is pickled."""
+"""Ranks are the processes that train one model together. They exchange tensors and JSON, and pickle nothing."""
 
 import json
 import threading
@@ -13,8 +13,10 @@ from torch import distributed as dist
 
 from offrl.errors import OffrlError
 
-TO_CONNECT = timedelta(minutes=5)
-TO_ANSWER = timedelta(days=7)  # rank 0 may evaluate for long, and a rank that ends closes its connections
+CONNECT_TIMEOUT = timedelta(minutes=5)
+ANSWER_TIMEOUT = timedelta(days=7)  # rank 0 may evaluate for long, and a rank that ends closes its connections
+FAILURE_KEY = "failure"  # in the ranks' store: set by the first rank that fails
+FAILURE_POLL_SECONDS = 1
 
 
 class LostRankError(OffrlError):
@@ -22,37 +24,41 @@ class LostRankError(OffrlError):
 
 
 class Ranks:
-    """Every rank must make the same calls in the same order. With one rank, each call returns what it is given.
+    """Connects this rank to the others, which find each other through the key-value `store`.
 
+    Every rank must make the same calls in the same order. With one rank, each call returns what it is given.
     The connections are its own, so it neither needs nor disturbs a process group that the caller has made.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
-        self.rank, self.size, self.leads, self._store = rank, size, rank == 0, store
+        self.rank = rank
+        self.size = size
+        self.leads = rank == 0
+        self._store = store
         self._groups: dict[str, Any] = {}  # by type of device
         if size > 1:
-            self._groups["cpu"] = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, TO_CONNECT)
+            self._groups["cpu"] = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, CONNECT_TIMEOUT)
 
     def use(self, device: torch.device) -> None:
         """Get ready to exchange tensors on `device`."""
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            store, options = dist.PrefixStore("nccl", self._store), dist.ProcessGroupNCCL.Options()
-            self._groups["cuda"] = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+            store = dist.PrefixStore("nccl", self._store)
+            self._groups["cuda"] = dist.ProcessGroupNCCL(store, self.rank, self.size, dist.ProcessGroupNCCL.Options())
             self._closed = threading.Event()
-            self._watcher = threading.Thread(target=self._watch, name="offrl-ranks", daemon=True)
+            self._watcher = threading.Thread(target=self._abort_on_failure, name="offrl-ranks", daemon=True)
             self._watcher.start()
         elif device.type != "cpu":
             raise OffrlError(f"Ranks cannot train together on {device}. Use --device cpu or cuda.")
 
-    def _watch(self) -> None:
-        """NCCL would go on waiting for a rank that has failed."""
-        while not (self._closed.wait(1) or self._store.check(["failure"])):
+    def _abort_on_failure(self) -> None:
+        """Abort NCCL once a rank has failed or this one closes. It would go on waiting for a rank that has failed."""
+        while not (self._closed.wait(FAILURE_POLL_SECONDS) or self._store.check([FAILURE_KEY])):
             pass
         self._groups["cuda"].abort()
 
     def close(self) -> None:
-        """A rank that waits for this one then gets a `LostRankError`."""
+        """Drop the connections. A rank that waits for this one then gets a `LostRankError`."""
         if "cuda" in self._groups:
             self._closed.set()
             self._watcher.join()
@@ -60,35 +66,49 @@ class Ranks:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """For work that the other ranks take no part in."""
-        size, self.size = self.size, 1
+        """Count as the only rank, for work that the others take no part in."""
+        size = self.size
+        self.size = 1
         try:
             yield
         finally:
             self.size = size
 
     def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Each tensor's mean over the ranks, in one exchange. All ranks get the same bits."""
+        """Return each tensor's mean over the ranks, in one exchange. All ranks get the same bits."""
         if self.size == 1:
             return tensors
-        flat = self._sum(torch.cat([tensor.detach().flatten() for tensor in tensors])).div_(self.size)
+        flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
+        self._sum_in_place(flat)
+        flat.div_(self.size)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape).to(tensor.dtype) for part, tensor in zip(parts, tensors, strict=True)]
 
     def any(self, flag: bool) -> bool:
-        return flag if self.size == 1 else bool(self._sum(torch.tensor([int(flag)])))
+        """Say whether `flag` is true on any rank."""
+        if self.size == 1:
+            return flag
+        count = torch.tensor([int(flag)])
+        self._sum_in_place(count)
+        return bool(count)
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, along a new first axis."""
-        stacked = tensor.new_zeros(self.size, *tensor.shape)
-        stacked[self.rank] = tensor
-        return self._sum(stacked)
+        """Return every rank's tensor, along a new first axis."""
+        if self.size == 1:
+            return torch.stack([tensor])
+        tensor = tensor.contiguous()
+        everyone = [torch.empty_like(tensor) for _ in range(self.size)]
+        with self._naming_lost_ranks():
+            self._groups[tensor.device.type].allgather(everyone, tensor, timeout=ANSWER_TIMEOUT).wait()
+        return torch.stack(everyone)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, as JSON gives it back."""
+        """Return every rank's value, as JSON gives it back."""
+        # Not dist.all_gather_object, which unpickles what comes over the network.
         text = json.dumps(value).encode()
-        padded = bytearray(text.ljust(int(self.stack(torch.tensor(len(text))).max())))
-        return [json.loads(row.tobytes()) for row in self.stack(torch.frombuffer(padded, dtype=torch.uint8)).numpy()]
+        longest = int(self.stack(torch.tensor(len(text))).max())
+        padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+        return [json.loads(row.tobytes()) for row in self.stack(padded).numpy()]
 
     def check_same(self, facts: dict[str, Any]) -> None:
         """Refuse unless every rank has the same `facts`."""
@@ -103,22 +123,29 @@ class Ranks:
 
     def copy_from_leader(self, tensor: Tensor) -> None:
         """Give `tensor` the bits that it has on rank 0."""
-        raw = tensor.detach().flatten().contiguous().view(torch.uint8) * self.leads
-        tensor.detach().copy_(self._sum(raw).view(tensor.dtype).view(tensor.shape))
-
-    def _sum(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
-            return tensor
+            return
+        raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8)  # on the CPU, so it works before `use`
+        with self._naming_lost_ranks():
+            self._groups["cpu"].broadcast(raw, root=0, timeout=ANSWER_TIMEOUT).wait()
+        tensor.detach().copy_(raw.view(tensor.dtype).view(tensor.shape))
+
+    def _sum_in_place(self, tensor: Tensor) -> None:
         options = dist.AllreduceOptions()
-        options.timeout = TO_ANSWER
-        try:
+        options.timeout = ANSWER_TIMEOUT
+        with self._naming_lost_ranks():
             self._groups[tensor.device.type].allreduce([tensor], options).wait()
+
+    @contextmanager
+    def _naming_lost_ranks(self) -> Iterator[None]:
+        """Turn the backend's error for a failed exchange into a `LostRankError`."""
+        try:
+            yield
         except RuntimeError as error:
             raise LostRankError(
                 f"Rank {self.rank} lost contact with another rank, which may have been killed. "
                 "If the run has a checkpoint, go on with `offrl resume`."
             ) from error
-        return tensor
 
 
 ALONE = Ranks()
