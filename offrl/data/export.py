@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from offrl import files
-from offrl.data.dataset import Dataset, store_of
-from offrl.data.formats.detect import exporters
+from offrl.data.formats.detect import Exporter, exporters
 from offrl.data.store.backend import SUFFIXES as STORES
+from offrl.data.store.reader import Store
 from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError, unknown
 
@@ -48,14 +48,18 @@ def check_export(path: Path, target: str, overwrite: bool) -> None:
         raise OffrlError(f"{path} is a folder of other things, so offrl will not replace it. Choose another name.")
 
 
-def export(data: Dataset, path: Path, target: str, overwrite: bool) -> None:
-    """Write the data in the format `target`. Nothing appears at `path` until all of it is written."""
+def export(store: Store, path: Path, target: str, overwrite: bool) -> None:
+    """Write a store in the format `target`. Nothing appears at `path` until all of it is written."""
+    write = _exporter(target)
     with files.sole_writer(path):
         check_export(path, target, overwrite)
         with files.drafting(path) as draft:
-            if target in TABLES:
-                from offrl.data.tables import writing
+            write(store, draft, path)
 
-                {"csv": writing.write_csv, "parquet": writing.write_parquet}[target](data, draft, path)
-            else:
-                exporters()[target](store_of(data), draft, path)
+
+def _exporter(target: str) -> Exporter:
+    if target not in TABLES:
+        return exporters()[target]
+    from offrl.data.tables import writing
+
+    return writing.write_csv if target == "csv" else writing.write_parquet

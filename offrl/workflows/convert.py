@@ -82,7 +82,7 @@ def convert(
             _save_mapping(store_of(data), mapping_file)
 
     if target is not None:
-        export(data, dst, target, overwrite)
+        export(store_of(data), dst, target, overwrite)
     return data
 
 

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator
 
-from offrl.data.dataset import Dataset, store_of
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.copying import extents
 from offrl.data.store.reader import Store
@@ -27,7 +26,3 @@ def verified_transitions(store: Store) -> Iterator[tuple[int, Columns]]:
 
     for name, checksum in checksums.items():
         store.check_crc32(name, checksum)
-
-
-def transition_blocks(data: Dataset) -> Iterator[tuple[int, Columns]]:
-    return verified_transitions(store_of(data))

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from offrl.data.dataset import MOST_TABLE_COLUMNS, Dataset, store_of
+from offrl.data.dataset import MOST_TABLE_COLUMNS
 from offrl.data.ingest.actions import action_kind
 from offrl.data.ingest.incoming import EnvFacts
 from offrl.data.schema.encoding import Encoding, Field, name_key
@@ -22,6 +22,7 @@ from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.header import Header
 from offrl.data.store.outgoing import verified_transitions
+from offrl.data.store.reader import Store
 from offrl.data.tables.batches import is_list, is_text
 from offrl.data.tables.cells import FORMULA_START
 from offrl.data.tables.names import OWNERS, USUAL
@@ -113,11 +114,10 @@ def _columns_by_role(schema: Schema, block: Columns) -> dict[str, Table]:
     return roles
 
 
-def _tables(data: Dataset) -> Iterator[tuple[pa.Table, dict[str, list[str]]]]:
+def _tables(store: Store) -> Iterator[tuple[pa.Table, dict[str, list[str]]]]:
     """Yield blocks of rows, with the names of each role's columns."""
-    if not len(data):
-        raise OffrlError(f"{data.path} has no transitions to write.")
-    store = store_of(data)
+    if not store.header.rows:
+        raise OffrlError(f"{store.origin.path} has no transitions to write.")
     episode_starts = store.episodes["start"]
     for start, block in verified_transitions(store):
         rows = start + np.arange(len(block["reward"]))
@@ -144,11 +144,11 @@ def _description(header: Header, names: dict[str, list[str]], table: pa.Table) -
     return {"mapping": mapping, "facts": facts, "inferred": header.inferred}
 
 
-def write_parquet(data: Dataset, draft: Path, path: Path) -> None:
-    """Write a dataset to `draft` as Parquet, with its description in the metadata."""
-    tables = _tables(data)
+def write_parquet(store: Store, draft: Path, path: Path) -> None:
+    """Write a store to `draft` as Parquet, with its description in the metadata."""
+    tables = _tables(store)
     first, names = next(tables)
-    description = _description(store_of(data).header, names, first)
+    description = _description(store.header, names, first)
     schema = first.schema.with_metadata({"offrl": json.dumps(description)})
     with pq.ParquetWriter(draft, schema, write_page_checksum=True) as file:
         file.write_table(first)
@@ -178,6 +178,6 @@ def write_csv_tables(tables: Iterable[pa.Table], draft: Path, path: Path) -> Non
             pyarrow.csv.write_csv(cells, file, pyarrow.csv.WriteOptions(include_header=index == 0))
 
 
-def write_csv(data: Dataset, draft: Path, path: Path) -> None:
-    """Write a dataset to `draft` as CSV."""
-    write_csv_tables((table for table, _ in _tables(data)), draft, path)
+def write_csv(store: Store, draft: Path, path: Path) -> None:
+    """Write a store to `draft` as CSV."""
+    write_csv_tables((table for table, _ in _tables(store)), draft, path)
