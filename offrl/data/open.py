@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from offrl.data.formats.detect import find_reader, locate
 from offrl.data.ingest.episodes import UnclearEndingError
 from offrl.data.ingest.importing import warn_of_notes, write_store
 from offrl.data.ingest.incoming import FOR_EVERY_FORMAT, EnvFacts, Reading, ReadOptions, SurpriseError
+from offrl.data.ingest.notes import Notes
+from offrl.data.ingest.scratch import Scratch
 from offrl.data.location import Location
 from offrl.data.store.backend import SUFFIXES
 from offrl.data.store.reader import Store
@@ -45,11 +48,13 @@ def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
 
 
 def _import_log(store: Path, source: Any, reading: Reading, **how: Any) -> None:
-    from offrl.data.tables.log import read_log
+    from offrl.data.tables.log import read_log, with_own_description
 
+    reading = with_own_description(source, reading)
     if isinstance(source, Path) and size_on_disk(source) > LARGE_LOG_BYTES:
         # Most large logs are in order, and can go straight into the store. Any error may come from assuming so.
-        with suppress(OffrlError, SurpriseError), reading.again() as attempt:
+        with suppress(OffrlError, SurpriseError), Scratch(reading.scratch.parent) as scratch:
+            attempt = replace(reading, scratch=scratch, notes=Notes())
             return write_store(read_log(source, attempt, hopeful=True), attempt, store, **how)
     return write_store(read_log(source, reading, hopeful=False), reading, store, **how)
 
@@ -121,8 +126,8 @@ def _open_converted(source: Location, options: ReadOptions, env: EnvFacts | None
     copy = cache.cache_folder() / "converted" / f"{key}.h5"
 
     def convert(draft: Path) -> None:
-        with source.named_in_errors(), Reading(path, options, env, draft.parent) as reading:
-            import_into(draft, path, reading)
+        with source.named_in_errors(), Scratch(draft.parent) as scratch:
+            import_into(draft, path, Reading(str(path), options, env, scratch))
 
     dataset = cache.add(copy, source.url or path, convert, lambda published: Dataset(published, source))
     warn_of_notes(store_of(dataset))

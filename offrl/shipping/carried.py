@@ -4,7 +4,6 @@ from collections.abc import Container, Iterable
 
 import pyarrow as pa
 
-from offrl.data.ingest.incoming import Reading
 from offrl.data.tables.batches import Rows, is_text
 from offrl.data.tables.cells import Numbers, matches, tidy
 
@@ -23,13 +22,13 @@ class CarriedColumns:
     CSV cells arrive as text. A column of nothing but numbers becomes numbers, unless it is one of `labels`.
     """
 
-    def __init__(self, batches: Iterable[Rows], reading: Reading, labels: Container[str], decimal: str | None) -> None:
+    def __init__(self, batches: Iterable[Rows], labels: Container[str], decimal: str | None) -> None:
         types_seen: dict[str, set[pa.DataType]] = {}
         marks: dict[str, set[str]] = {}  # the decimal marks that suit every cell of a column so far
         for rows in batches:
-            possible = {".", ","} if decimal == "," or reading.decimal_is_doubtful else {"."}
+            possible = {".", ","} if decimal == "," or rows.decimal_is_doubtful else {"."}
             for name, column in rows.columns.items():
-                if reading.format == "csv" and is_text(column) and name not in labels:
+                if rows.format == "csv" and is_text(column) and name not in labels:
                     kind, fitting = _type_of_cells(column, possible)
                 else:
                     kind = column.type

@@ -88,26 +88,26 @@ def predict(
         return read_table(table, reading, expected_names(model.schema), keep_blank=is_frame)
 
     options = ReadOptions(decimal=decimal, encoding=encoding, sheet=sheet)
-    with Reading("The DataFrame" if is_frame else table, options, None) as reading:
-        sample = Sample(read(reading), reading)
-        encoder = RowEncoder(model.schema, sample, reading)
-        answers = Answers(Graph(model), ranges, encoder, reading)
-        result: pd.DataFrame | Predictions
-        if path is None and isinstance(table, pd.DataFrame):
-            result = _join_frame(table, map(answers, sample.batches()))
+    reading = Reading("The DataFrame" if is_frame else str(table), options)
+    sample = Sample(read(reading), reading)
+    encoder = RowEncoder(model.schema, sample, reading)
+    answers = Answers(Graph(model), ranges, encoder, reading)
+    result: pd.DataFrame | Predictions
+    if path is None and isinstance(table, pd.DataFrame):
+        result = _join_frame(table, map(answers, sample.batches()))
+    else:
+        survey = Reading(reading.name, options)  # with notes of its own, so that no row is counted twice
+        carried = CarriedColumns(read(survey), encoder.label_columns, encoder.decimal)
+        blocks = (_join_rows(carried, rows, answers(rows)) for rows in sample.batches())
+        if path is None:
+            result = pa.concat_tables(blocks).to_pandas()
         else:
-            with reading.again() as survey:
-                carried = CarriedColumns(read(survey), survey, encoder.label_columns, encoder.decimal)
-            blocks = (_join_rows(carried, rows, answers(rows)) for rows in sample.batches())
-            if path is None:
-                result = pa.concat_tables(blocks).to_pandas()
-            else:
-                with files.sole_writer(path), files.drafting(path) as draft:
-                    check_export(path, "table", overwrite)  # again, as another process may have written it meanwhile
-                    write(blocks, draft, path)
-                result = Predictions(path, number, answers.rows, answers.unfamiliar if ranges else None)
+            with files.sole_writer(path), files.drafting(path) as draft:
+                check_export(path, "table", overwrite)  # again, as another process may have written it meanwhile
+                write(blocks, draft, path)
+            result = Predictions(path, number, answers.rows, answers.unfamiliar if ranges else None)
 
-    for remark in reading.remarks.values():
+    for remark in reading.notes.remarks.values():
         notify(f"{reading.name}: left out rows that are {remark['what']} ({remark['count']:,}).")
     if model.schema.has_mask and not encoder.has_masks:
         notify(

@@ -13,6 +13,7 @@ from offrl.data.edit import copy_store
 from offrl.data.export import check_export, export, format_for
 from offrl.data.ingest.importing import warn_of_notes
 from offrl.data.ingest.incoming import Reading, ReadOptions
+from offrl.data.ingest.scratch import Scratch
 from offrl.data.location import Location
 from offrl.data.open import find_location, import_into, is_store
 from offrl.data.store.reader import Store
@@ -70,10 +71,11 @@ def convert(
         if target is None:
             return copy_store(data, dst, compress=compress, overwrite=overwrite)
     else:
-        name = source if isinstance(source, Path) else "The DataFrame"
+        name = str(source) if isinstance(source, Path) else "The DataFrame"
         origin = location or Location(dst)
-        with origin.named_in_errors(), Reading(name, read_options, facts_about(env, env_args), dst.parent) as reading:
-            store_path = dst if target is None else reading.scratch / "data.h5"
+        with origin.named_in_errors(), Scratch(dst.parent) as scratch:
+            reading = Reading(name, read_options, facts_about(env, env_args), scratch)
+            store_path = dst if target is None else scratch.folder / "data.h5"
             import_into(store_path, source, reading, compress=compress, overwrite=overwrite, progress=progress)
             # An open HDF5 store outlives its file, and so the scratch folder.
             data = Dataset(dst) if target is None else Dataset(store_path, origin)

@@ -169,4 +169,4 @@ def _note_no_timeouts(reading: Reading, terminals: str) -> None:
         about_limit = f"Episodes are cut off at {reading.limit} steps."
     else:
         about_limit = "If episodes also end at a time limit, pass --time-limit N or --env ENV."
-    reading.note(f'There are no timeouts, and each of "{terminals}" is taken as a termination. {about_limit}')
+    reading.notes.add(f'There are no timeouts, and each of "{terminals}" is taken as a termination. {about_limit}')

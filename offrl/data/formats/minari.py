@@ -71,7 +71,7 @@ def read(path: Path, reading: Reading) -> Incoming:
     if metadata.get("env_spec"):
         env = minari_metadata.parse_env(metadata["env_spec"])
         if env is None and reading.env is None:
-            reading.note("An id and arguments alone would not give its environment, so none is recorded.")
+            reading.notes.add("An id and arguments alone would not give its environment, so none is recorded.")
 
     blocks = streaming.blocks(schema, episodes.segments(schema, count))
     return Incoming("minari", schema, _expecting_steps(blocks, steps, reading), steps, env=env, unused=unused)
@@ -125,7 +125,7 @@ def _with_infos(schema: Schema, infos: Mapping[str, int | None], reading: Readin
     space = schema.action_space
     has_mask = isinstance(space, Discrete) and infos.get(MASK) == int(space.n)
     if MASK in infos and not has_mask:
-        reading.note(f'"infos/{MASK}" is not used: it needs a value for each discrete action at each observation.')
+        reading.notes.add(f'"infos/{MASK}" is not used: it needs a value for each discrete action at each observation.')
     return replace(schema, has_mask=has_mask, has_propensity=infos.get(PROPENSITY) == 1)
 
 

@@ -209,5 +209,5 @@ def _decoded_jpegs(frames: lazy.Array, shape: tuple[int, ...], reading: Reading)
                 ) from error
         return pixels
 
-    reading.note("Minari saved the frames as JPEG, so they differ a little from what the environment showed.")
+    reading.notes.add("Minari saved the frames as JPEG, so they differ a little from what the environment showed.")
     return lazy.Array(frames.label, (len(frames), *shape), np.dtype(np.uint8), read)

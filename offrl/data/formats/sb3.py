@@ -30,9 +30,11 @@ def read(archive: Archive, reading: Reading) -> Incoming:
     if is_full and "next_obs" not in arrays:  # optimize_memory_usage puts the newest successor over the oldest row
         oldest += 1
         rows -= 1
-        reading.note("The oldest row is left out: a full buffer without next_observations has overwritten it.")
+        reading.notes.add("The oldest row is left out: a full buffer without next_observations has overwritten it.")
     if is_full and "truncated" not in arrays and reading.limit:
-        reading.note("The buffer has wrapped and has no timeouts, so its oldest episodes may end at an unseen limit.")
+        reading.notes.add(
+            "The buffer has wrapped and has no timeouts, so its oldest episodes may end at an unseen limit."
+        )
 
     def segments() -> Iterator[lazy.Segment]:
         """Yield each environment's rows, from the oldest to the newest."""
@@ -76,15 +78,19 @@ def _with_action_units(incoming: Incoming, segments: Iterable[lazy.Segment], rea
 
     actions = (block for segment in segments for block in segment["action"].blocks())
     if any((np.abs(block) > _LARGEST_SCALED_ACTION).any() for block in actions):
-        reading.note("Some actions lie outside -1..1, so Stable-Baselines3 did not scale them. They are kept as saved.")
+        reading.notes.add(
+            "Some actions lie outside -1..1, so Stable-Baselines3 did not scale them. They are kept as saved."
+        )
         return incoming
     if reading.env is None:
-        reading.note("Actions stay in -1..1, as Stable-Baselines3 scaled them. Pass --env for the environment's units.")
+        reading.notes.add(
+            "Actions stay in -1..1, as Stable-Baselines3 scaled them. Pass --env for the environment's units."
+        )
         scaled = Box(-1, 1, space.shape, space.dtype.type)
         return replace(incoming, schema=replace(incoming.schema, action_space=scaled))
     if not space.is_bounded():
         raise OffrlError(f"{reading.name} has actions scaled to -1..1, and --env has no bounds to scale them back to.")
-    reading.note("Actions were scaled back from -1..1 to the environment's bounds.")
+    reading.notes.add("Actions were scaled back from -1..1 to the environment's bounds.")
     return replace(incoming, blocks=_unscaled(incoming.blocks, space))
 
 

@@ -101,7 +101,7 @@ class Assembler:
         closes = of_following_row(starts, last=True)
 
         usable = self._in_complete_episodes(block, starts, obs_only & ~closes, stop)
-        reading.remark("an episode's only row, with no action", numbers[usable & obs_only & starts], dropped=True)
+        reading.notes.remark("an episode's only row, with no action", numbers[usable & obs_only & starts], dropped=True)
         usable &= ~obs_only
 
         final_follows = of_following_row(obs_only) & ~closes
@@ -117,8 +117,8 @@ class Assembler:
         boundaries = Boundaries(starts, terminated, truncated, has_next, final_follows)
         no_successor, alone = boundaries.without_successor()
         what = "the last row of a cut-off episode has no successor, and became its final observation"
-        reading.remark(what, numbers[no_successor & ~alone], dropped=True)
-        reading.remark("a cut-off episode's only row, with no successor", numbers[alone], dropped=True)
+        reading.notes.remark(what, numbers[no_successor & ~alone], dropped=True)
+        reading.notes.remark("a cut-off episode's only row, with no successor", numbers[alone], dropped=True)
         return split_finals(self._incoming.schema, block, usable, boundaries)
 
     def _in_complete_episodes(self, block: Columns, starts: np.ndarray, no_action: np.ndarray, stop: int) -> np.ndarray:
@@ -134,13 +134,15 @@ class Assembler:
         episode = np.cumsum(starts)
         lacks_value = no_action | _any_set(block, "incomplete")
         dropped = before_stop & np.isin(episode, episode[lacks_value])
-        self._reading.remark("in an episode that lacks a value", block["row"][dropped], dropped=True)
+        self._reading.notes.remark("in an episode that lacks a value", block["row"][dropped], dropped=True)
         return before_stop & ~dropped
 
     def _report_flags_within_ids(self, block: Columns, ends: np.ndarray) -> None:
         if "first" in block:
             id_goes_on = ends & of_following_row(~block["first"])
-            self._reading.remark("a flag ends the episode, and its id goes on as a new one", block["row"][id_goes_on])
+            self._reading.notes.remark(
+                "a flag ends the episode, and its id goes on as a new one", block["row"][id_goes_on]
+            )
 
     def _check_time_limit(self, block: Columns, steps: np.ndarray, usable: np.ndarray) -> None:
         limit = self._time_limit(block)
@@ -157,7 +159,7 @@ class Assembler:
             return checked
         jumps = checked & np.any([differs_from_following(block, name) for name in self._obs_columns], axis=0)
         what = "its next observation is not the following row's, so the episode is cut there"
-        self._reading.remark(what, block["row"][jumps])
+        self._reading.notes.remark(what, block["row"][jumps])
         return jumps
 
     def _endings(
@@ -208,7 +210,7 @@ class Assembler:
             return
         if hint := _describe_longest(lengths, _LEAST_TIES_FOR_NOTE):
             self._has_hinted_at_limit = True
-            self._reading.note(
+            self._reading.notes.add(
                 f"All flagged episodes count as terminated{hint}. If that is a limit, pass --time-limit."
             )
 

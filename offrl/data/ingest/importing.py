@@ -55,7 +55,7 @@ def write_store(
             _append(writer, rows, finals, reading)
             report(writer.header.rows, "")
         if not writer.header.rows:
-            causes = "; ".join(remark["what"] for remark in reading.remarks.values() if remark["dropped"])
+            causes = "; ".join(remark["what"] for remark in reading.notes.remarks.values() if remark["dropped"])
             raise OffrlError(f"{reading.name} gives no transitions: {causes or 'it has no rows'}.")
 
         if incoming.final_schema:
@@ -85,8 +85,8 @@ def _account(incoming: Incoming, reading: Reading) -> dict[str, Any]:
         "mapping": reading.options.given() | incoming.mapping,
         "env": reading.env.to_json() if reading.env else None,
         "unused": list(incoming.unused),
-        "notes": reading.notes,
-        "rows": list(reading.remarks.values()),
+        "notes": reading.notes.messages,
+        "rows": list(reading.notes.remarks.values()),
     }
 
 

@@ -1,15 +1,11 @@
 """A reader of foreign data is given a `Reading`, and gives back an `Incoming`."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
+from offrl.data.ingest.notes import Notes
+from offrl.data.ingest.scratch import Scratch
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError, unknown, whole_number
@@ -17,7 +13,6 @@ from offrl.errors import OffrlError, unknown, whole_number
 Names: TypeAlias = str | Sequence[str] | None
 """Column names or globs: a list, or one text with commas. "none" turns a role off."""
 
-MOST_LISTED_ROWS = 1000
 FOR_EVERY_FORMAT = ("time_limit", "episode_end", "actions")  # the other options are for tables only
 _CHOICES = {"episode_end": ("terminated", "truncated"), "actions": ("discrete", "continuous"), "decimal": (".", ",")}
 
@@ -73,6 +68,7 @@ class EnvFacts:
     schema: Schema
     limit: int | None  # of steps in an episode
     record: EnvRecord | None
+    inferred: tuple[str, ...] = ()  # which of "obs" and "action" were only inferred, if an exported table says so
 
     def to_json(self) -> dict[str, Any]:
         record = vars(self.record) if self.record else None
@@ -84,59 +80,29 @@ class EnvFacts:
         return EnvFacts(Schema.from_json(content["schema"]), content["limit"], record)
 
 
-class Reading(ExitStack):
-    """One reading of a source: what the caller said, the open files, and all that the caller must be told.
+@dataclass(frozen=True)
+class Reading:
+    """What a reader was asked to do, with a place for its temporary files and one for what it has to tell."""
 
-    Leaving it closes the files and removes `scratch`.
-    """
-
-    def __init__(self, name: object, options: ReadOptions, env: EnvFacts | None, room: Path | None = None) -> None:
-        super().__init__()
-        self.name, self.options, self.env, self._room = str(name), options, env, room
-        self.notes: list[str] = []
-        self.remarks: dict[str, dict[str, Any]] = {}
-        # The rest is about tables, and is filled in by `read_table` as it goes.
-        self.format = ""
-        self.decimal_is_doubtful = False  # semicolons come with decimal commas, so 1.234 may be thousands
-        self._parts: list[tuple[str, int]] = []  # in a folder, each file's name and the rows before it
-
-    def again(self) -> "Reading":
-        """Another of the same source."""
-        return Reading(self.name, self.options, self.env, self._room)
-
-    @cached_property
-    def scratch(self) -> Path:
-        """A folder that lasts as long as the reading. It lies beside the output, as /tmp may be memory."""
-        if self._room:
-            self._room.mkdir(parents=True, exist_ok=True)
-        return Path(self.enter_context(tempfile.TemporaryDirectory(prefix=".offrl-", dir=self._room)))
+    name: str  # of the source, in messages
+    options: ReadOptions
+    env: EnvFacts | None = None
+    scratch: Scratch = field(default_factory=Scratch)
+    notes: Notes = field(default_factory=Notes)
 
     @property
     def limit(self) -> int | None:
-        return self.options.time_limit or (self.env.limit if self.env else None)
-
-    def note(self, message: str) -> None:
-        if message not in self.notes:
-            self.notes.append(message)
-
-    def remark(self, what: str, rows: np.ndarray, *, dropped: bool = False) -> None:
-        """Report rows, by their numbers in the source. `dropped` ones give no transition."""
-        if len(rows):
-            entry = self.remarks.setdefault(what, {"what": what, "dropped": dropped, "count": 0, "rows": []})
-            entry["count"] += len(rows)
-            entry["rows"] += rows[: MOST_LISTED_ROWS - len(entry["rows"])].tolist()
-
-    def begin_part(self, file: Path, before: int) -> None:
-        """The rows after the first `before` come from this file of a folder."""
-        self._parts.append((str(file), before))
-
-    def part_of(self, rows: np.ndarray | int) -> np.ndarray:
-        """Which file of a folder each row is in, counted from 1. Without a folder it is 0."""
-        return np.searchsorted([before for _, before in self._parts], rows)
+        """The time limit: that of the options, or else the environment's."""
+        if self.options.time_limit:
+            return self.options.time_limit
+        return self.env.limit if self.env else None
 
     def where(self, row: int) -> str:
-        name, before = self._parts[self.part_of(row) - 1] if self._parts else (self.name, 0)
-        return f"{name} row {row - before}"
+        """Name a row for a message. One in a folder is named by its own file, and its number there."""
+        if not self.notes.files:
+            return f"{self.name} row {row}"
+        file, rows_before = self.notes.files[self.notes.file_number(row) - 1]
+        return f"{file} row {row - rows_before}"
 
     def error(self, row: int, problem: str) -> OffrlError:
         return OffrlError(f"{self.where(int(row))}: {problem}")

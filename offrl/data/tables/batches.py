@@ -22,12 +22,15 @@ class Rows(NamedTuple):
 
     columns: dict[str, pa.Array]
     numbers: np.ndarray  # of the rows, as messages count them
+    format: str = ""  # what they were read from, as `offrl info` names it
+    decimal_is_doubtful: bool = False  # semicolons come with decimal commas, so 1.234 may be thousands
 
     def column(self, name: str) -> pa.Array:
         return self.columns[name] if name in self.columns else pa.nulls(len(self.numbers))
 
     def where(self, kept: np.ndarray) -> "Rows":
-        return Rows({name: column.filter(kept) for name, column in self.columns.items()}, self.numbers[kept])
+        columns = {name: column.filter(kept) for name, column in self.columns.items()}
+        return self._replace(columns=columns, numbers=self.numbers[kept])
 
 
 def is_text(array: pa.Array) -> bool:

@@ -43,33 +43,29 @@ def read_log(source: Any, reading: Reading, hopeful: bool) -> Incoming:
     If `hopeful`, rows are passed on as they come, and `SurpriseError` is raised if the first ones misled. Otherwise
     all are read and kept on disk first.
     """
-    inferred = _adopt_description(source, reading)
     try:
         log = _Log(source, reading)
-        return log.streamed(inferred) if hopeful else log.buffered(inferred)
+        return log.streamed() if hopeful else log.buffered()
     except OSError as error:
         raise OffrlError(
             f"Cannot keep the rows of {reading.name} beside the output: {error.strerror or error}."
         ) from error
 
 
-def _adopt_description(source: Any, reading: Reading) -> tuple[str, ...]:
-    """Take over the options and the environment that offrl wrote into a Parquet file, unless the caller has others.
-
-    Return which of the spaces were inferred.
-    """
+def with_own_description(source: Any, reading: Reading) -> Reading:
+    """Add the options and the environment that offrl wrote into a Parquet file, unless the caller has others."""
     if not (isinstance(source, Path) and source.is_file() and format_of(source) == "parquet"):
-        return ()
+        return reading
     with explained(source):
         own = parquet.own_description(source)
         given = reading.options.given()
         if own is None or given.keys() & {"obs", "action", "ignore"}:
-            return ()
-        reading.options = ReadOptions(**own["mapping"] | given)
+            return reading
+        reading = replace(reading, options=ReadOptions(**own["mapping"] | given))
         if reading.env or not own["facts"] or given.keys() & {"categorical", "actions"}:
-            return ()
-        reading.env = EnvFacts.from_json(own["facts"])
-        return tuple(own["inferred"])
+            return reading
+        env = replace(EnvFacts.from_json(own["facts"]), inferred=tuple(own["inferred"]))
+        return replace(reading, env=env)
 
 
 def _fields(readers: list[tuple[str, Reader]]) -> tuple[Field, ...]:
@@ -105,10 +101,12 @@ def _check_fits(env: Schema, parser: Parser, reading: Reading) -> None:
 
 def _note_odd_labels(field: Field, reading: Reading) -> None:
     if pair := lookalikes(field.labels or ()):
-        reading.note(f'"{field.name}" has both {pair[0]!r} and {pair[1]!r}. They are kept apart.')
+        reading.notes.add(f'"{field.name}" has both {pair[0]!r} and {pair[1]!r}. They are kept apart.')
     for label in field.labels or ():
         if label in ("NA", "N/A", "NaN", "nan", "NULL", "null", "None"):
-            reading.note(f'{label!r} in "{field.name}" is taken as a label. If it means no value, empty those cells.')
+            reading.notes.add(
+                f'{label!r} in "{field.name}" is taken as a label. If it means no value, empty those cells.'
+            )
 
 
 class _Assumptions(NamedTuple):
@@ -127,7 +125,7 @@ class _Log:
     def __init__(self, source: Any, reading: Reading) -> None:
         self._reading = reading
         batches = prefetched(read_table(source, reading))
-        reading.callback(batches.close)
+        reading.scratch.callback(batches.close)
         self._sample = Sample(batches, reading)
         self._roles = assign_roles(self._sample, reading)
         self._parser = Parser(self._sample, self._roles, reading)
@@ -143,14 +141,14 @@ class _Log:
         is_named_state = name_key(self._roles["obs"][0]).removesuffix("_id") in USUAL["obs"]
         self._state_count = 0 if is_named_state and self._parser.sizes["obs"] == 1 else None
 
-    def buffered(self, inferred: tuple[str, ...]) -> Incoming:
+    def buffered(self) -> Incoming:
         """Read all rows before any is passed on, and sort them if need be."""
         for rows in self._sample.batches():
             records, keys = self._parse(rows)
             self._ordering.keep(records, keys)
-        return self._incoming(inferred, self._ordering, self._ordering.rows)
+        return self._incoming(self._ordering, self._ordering.rows)
 
-    def streamed(self, inferred: tuple[str, ...]) -> Incoming:
+    def streamed(self) -> Incoming:
         """Pass rows on as they are read, assuming that they are in order and that the sample has shown all labels."""
         head = [self._parse(rows) for rows in self._sample.head]
 
@@ -164,7 +162,7 @@ class _Log:
             if self._ordering.needs_sort():
                 raise SurpriseError
 
-        incoming = self._incoming(inferred, marked(), None)
+        incoming = self._incoming(marked(), None)
         assumed = self._assumptions()  # only after `_incoming`, which settles the action space
         return replace(incoming, final_schema=self._schema)
 
@@ -217,7 +215,7 @@ class _Log:
             return False
         name = self._roles["propensity"][0]
         if not isinstance(space, Discrete) and self._reading.options.propensity is None:
-            self._reading.note(f'"{name}" is not kept: propensities are for discrete actions.')
+            self._reading.notes.add(f'"{name}" is not kept: propensities are for discrete actions.')
             return False
         actions_index_list = isinstance(space, Discrete) and count >= space.n and not self._actions.choices
         if count > 1 and not actions_index_list:
@@ -240,16 +238,16 @@ class _Log:
             return "terminated", None
         return "done", "terminated"  # a name such as `terminal`, which some logs also set at the time limit
 
-    def _incoming(self, inferred: tuple[str, ...], marked: Marked, rows: int | None) -> Incoming:
+    def _incoming(self, marked: Marked, rows: int | None) -> Incoming:
         schema = self._schema()
         termination_key, done_means = self._ending_rule()
         unpacker = Unpacker(schema, self._parser, self._actions, self._roles, termination_key, self._reading)
         return Incoming(
-            self._reading.format,
+            self._sample.format,
             schema,
             starmap(unpacker, marked),
             rows,
-            inferred=inferred if self._reading.env else ("obs", "action"),
+            inferred=self._reading.env.inferred if self._reading.env else ("obs", "action"),
             done_means=done_means,
             mapping=self._mapping(schema),
             unused=self._roles.unused,

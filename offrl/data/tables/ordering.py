@@ -54,7 +54,7 @@ class Ordering:
         self._reading = reading
 
         # What `keep` writes.
-        self._path = reading.scratch / "rows.arrow"
+        self._path = reading.scratch.folder / "rows.arrow"
         self._file: pa.ipc.RecordBatchStreamWriter | None = None
         self.rows = 0
 
@@ -78,7 +78,7 @@ class Ordering:
         )
         batch = pa.record_batch(keys | {"serial": np.arange(self.rows, self.rows + len(records)), "record": packed})
         if self._file is None:
-            self._file = self._reading.enter_context(pa.ipc.new_stream(str(self._path), batch.schema))
+            self._file = self._reading.scratch.enter_context(pa.ipc.new_stream(str(self._path), batch.schema))
         self._file.write_batch(batch)
         self.rows += len(records)
 
@@ -138,7 +138,9 @@ class Ordering:
         self._file.close()
         needs_sort = self.needs_sort()
         if needs_sort:
-            self._reading.note(f"The rows were sorted by {', '.join(self._roles['episode'] + self._roles['order'])}.")
+            self._reading.notes.add(
+                f"The rows were sorted by {', '.join(self._roles['episode'] + self._roles['order'])}."
+            )
         if self._order_falls and self._order_rises and not self._is_interleaved and not self._check.flags_show_errors:
             self._check.refuse_if_guessed("goes up and down within an episode")
 
@@ -162,7 +164,7 @@ class Ordering:
         config: dict[str, str | bool | int | float | list[str]] = {
             "memory_limit": SORT_MEMORY,
             "threads": 2,
-            "temp_directory": str(self._reading.scratch / "sort"),
+            "temp_directory": str(self._reading.scratch.folder / "sort"),
             "autoinstall_known_extensions": False,
         }
         try:
@@ -246,7 +248,9 @@ class _OrderCheck:
             if self._first_tie is None:
                 previous_rows = np.append(self._last_row, rows[:-1])
                 self._first_tie = (previous_rows[ties.argmax()], rows[ties.argmax()])
-            self._reading.remark(f"the same {self._name} as the row before, so the file's order was kept", rows[ties])
+            self._reading.notes.remark(
+                f"the same {self._name} as the row before, so the file's order was kept", rows[ties]
+            )
         self._last_row = rows[-1]
 
         if self._first_tie and (self._counts_steps or self._was_reordered):
@@ -262,4 +266,4 @@ class _OrderCheck:
         """Report where a step count skips ahead, if it mostly goes up by one."""
         if 2 * (advance == 1).sum() > len(advance):
             what = f"{self._name} skips ahead, so the row before may have the wrong successor"
-            self._reading.remark(what, rows[advance > 1])
+            self._reading.notes.remark(what, rows[advance > 1])

@@ -129,7 +129,7 @@ class Parser:
             return np.zeros(len(rows.numbers), bool)
         reward = values["reward"][:, 0]
         obs_only = np.isnan(values["action"]).all(axis=1) & (np.isnan(reward) | (reward == 0))
-        self._reading.remark("no action, so taken as its episode's final observation", rows.numbers[obs_only])
+        self._reading.notes.remark("no action, so taken as its episode's final observation", rows.numbers[obs_only])
         return obs_only
 
     def _note_precision(self, rows: Rows) -> None:
@@ -207,7 +207,7 @@ class Parser:
         options = self._reading.options
         if any(name_key(name) in USUAL[role] and getattr(options, role) is None for role in END_FLAGS):
             raise self._reading.error(row, f'"{name}" appears for the first time. Put it in the first rows too.')
-        self._reading.note(f'"{name}" first appears in {self._reading.where(row)}, and is not used.')
+        self._reading.notes.add(f'"{name}" first appears in {self._reading.where(row)}, and is not used.')
         self._known.add(name)
 
 

@@ -135,7 +135,7 @@ class RowEncoder:
 def encode_rows(schema: Schema, given: Any) -> tuple[Columns, bool]:
     """Encode a DataFrame, a list of rows, or one row as a dict or Series. Also return whether it was one row."""
     is_single = isinstance(given, Mapping) or type(given).__name__ == "Series"
-    reading = Reading("The input", ReadOptions(decimal="."), None)
+    reading = Reading("The input", ReadOptions(decimal="."))
     batches: Iterator[Rows]
     if is_single or isinstance(given, list):
         records = [dict(given)] if is_single else given

@@ -170,7 +170,9 @@ def _default_features(free: list[str], sample: Sample, reading: Reading) -> list
             return lists
         if len(series) > 1 or (series and feature_key(series[0]) in with_successor):
             if not all(name[-1].isdigit() for name in series) and len(series) < len(free):
-                reading.note(f'The features are the columns that begin with "{word}". To choose others, pass --obs.')
+                reading.notes.add(
+                    f'The features are the columns that begin with "{word}". To choose others, pass --obs.'
+                )
             return numbered_in_order(series)
 
     reserved = {word for role in ("episode", "order", *END_FLAGS, "propensity") for word in USUAL[role]}
@@ -184,7 +186,7 @@ def _default_features(free: list[str], sample: Sample, reading: Reading) -> list
         and sample.kind(name) not in ("time", "empty")
     ]
     if len(rest) > 1 and not reading.env:
-        reading.note(
+        reading.notes.add(
             "The features are the columns that have no other role. Each must have been known before the action: "
             "if not, pass --obs or --ignore."
         )

@@ -40,6 +40,8 @@ class Sample:
         if not self.head:
             raise OffrlError(f"{reading.name} has no rows.")
         self.rest = batches
+        self.format = self.head[-1].format
+        self._decimal_is_doubtful = self.head[-1].decimal_is_doubtful
 
         self.values = cache(self._values)
         self.kind = cache(self._kind)
@@ -106,10 +108,10 @@ class Sample:
         marks = dict.fromkeys(names, asked) if asked else self._decimal_marks(names)
         readers = {}
         for name, mark in marks.items():
-            point_is_ambiguous = mark is None and self._reading.decimal_is_doubtful
+            point_is_ambiguous = mark is None and self._decimal_is_doubtful
             readers[name] = cells.Numbers(self.width(name), mark, point_is_ambiguous)
         if "," in marks.values():
-            self._reading.note("Numbers were read with a decimal comma.")
+            self._reading.notes.add("Numbers were read with a decimal comma.")
         return readers
 
     def _decimal_marks(self, names: Sequence[str]) -> dict[str, str | None]:
@@ -124,7 +126,7 @@ class Sample:
             possible = proved or anywhere
             if len(possible) == 1:
                 (marks[name],) = possible
-            elif doubtful and ("," in doubtful or self._reading.decimal_is_doubtful):
+            elif doubtful and ("," in doubtful or self._decimal_is_doubtful):
                 raise OffrlError(
                     f'{self._reading.name}: "{doubtful}" in column "{name}" may be a fraction or thousands. '
                     "Pass --decimal . or --decimal , to name the decimal mark."

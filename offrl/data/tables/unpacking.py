@@ -90,7 +90,7 @@ class Unpacker:
         """Return the rows' masks, each of which must allow the action at its row's place."""
         has_action = ~records["obs_only"] & ~records["incomplete"]
         allows_none = has_action & ~records["mask"].any(axis=1)
-        self._reading.remark("the mask allows no action, and was taken to allow all", records["row"][allows_none])
+        self._reading.notes.remark("the mask allows no action, and was taken to allow all", records["row"][allows_none])
         masks = records["mask"] | allows_none[:, None]
 
         forbidden = has_action & ~masks[np.arange(len(masks)), places]
@@ -104,14 +104,14 @@ class Unpacker:
 
     def _report_spans(self, block: Columns) -> None:
         """Report episodes that run on from one file of a folder into the next."""
-        file = self._reading.part_of(block["row"])
+        file = self._reading.notes.file_number(block["row"])
         if not file[0]:  # the source is no folder
             return
         ended = np.logical_or.reduce([block[name] for name in ("obs_only", *FLAGS) if name in block])
         begins = np.append(self._has_ended, ended[:-1]) | block.get("first", False)
         begins_file = np.diff(file, prepend=self._last_file) != 0
         what = f"its episode goes on from another file; if each file has its own, add {FILE} to --episode"
-        self._reading.remark(what, block["row"][begins_file & ~begins])
+        self._reading.notes.remark(what, block["row"][begins_file & ~begins])
 
         self._last_file = file[-1]
         self._has_ended = ended[-1]

@@ -24,7 +24,7 @@ _explained = partial(lazy.explained, faults=_FAULTS)
 
 
 class Archive:
-    """An `.npz` file that stays open as long as the reading."""
+    """An `.npz` file that stays open as long as `reading.scratch`."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path = path
@@ -34,7 +34,7 @@ class Archive:
                 with path.open("rb") as content:
                     cause = "is cut short" if content.read(2) == b"PK" else "does not begin as an .npz file does"
                 raise OffrlError(f"{path} {cause}. Copy or download it again.")
-            self._zip = reading.enter_context(zipfile.ZipFile(path))
+            self._zip = reading.scratch.enter_context(zipfile.ZipFile(path))
         self._members = {entry.filename.removesuffix(".npy"): entry for entry in self._zip.infolist()}
         limits.within(len(self._members), limits.MOST_COLUMNS, path, "arrays")
         self.names = list(self._members)
@@ -70,7 +70,7 @@ class Archive:
             if size == 0:
                 return np.empty(shape, dtype)
 
-            unpacked = self._reading.scratch / f"array-{self.names.index(name)}"
+            unpacked = self._reading.scratch.folder / f"array-{self.names.index(name)}"
             if size > shutil.disk_usage(unpacked.parent).free:
                 raise OffrlError(f"{label} unpacks to {size:,} bytes, more than is free in {unpacked.parent.parent}.")
             with unpacked.open("wb") as copy:

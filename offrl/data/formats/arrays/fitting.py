@@ -116,7 +116,9 @@ def _action_space(reading: Reading, sample: Array, segments: Segments) -> Space:
             "do. If they are amounts, pass --actions continuous. If they are choices, number them from 0."
         )
     if is_float and not reading.options.actions:
-        reading.note("The actions are whole numbers, and are taken as ids. For amounts, pass --actions continuous.")
+        reading.notes.add(
+            "The actions are whole numbers, and are taken as ids. For amounts, pass --actions continuous."
+        )
     return space
 
 

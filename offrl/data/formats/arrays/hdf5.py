@@ -29,14 +29,14 @@ def has_signature(path: Path) -> bool:
 
 
 class File:
-    """An HDF5 file that stays open as long as the reading. Names are paths from the root, such as `infos/qpos`."""
+    """An HDF5 file that stays open as long as `reading.scratch`. Names are paths from the root, as in `infos/qpos`."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path = path
         with _explained(path):
             if not has_signature(path):
                 raise OffrlError(f"{path} does not begin as an HDF5 file does. Copy or download it again.")
-            self._file = reading.enter_context(h5py.File(path, "r", locking=False, rdcc_nbytes=_CACHE_BYTES))
+            self._file = reading.scratch.enter_context(h5py.File(path, "r", locking=False, rdcc_nbytes=_CACHE_BYTES))
 
     def _label(self, name: str) -> str:
         return f'{self.path}: "{name}"'

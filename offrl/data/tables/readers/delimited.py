@@ -53,9 +53,8 @@ class _Split(NamedTuple):
 def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows]:
     """Yield the rows below the header."""
     layout = _find_layout(path, reading, expected)
-    reading.decimal_is_doubtful |= layout.delimiter == ";"
     if layout.header_row > 1:
-        reading.note(f"The header is on row {layout.header_row}; what is above it was skipped.")
+        reading.notes.add(f"The header is on row {layout.header_row}; what is above it was skipped.")
 
     last_number = 0
     for batch, numbers in _restarting_batches(path, layout, reading.options):
@@ -63,13 +62,14 @@ def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows
         last_number = int(numbers.max(initial=last_number))
 
         is_header = is_new & _repeats_header(batch, layout.names)
-        reading.remark("the header again", numbers[is_header], dropped=True)
+        reading.notes.remark("the header again", numbers[is_header], dropped=True)
 
         kept = is_new & ~is_header
         if not kept.all():
             batch = batch.filter(kept)
             numbers = numbers[kept]
-        yield rows_of(zip(layout.names, batch.columns, strict=True), numbers, path)
+        rows = rows_of(zip(layout.names, batch.columns, strict=True), numbers, path)
+        yield rows._replace(decimal_is_doubtful=layout.delimiter == ";")
 
 
 def _repeats_header(batch: pa.RecordBatch, names: list[str]) -> np.ndarray:

@@ -22,7 +22,6 @@ def read(frame: Any, reading: Reading) -> Iterator[Rows]:
 
     if not isinstance(frame, pd.DataFrame):
         raise OffrlError(f"The source must be a path, a Dataset or a pandas DataFrame, not {type(frame).__name__}.")
-    reading.format = "pandas"
     if not len(frame):
         return
 
@@ -34,7 +33,7 @@ def read(frame: Any, reading: Reading) -> Iterator[Rows]:
         if levels:
             part = part.reset_index(levels)
         named = [(_flat_name(name), _values(column)) for name, column in part.items()]
-        yield rows_of(named, np.arange(start, start + len(part)), reading.name)
+        yield rows_of(named, np.arange(start, start + len(part)), reading.name)._replace(format="pandas")
 
 
 def _flat_name(name: Any) -> Any:

@@ -23,12 +23,13 @@ def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows
     records: list[dict[str, Any]] = []
     numbers: list[int] = []
     size = 0
+    format = "jsonl"
     for number, value, length in _values(path, text.encoding_of(path, reading)):
         if not isinstance(value, dict):
             raise OffrlError(f"{path} row {number} is not a JSON object. Write one object for each row.")
         if value.get("type") in ("SampleBatch", "MultiAgentBatch") or isinstance(value.get("eps_id"), list):
             found = _rllib_rows(value, f"{path} row {number}")
-            reading.format = "rllib"
+            format = "rllib"
         else:
             found = [value]
         records += found
@@ -36,12 +37,12 @@ def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows
         size += length
 
         if size >= limits.BLOCK_BYTES or len(records) >= _MOST_BATCH_ROWS:
-            yield rows_of(by_key(records).items(), np.array(numbers), path)
+            yield rows_of(by_key(records).items(), np.array(numbers), path)._replace(format=format)
             records = []
             numbers = []
             size = 0
     if records:
-        yield rows_of(by_key(records).items(), np.array(numbers), path)
+        yield rows_of(by_key(records).items(), np.array(numbers), path)._replace(format=format)
 
 
 def _values(path: Path, encoding: str) -> Iterator[tuple[int, Any, int]]:

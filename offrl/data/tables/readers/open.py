@@ -58,7 +58,7 @@ def read_table(
         if not keep_blank:
             blank = _blank_rows(rows)
             if blank.any():
-                reading.remark("blank", rows.numbers[blank], dropped=True)
+                reading.notes.remark("blank", rows.numbers[blank], dropped=True)
                 rows = rows.where(~blank)
         if len(rows.numbers):
             yield rows
@@ -82,6 +82,7 @@ def _read_files(source: Path, reading: Reading, expected: Sequence[str]) -> Iter
     paths = _table_files(source) if source.is_dir() else [source]
     spellings: dict[str, str] = {}  # of the first file's columns, by `name_key`
     rows_before = 0
+    decimal_is_doubtful = False  # once it is in one file, it stays so
     for path in paths:
         kind = format_of(path)
         if kind is None:
@@ -89,9 +90,8 @@ def _read_files(source: Path, reading: Reading, expected: Sequence[str]) -> Iter
                 f"{path} is not a dataset or a table that offrl knows. A store's name ends in .h5, .hdf5 or .zarr, and "
                 "a table's in .csv, .tsv, .jsonl, .json, .parquet or .xlsx."
             )
-        reading.format = kind
         if source.is_dir():
-            reading.begin_part(path, rows_before)
+            reading.notes.begin_file(path, rows_before)
 
         constants = _columns_from_path(path.relative_to(source), reading)
         last_number = 0
@@ -103,7 +103,8 @@ def _read_files(source: Path, reading: Reading, expected: Sequence[str]) -> Iter
                 else:
                     columns = _respelled(columns, spellings)
                 last_number = int(rows.numbers.max(initial=last_number))
-                yield Rows(columns, rows.numbers + rows_before)
+                decimal_is_doubtful |= rows.decimal_is_doubtful
+                yield Rows(columns, rows.numbers + rows_before, rows.format or kind, decimal_is_doubtful)
         rows_before += last_number
 
 

@@ -44,7 +44,7 @@ def encoding_of(path: Path, reading: Reading) -> str:
 
     encoding = min(fitting, key=list(_ENCODINGS).index)
     if encoding != "utf_8":
-        reading.note(f"The text was read as {_ENCODINGS[encoding]}. If letters look wrong, pass --encoding.")
+        reading.notes.add(f"The text was read as {_ENCODINGS[encoding]}. If letters look wrong, pass --encoding.")
     return codecs.lookup(encoding).name
 
 

@@ -28,9 +28,9 @@ def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows
         sheets = {sheet.title: sheet for sheet in book.worksheets}
         title, header_row = _find_log(sheets, path, reading.options, expected)
         if len(sheets) > 1:
-            reading.note(f'Read the sheet "{title}".')
+            reading.notes.add(f'Read the sheet "{title}".')
         if header_row > 1:
-            reading.note(f"The header is on row {header_row}; what is above it was skipped.")
+            reading.notes.add(f"The header is on row {header_row}; what is above it was skipped.")
         yield from _rows_below(header_row, sheets[title], path)
 
 
