@@ -13,7 +13,7 @@ from offrl.data.dataset import Dataset, store_of, summary
 from offrl.data.formats.detect import find_reader, locate
 from offrl.data.ingest.episodes import UnclearEndingError
 from offrl.data.ingest.importing import warn_of_notes, write_store
-from offrl.data.ingest.incoming import FOR_EVERY_FORMAT, EnvFacts, Reading, ReadOptions, SurpriseError
+from offrl.data.ingest.incoming import FOR_EVERY_FORMAT, EnvFacts, MisleadingSampleError, Reading, ReadOptions
 from offrl.data.ingest.notes import Notes
 from offrl.data.ingest.scratch import Scratch
 from offrl.data.location import Location
@@ -48,15 +48,17 @@ def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
 
 
 def _import_log(store: Path, source: Any, reading: Reading, **how: Any) -> None:
+    """Write the rows of a table. A large one is read a second time if its first rows did not show all."""
     from offrl.data.tables.log import read_log, with_own_description
 
     reading = with_own_description(source, reading)
     if isinstance(source, Path) and size_on_disk(source) > LARGE_LOG_BYTES:
-        # Most large logs are in order, and can go straight into the store. Any error may come from assuming so.
-        with suppress(OffrlError, SurpriseError), Scratch(reading.scratch.parent) as scratch:
+        # Most large logs are in order, and can go straight into the store.
+        with suppress(MisleadingSampleError), Scratch(reading.scratch.parent) as scratch:
             attempt = replace(reading, scratch=scratch, notes=Notes())
-            return write_store(read_log(source, attempt, hopeful=True), attempt, store, **how)
-    return write_store(read_log(source, reading, hopeful=False), reading, store, **how)
+            write_store(read_log(source, attempt, one_pass=True), attempt, store, **how)
+            return
+    write_store(read_log(source, reading, one_pass=False), reading, store, **how)
 
 
 def find_location(data: object) -> Location:

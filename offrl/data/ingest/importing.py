@@ -1,13 +1,14 @@
 """Writes what a reader gives into a store, with an account of how the source was read."""
 
 import re
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from offrl.data.ingest.episodes import Assembler
-from offrl.data.ingest.incoming import Incoming, Reading, SurpriseError
+from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.ingest.prefetch import prefetched
 from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError
@@ -49,22 +50,29 @@ def write_store(
             overwrite=overwrite,
         ) as writer,
         show_progress("convert", None, progress) as report,
-        closing(prefetched(Assembler(incoming, reading))) as blocks,
     ):
+        try:
+            _append_all(writer, incoming, reading, report)
+        except OffrlError as error:
+            # Rows that were wrongly assumed to be in order can look faulty in any way. A disk fails regardless.
+            if incoming.confirm and not isinstance(error.__cause__, OSError):
+                incoming.confirm()
+            raise
+        if incoming.confirm:
+            writer.header = replace(writer.header, schema=incoming.confirm())
+        writer.header.provenance[-1]["reading"] = _account(incoming, reading)
+        writer.commit()
+
+
+def _append_all(writer: Writer, incoming: Incoming, reading: Reading, report: Callable[[int, str], None]) -> None:
+    """Append every episode, and raise if there is none."""
+    with closing(prefetched(Assembler(incoming, reading))) as blocks:
         for rows, finals in blocks:
             _append(writer, rows, finals, reading)
             report(writer.header.rows, "")
-        if not writer.header.rows:
-            causes = "; ".join(remark["what"] for remark in reading.notes.remarks.values() if remark["dropped"])
-            raise OffrlError(f"{reading.name} gives no transitions: {causes or 'it has no rows'}.")
-
-        if incoming.final_schema:
-            schema = incoming.final_schema()
-            if type(schema.action_space) is not type(incoming.schema.action_space):
-                raise SurpriseError
-            writer.header = replace(writer.header, schema=schema)
-        writer.header.provenance[-1]["reading"] = _account(incoming, reading)
-        writer.commit()
+    if not writer.header.rows:
+        causes = "; ".join(remark["what"] for remark in reading.notes.remarks.values() if remark["dropped"])
+        raise OffrlError(f"{reading.name} gives no transitions: {causes or 'it has no rows'}.")
 
 
 def _append(writer: Writer, rows: Columns, finals: Columns, reading: Reading) -> None:

@@ -108,8 +108,8 @@ class Reading:
         return OffrlError(f"{self.where(int(row))}: {problem}")
 
 
-class SurpriseError(Exception):
-    """A reader that trusted a source's first rows has to start again."""
+class MisleadingSampleError(Exception):
+    """The first rows of a source did not show all that a reader assumed from them, so it has to start again."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,10 @@ class Incoming:
     - `has_next`: the row's `next_` values are real. Default: all are
     - `next_obs...`, `next_action_mask`
     - `row`: its number in messages. Default: counted from 0
+
+    A reader that takes the schema and the order from the first rows alone gives `confirm`. That reads all that is
+    left, and raises `MisleadingSampleError` if they were wrong. Or else it returns the schema of all rows, in which
+    only the actions' bounds may differ.
     """
 
     format: str  # as `offrl info` names it
@@ -137,4 +141,4 @@ class Incoming:
     done_means: str | None = None  # "terminated", if that is what `done` is before any time limit
     mapping: dict[str, Any] = field(default_factory=dict)  # options that would read a log in the same way
     unused: Sequence[str] = ()  # columns or arrays
-    final_schema: Callable[[], Schema] | None = None  # after the last block; only the actions' bounds may differ
+    confirm: Callable[[], Schema] | None = None

@@ -1,6 +1,6 @@
 """A table of logged decisions, whose labels, action space and order are certain only at its end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, starmap
 from pathlib import Path
@@ -11,7 +11,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete
 
 from offrl.data.ingest.actions import action_kind
-from offrl.data.ingest.incoming import EnvFacts, Incoming, Reading, ReadOptions, SurpriseError
+from offrl.data.ingest.incoming import EnvFacts, Incoming, MisleadingSampleError, Reading, ReadOptions
 from offrl.data.ingest.prefetch import prefetched
 from offrl.data.schema import spaces
 from offrl.data.schema.encoding import Encoding, Field, name_key, size_of
@@ -37,15 +37,15 @@ Marked: TypeAlias = Iterable[tuple[np.ndarray, np.ndarray | None]]
 _MOST_SHOWN_NAMES = 12
 
 
-def read_log(source: Any, reading: Reading, hopeful: bool) -> Incoming:
+def read_log(source: Any, reading: Reading, *, one_pass: bool) -> Incoming:
     """Read a table file, a folder of them or a DataFrame as rows in episode order.
 
-    If `hopeful`, rows are passed on as they come, and `SurpriseError` is raised if the first ones misled. Otherwise
-    all are read and kept on disk first.
+    With `one_pass`, rows are passed on as they come, and `MisleadingSampleError` is raised if the first ones did not
+    show all. Otherwise all are read and kept on disk first.
     """
     try:
         log = _Log(source, reading)
-        return log.streamed() if hopeful else log.buffered()
+        return log.streamed() if one_pass else log.buffered()
     except OSError as error:
         raise OffrlError(
             f"Cannot keep the rows of {reading.name} beside the output: {error.strerror or error}."
@@ -140,6 +140,7 @@ class _Log:
         # One whole number that is called the state is its id, as in a tabular MDP. The count is None for all else.
         is_named_state = name_key(self._roles["obs"][0]).removesuffix("_id") in USUAL["obs"]
         self._state_count = 0 if is_named_state and self._parser.sizes["obs"] == 1 else None
+        self._parse_error: OffrlError | None = None
 
     def buffered(self) -> Incoming:
         """Read all rows before any is passed on, and sort them if need be."""
@@ -151,20 +152,47 @@ class _Log:
     def streamed(self) -> Incoming:
         """Pass rows on as they are read, assuming that they are in order and that the sample has shown all labels."""
         head = [self._parse(rows) for rows in self._sample.head]
+        rest = self._parse_rest()
+
+        def check_assumptions() -> None:
+            if self._assumptions() != assumed or self._ordering.is_disordered:
+                raise MisleadingSampleError
 
         def marked() -> Marked:
             start = 0
-            for records, keys in chain(head, map(self._parse, self._sample.rest)):
-                if self._assumptions() != assumed or self._ordering.is_disordered:
-                    raise SurpriseError
+            for records, keys in chain(head, rest):
+                check_assumptions()
                 yield records, self._ordering.mark(records, keys, np.arange(start, start + len(records)))
                 start += len(records)
-            if self._ordering.needs_sort():
-                raise SurpriseError
 
-        incoming = self._incoming(marked(), None)
+        def confirm() -> Schema:
+            if self._parse_error:
+                raise self._parse_error
+            for _ in rest:  # any is left only if an error has stopped the blocks
+                check_assumptions()
+            check_assumptions()
+            if self._ordering.needs_sort():
+                raise MisleadingSampleError
+            schema = self._schema()
+            if type(schema.action_space) is not type(incoming.schema.action_space):
+                raise MisleadingSampleError
+            return schema
+
+        try:
+            incoming = self._incoming(marked(), None)
+        except OffrlError as error:  # the sample's actions settle no space, but all of them may
+            raise MisleadingSampleError from error
         assumed = self._assumptions()  # only after `_incoming`, which settles the action space
-        return replace(incoming, final_schema=self._schema)
+        return replace(incoming, confirm=confirm)
+
+    def _parse_rest(self) -> Iterator[tuple[np.ndarray, Keys]]:
+        """Parse the batches after the sample. An error is kept too, as it may arise in reading ahead, and go unseen."""
+        try:
+            for rows in self._sample.rest:
+                yield self._parse(rows)
+        except OffrlError as error:
+            self._parse_error = error
+            raise
 
     def _assumptions(self) -> _Assumptions:
         readers = self._parser.readers["obs"] + self._parser.readers["action"]

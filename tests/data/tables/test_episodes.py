@@ -1,11 +1,16 @@
 """Where a log's episodes end, how they end, and what follows each row."""
 
+import errno
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import offrl
 from offrl.data.schema import limits
+from offrl.data.store.writer import Writer
+from offrl.data.tables import log
 
 LIMIT = 6
 
@@ -225,25 +230,87 @@ def test_terminations_that_pile_up_at_one_length_are_pointed_out(convert):
     assert "6 of the first 6 have exactly 2 steps" in str(offrl.info(data)["reading"]["notes"])
 
 
-SURPRISES = {
-    "none": lambda frame: frame,
+@pytest.fixture
+def frame():
+    return made_up_log(np.random.default_rng(0), "following", ["terminated", "truncated"], True)[0]
+
+
+def treat_as_large(monkeypatch):
+    """Logs are tried in one pass, from a sample of one small batch. Returns `one_pass` for each reading of one."""
+    readings, read_log = [], log.read_log
+
+    def recorded(source, reading, one_pass):
+        readings.append(one_pass)
+        return read_log(source, reading, one_pass=one_pass)
+
+    monkeypatch.setattr(log, "read_log", recorded)
+    monkeypatch.setattr("offrl.data.open.LARGE_LOG_BYTES", 0)
+    monkeypatch.setattr("offrl.data.tables.sample.SAMPLE_ROWS", 1)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 2000)
+    return readings
+
+
+LATER_ROWS = {
+    "nothing new": lambda frame: frame,
     "wider actions": lambda frame: frame.assign(action=np.linspace(0.01, 9, len(frame))),
     "a new action": lambda frame: frame.assign(action=np.where(frame.index < 70, 2, 0)),
     "fractions after ids": lambda frame: frame.assign(action=np.where(frame.index < 40, 0, frame.index / 7)),
+    "fractions after doses": lambda frame: frame.assign(action=np.where(frame.index < 60, 250, frame.index / 7)),
     "a new label": lambda frame: frame.assign(city=np.where(frame.index < 70, "Rome", "Bern")),
     "a row out of place": lambda frame: pd.concat([frame.drop(3), frame[3:4]]),
     "no ids": lambda frame: frame.drop(columns="episode"),
 }
 
 
-@pytest.mark.parametrize("surprise", SURPRISES)
-def test_a_large_log_whose_first_rows_mislead_is_still_read_right(convert, monkeypatch, surprise):
-    frame = made_up_log(np.random.default_rng(0), "following", ["terminated", "truncated"], True)[0]
-    text = SURPRISES[surprise](frame).to_csv(index=False)
+@pytest.mark.parametrize("later", LATER_ROWS)
+def test_a_large_log_whose_first_rows_mislead_is_still_read_right(convert, monkeypatch, frame, later):
+    text = LATER_ROWS[later](frame).to_csv(index=False)
     expected = convert(text).fingerprint
-    monkeypatch.setattr("offrl.data.open.LARGE_LOG_BYTES", 0)
-    monkeypatch.setattr("offrl.data.tables.sample.SAMPLE_ROWS", 1)
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 2000)
-    if surprise in ("none", "wider actions", "no ids"):  # these need no second reading
+    treat_as_large(monkeypatch)
+    if later in ("nothing new", "wider actions", "no ids"):  # these need no second reading
         monkeypatch.delattr("offrl.data.tables.ordering.Ordering.keep")
     assert convert(text).fingerprint == expected
+
+
+def test_an_error_that_only_disorder_causes_does_not_stop_a_large_log(convert, monkeypatch):
+    """Until the last row turns up, the first episode seems to stop with no flag, and nothing says how it ended."""
+    rows = [f"{index // 3},{index % 3},{index / 4},{index % 2},1,{index % 3 == 2}" for index in range(900)]
+    text = "\n".join(["episode,step,x,action,reward,truncated", *rows[:2], *rows[3:], rows[2]])
+    expected = convert(text).fingerprint
+    readings = treat_as_large(monkeypatch)
+    assert convert(text).fingerprint == expected
+    assert readings == [True, False]
+    with pytest.raises(offrl.OffrlError, match="terminated or hit a time limit"):
+        convert(text.removesuffix(rows[2]))
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "value", "message"),
+    [(80, "x", "oops", 'row 82: column "x"'), (1, "step", 0, 'row 3: "step" is the same as in')],
+)
+def test_a_bad_cell_is_raised_from_the_first_reading(convert, monkeypatch, frame, row, column, value, message):
+    frame = frame.astype({column: object})
+    frame.loc[row, column] = value
+    readings = treat_as_large(monkeypatch)
+    with pytest.raises(offrl.OffrlError, match=message):
+        convert(frame.to_csv(index=False))
+    assert readings == [True]
+
+
+def test_a_full_disk_is_raised_from_the_first_reading(convert, monkeypatch, frame):
+    def fail(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    readings = treat_as_large(monkeypatch)
+    monkeypatch.setattr(Writer, "_extend", fail)
+    with pytest.raises(offrl.OffrlError, match="No space left on device"):
+        convert(pd.concat([frame, frame[3:4]]).to_csv(index=False))  # even if later rows are out of order
+    assert readings == [True]
+
+
+def test_a_destination_that_appears_meanwhile_is_raised_from_the_first_reading(convert, monkeypatch, frame, tmp_path):
+    readings = treat_as_large(monkeypatch)
+    monkeypatch.setattr("offrl.workflows.convert.facts_about", lambda *env: (tmp_path / "0.h5").touch())
+    with pytest.raises(offrl.OffrlError, match=r"0\.h5.* exists"):
+        convert(frame.to_csv(index=False))
+    assert readings == [True]
