@@ -1,1 +1,8 @@
-"""One HTML file about datasets and runs."""
+"""Writes one HTML file about datasets and runs.
+
+- `report` is the public function, and `page` the document around the sections.
+- `datasets` makes a dataset's section, with the charts of `distributions`.
+- `runs` makes the runs' sections. `history` reads each run and `groups` joins seeds; `curves`, `returns` and
+  `estimates` show them.
+- `markup`, `charts` and `intervals` are the building blocks: escaped HTML, SVG plots, and rows on a shared scale.
+"""

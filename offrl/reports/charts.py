@@ -1,4 +1,4 @@
-"""Plots as inline SVG.
+"""Draws plots as inline SVG.
 
 They hold numbers and fixed words only. Names and labels go in the HTML around them, where the browser wraps them and
 has a font for any script.
@@ -21,6 +21,12 @@ from offrl.reports.markup import Html
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#332288")
 GREY = "#59636e"
 BINS = 30
+LEAST_BIN_HEIGHT = 0.015  # as a share of the highest bin, so that one with a few outliers still shows
+POINTS_PER_INCH = 72
+# Margins, in inches. They are fixed, as fitting them would take most of the time.
+TOP_MARGIN = 0.2
+RIGHT_MARGIN = 0.25
+BOTTOM_MARGIN = 0.45
 
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -43,34 +49,44 @@ _STYLE: dict[Any, Any] = {
 
 
 def chart(draw: Callable[[Axes], None], size: tuple[float, float], left: float = 0.6) -> Html:
-    """`size` and the `left` margin are in inches. Margins are fixed, as fitting them would take most of the time."""
+    """Returns what `draw` puts on new axes. `size` and the `left` margin are in inches."""
     width, height = size
+    svg = io.StringIO()
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         figure = Figure(size)
-        figure.subplots_adjust(left / width, 0.45 / height, 1 - 0.25 / width, 1 - 0.2 / height)
+        figure.subplots_adjust(
+            left=left / width,
+            bottom=BOTTOM_MARGIN / height,
+            right=1 - RIGHT_MARGIN / width,
+            top=1 - TOP_MARGIN / height,
+        )
         draw(figure.add_subplot())
-        figure.savefig(text := io.StringIO(), format="svg", transparent=True)
-    content = text.getvalue().partition("</metadata>")[2]
+        figure.savefig(svg, format="svg", transparent=True)
+
+    # The page has its own styles and fonts, and needs no header and no ids on groups.
+    _, _, content = svg.getvalue().partition("</metadata>")
     content = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"|font-family: [^;"]*;?', "", content, flags=re.DOTALL)
     content = re.sub(r"\s+", " ", content.replace("xlink:href", "href"))
-    return Html(f'<svg viewBox="0 0 {width * 72:g} {height * 72:g}">{content}')
+    return Html(f'<svg viewBox="0 0 {width * POINTS_PER_INCH:g} {height * POINTS_PER_INCH:g}">{content}')
 
 
 def histogram(values: np.ndarray) -> Html:
-    low, high = values.min(), values.max()
+    low = values.min()
+    high = values.max()
     is_whole = bool((values == values.round()).all())
     if is_whole and high - low < 100 * BINS:  # bins that held unequally many whole numbers would look like a comb
-        width = np.ceil((high - low + 1) / BINS)
-        edges = low - 0.5 + width * np.arange(np.ceil((high - low + 1) / width) + 1)
+        span = high - low + 1
+        width = np.ceil(span / BINS)
+        edges = low - 0.5 + width * np.arange(np.ceil(span / width) + 1)
     else:
         edges = np.linspace(low, high, BINS + 1)
-    counts = np.histogram(values, edges)[0]
+    counts, _ = np.histogram(values, edges)
+    heights = np.where(counts > 0, np.maximum(counts, LEAST_BIN_HEIGHT * counts.max()), 0)
 
     def draw(axes: Axes) -> None:
-        # A bin with a few outliers must still show.
-        axes.stairs(np.maximum(counts, 0.015 * counts.max() * (counts > 0)), edges, fill=True, color=COLOURS[0])
+        axes.stairs(heights, edges, fill=True, color=COLOURS[0])
         axes.set_yticks([])
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=is_whole))
 

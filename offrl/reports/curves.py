@@ -1,4 +1,4 @@
-"""Metrics over the course of training, across the seeds of each group."""
+"""Plots metrics over the course of training, across the seeds of each group."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -13,91 +13,117 @@ from offrl.reports.groups import Group
 from offrl.reports.markup import Html, card, counted, join, note, number, tag
 
 MOST_POINTS = 500
-_COUNTS = ("phase", "updates", "steps", "eval_return", "eval_return_std")
-_GAUGES = ("seconds", "updates_per_second", "steps_per_second", "peak_memory_mb", "gpu_memory_mb")
+FEWEST_POINTS_WITHOUT_MARKERS = 3
+# Columns of metrics.csv that get no chart among the training curves.
+_SHOWN_ELSEWHERE = ("phase", "updates", "steps", "eval_return", "eval_return_std")
+_RESOURCES = ("seconds", "updates_per_second", "steps_per_second", "peak_memory_mb", "gpu_memory_mb")
 
 
 def across_seeds(curves: Sequence[pd.Series]) -> pd.DataFrame:
-    """The `mean`, `min` and `max` at each clock, over the runs that got that far."""
+    """Returns the `mean`, `min` and `max` at each clock, over the runs that got that far.
+
+    Neighbouring clocks are pooled where there are more than `MOST_POINTS`.
+    """
     curves = [curve for curve in curves if len(curve)]
     if not curves:
         return pd.DataFrame(columns=["mean", "min", "max"])
     clock = np.unique(np.concatenate([curve.index for curve in curves]))
-    values = pd.DataFrame({i: np.interp(clock, c.index, c, np.nan, np.nan) for i, c in enumerate(curves)}, clock)
-    points = pd.DataFrame({"clock": clock, "mean": values.mean(axis=1), "min": values.min(axis=1)})
-    points["max"] = values.max(axis=1)
+    interpolated = [np.interp(clock, curve.index, curve, left=np.nan, right=np.nan) for curve in curves]
+    by_run = pd.DataFrame(dict(enumerate(interpolated)), clock)
+    points = pd.DataFrame(
+        {"clock": clock, "mean": by_run.mean(axis=1), "min": by_run.min(axis=1), "max": by_run.max(axis=1)}
+    )
     bins = np.arange(len(clock)) * min(MOST_POINTS, len(clock)) // len(clock)
     return points.groupby(bins).agg({"clock": "mean", "mean": "mean", "min": "min", "max": "max"}).set_index("clock")
 
 
 def learning_curves(groups: Sequence[Group], data_returns: Mapping[str, float]) -> Html:
-    """For at most as many groups as there are colours."""
+    """Plots the evaluated returns of at most as many groups as there are colours, and marks the datasets' returns."""
 
     def draw(axes: Axes) -> None:
-        _draw(axes, groups, "eval_return", with_source=True)
+        _draw_metric(axes, groups, "eval_return", with_source=True)
         axes.set_ylabel("return")
         for value in data_returns.values():
             axes.axhline(value, color=GREY, linestyle="--", linewidth=1.2)
 
-    keys = [_key(GREY, "dashed", f"mean return in {name}: {number(value)}") for name, value in data_returns.items()]
-    keys += [_key(GREY, "dotted", "from offline to online")] if _boundaries(groups) else []
-    reading = note("A line is the mean over the runs that got that far, and its band goes from the worst to the best.")
-    return tag(
-        "div.beside", chart(draw, (5.2, 3.0), left=0.8), tag("div", tag("ul.legend", *_keys(groups), *keys), reading)
-    )
+    legend = _group_legend(groups)
+    for name, value in data_returns.items():
+        legend.append(_legend_entry(GREY, "dashed", f"mean return in {name}: {number(value)}"))
+    if _boundaries(groups):
+        legend.append(_legend_entry(GREY, "dotted", "from offline to online"))
+    caption = note("A line is the mean over the runs that got that far, and its band goes from the worst to the best.")
+    return tag("div.beside", chart(draw, (5.2, 3.0), left=0.8), tag("div", tag("ul.legend", *legend), caption))
 
 
 def training_curves(groups: Sequence[Group]) -> Html:
-    """A chart for each metric, which `val_NAME` shares with `NAME`. Those with validation come first."""
-    columns = dict.fromkeys(
-        name for group in groups for run in group.runs for name in run.metrics if len(run.own(str(name)))
-    )
-    names = dict.fromkeys(str(name).removeprefix("val_") for name in columns if name not in _COUNTS + _GAUGES)
-    cards = [
-        card(name if name in columns else f"val_{name}", chart(partial(_draw, groups=groups, name=name), (3.6, 2.3)))
-        for name in sorted(names, key=lambda name: f"val_{name}" not in columns)
-    ]
-    if not cards:
+    """Plots a chart for each metric, which `val_NAME` shares with `NAME`. Those with validation come first."""
+    runs = [run for group in groups for run in group.runs]
+    logged = dict.fromkeys(name for run in runs for name in map(str, run.metrics) if len(run.metric(name)))
+    names = dict.fromkeys(name.removeprefix("val_") for name in logged if name not in _SHOWN_ELSEWHERE + _RESOURCES)
+    if not names:
         return note("No metrics have been logged.")
-    styles = [_key(GREY, "solid", "training"), _key(GREY, "dashed", "validation")]
-    has_validation = any(f"val_{name}" in columns for name in names)
-    return join([tag("ul.legend.row", *_keys(groups), *styles * has_validation), tag("div.cards.large", *cards)])
+
+    validated = [name for name in names if f"val_{name}" in logged]
+    others = [name for name in names if name not in validated]
+    cards = []
+    for name in validated + others:
+        title = name if name in logged else f"val_{name}"
+        cards.append(card(title, chart(partial(_draw_metric, groups=groups, name=name), (3.6, 2.3))))
+
+    legend = _group_legend(groups)
+    if validated:
+        legend += [_legend_entry(GREY, "solid", "training"), _legend_entry(GREY, "dashed", "validation")]
+    return join([tag("ul.legend.row", *legend), tag("div.cards.large", *cards)])
 
 
-def _draw(axes: Axes, groups: Sequence[Group], name: str, with_source: bool = False) -> None:
+def _draw_metric(axes: Axes, groups: Sequence[Group], name: str, with_source: bool = False) -> None:
+    """Draws each group's mean and range of a metric, and dashed those of its validation."""
     for index, (group, colour) in enumerate(zip(groups, COLOURS, strict=False)):
+        # A fine-tuned run repeats its source's curve, which must not be hidden. Otherwise earlier groups are on top.
+        layer = (2 if group.runs[0].start else 3) - index / 100
         for column, style in [(name, "-"), (f"val_{name}", "--")]:
-            if len(points := across_seeds([run.curve(column, with_source) for run in group.runs])):
-                # A fine-tuned run repeats its source's curve, which must not be hidden.
-                layer = 2 + (not group.runs[0].start) - index / 100
-                marker = "o" if len(points) < 3 else ""
-                axes.plot(points["mean"], linestyle=style, marker=marker, color=colour, linewidth=1.7, zorder=layer)
-                axes.fill_between(points.index, points["min"], points["max"], color=colour, alpha=0.14, linewidth=0)
-    for boundary in (boundaries := _boundaries(groups)):
+            points = across_seeds([run.curve(column, with_source) for run in group.runs])
+            if points.empty:
+                continue
+            marker = "o" if len(points) < FEWEST_POINTS_WITHOUT_MARKERS else ""
+            axes.plot(points["mean"], linestyle=style, marker=marker, color=colour, linewidth=1.7, zorder=layer)
+            axes.fill_between(points.index, points["min"], points["max"], color=colour, alpha=0.14, linewidth=0)
+
+    boundaries = _boundaries(groups)
+    for boundary in boundaries:
         axes.axvline(boundary, color=GREY, linestyle=":", linewidth=1.2)
     if len(boundaries) == 1 and with_source:
         top = (min(boundaries), 1)
         for text, side, gap in [("offline", "right", -5), ("online", "left", 5)]:
             axes.annotate(text, top, (gap, 2), ("data", "axes fraction"), "offset points", ha=side, color=GREY)
-    modes = {run.plan.mode for group in groups for run in group.runs}
-    is_online = not boundaries and modes <= {"online", "agent"}
-    axes.set_xlabel("updates" if modes == {"offline"} else "steps" if is_online else "offline updates, then steps")
+
+    axes.set_xlabel(_clock_label(groups))
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid(axis="y")
 
 
+def _clock_label(groups: Sequence[Group]) -> str:
+    modes = {run.record.mode for group in groups for run in group.runs}
+    if modes == {"offline"}:
+        return "updates"
+    if modes <= {"online", "agent"} and not _boundaries(groups):
+        return "steps"
+    return "offline updates, then steps"
+
+
 def _boundaries(groups: Sequence[Group]) -> set[int]:
+    """Returns the clocks at which any of the runs went from offline to online."""
     return {run.boundary for group in groups for run in group.runs if run.boundary}
 
 
-def _keys(groups: Sequence[Group]) -> list[Html]:
+def _group_legend(groups: Sequence[Group]) -> list[Html]:
     return [
-        _key(colour, "solid", f"{group.label} ({counted(len(group.runs), 'run')})")
+        _legend_entry(colour, "solid", f"{group.label} ({counted(len(group.runs), 'run')})")
         for group, colour in zip(groups, COLOURS, strict=False)
     ]
 
 
-def _key(colour: str, line: str, text: str) -> Html:
+def _legend_entry(colour: str, line: str, text: str) -> Html:
     return tag("li", tag("span.key", style=f"border-top-style:{line};color:{colour}"), tag("span", text))

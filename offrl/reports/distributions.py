@@ -1,8 +1,9 @@
-"""How the values of actions and observations are spread, from a sample of a store's rows."""
+"""Shows how the values of actions and observations are spread, from a sample of a store's rows."""
 
 import base64
 import io
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from urllib.parse import unquote
 
@@ -20,54 +21,67 @@ SAMPLE_ROWS = 50_000
 MOST_CHARTS = 48  # for the observations, and again for the actions
 MOST_BARS = 12
 FEW_VALUES = 6  # numbers that take no more values than this get a bar each
-PICTURES, PICTURE_SIDE, PIXEL_BYTES = 6, 160, 2 << 20
+PICTURES = 6
+PICTURE_SIDE = 160  # in pixels, at most
+SAMPLE_PIXELS = 2 << 20
 
 
 def distribution(title: str, values: np.ndarray) -> Html:
+    """Returns a card with a bar for each of a few distinct values, or else with a histogram."""
     values = values.astype(np.float64)
     distinct, counts = np.unique(values, return_counts=True)
-    if len(distinct) <= FEW_VALUES and len(names := dict.fromkeys(f"{v:,.7g}" for v in distinct)) == len(distinct):
-        return card(title, _bars(list(zip(names, counts, strict=True))))
+    if len(distinct) <= FEW_VALUES:
+        labels = [f"{value:,.7g}" for value in distinct]
+        if len(set(labels)) == len(labels):
+            return card(title, _bars(list(zip(labels, counts, strict=True))))
     summary = f"{number(distinct[0])} to {number(distinct[-1])}, mean {number(values.mean())}"
     return card(title, histogram(values), note(summary))
 
 
 def distributions(store: Store, part: str) -> Html:
-    """A chart for each value of "obs" or "action", as far as there is room."""
+    """Returns a chart for each value of the part "obs" or "action", as far as there is room."""
     schema = store.header.schema
-    names, rows, cards = Names(schema, part), _some_rows(store, SAMPLE_ROWS), []
+    names = Names(schema, part)
+    rows = _sample_rows(store, SAMPLE_ROWS)
     sizes = {name: math.prod(spaces.shape_of(leaf)) for name, leaf in names.leaves.items()}
     images = {name for name, leaf in names.leaves.items() if spaces.is_image(leaf)}
-    shown = _shares(sizes | dict.fromkeys(images, 1))
-    for name, count in shown.items():
+
+    cards = []
+    left_out = sum(sizes.values())
+    for name, count in _share_out_charts(sizes | dict.fromkeys(images, 1)).items():
+        leaf = names.leaves[name]
         if name in images:
-            cards += _image_cards(store, name, spaces.shape_of(names.leaves[name]))
+            cards += _image_cards(store, name, spaces.shape_of(leaf))
+            left_out -= sizes[name]
             continue
+        has_ids = spaces.id_range(leaf) is not None
         for index, values in enumerate(_read(store, name, rows, count).T):
-            title, labels = _named(schema, names, name, index)
-            has_ids = spaces.id_range(names.leaves[name]) is not None
+            title, labels = _title_and_labels(schema, names, name, index)
             cards.append(card(title, _id_bars(values, labels)) if has_ids else distribution(title, values))
+        left_out -= count
+
     remarks = []
     if len(rows) < store.header.rows:
         remarks.append(f"From a random sample of {len(rows):,} transitions.")
-    if hidden := sum(size - shown.get(name, 0) for name, size in sizes.items() if name not in images & shown.keys()):
-        remarks.append(f"Only the first values of each array are shown: {hidden:,} more are left out.")
+    if left_out:
+        remarks.append(f"Only the first values of each array are shown: {left_out:,} more are left out.")
     return join([note(" ".join(remarks)) if remarks else None, tag("div.cards", *cards)])
 
 
-def _shares(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Deal the charts out in turn, so that one wide array does not crowd out the others."""
-    turns = [name for turn in range(MOST_CHARTS) for name, size in sizes.items() if turn < size][:MOST_CHARTS]
-    return {name: turns.count(name) for name in dict.fromkeys(turns)}
+def _share_out_charts(sizes: Mapping[str, int]) -> Counter[str]:
+    """Returns how many charts each array gets. They take turns, so that a wide one does not crowd out the others."""
+    turns = [name for turn in range(MOST_CHARTS) for name, size in sizes.items() if turn < size]
+    return Counter(turns[:MOST_CHARTS])
 
 
-def _some_rows(store: Store, most: int) -> np.ndarray:
+def _sample_rows(store: Store, most: int) -> np.ndarray:
+    """Returns the sorted numbers of some random rows, which are the same each time."""
     rows = store.header.rows
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
 
 
 def _read(store: Store, name: str, rows: np.ndarray, width: int) -> np.ndarray:
-    """The first `width` values of each of the sorted `rows`, with one chunk in memory at a time."""
+    """Reads the first `width` values of each of the sorted `rows`, with one chunk in memory at a time."""
     chunks, places = np.divmod(rows, store.header.columns[name].chunk_rows)
     indices, starts = np.unique(chunks, return_index=True)
     parts = []
@@ -77,27 +91,36 @@ def _read(store: Store, name: str, rows: np.ndarray, width: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _named(schema: Schema, names: Names, leaf: str, index: int) -> tuple[str, Sequence[str]]:
-    """What a value is called, and what the log calls its ids."""
-    encoding, name = schema.encoding, names.name(leaf, index)
+def _title_and_labels(schema: Schema, names: Names, leaf: str, index: int) -> tuple[str, Sequence[str]]:
+    """Returns what a value is called, and what the log calls its ids."""
+    encoding = schema.encoding
+    name = names.name(leaf, index)
     if encoding and encoding.choices and leaf == "action":
         labels = [", ".join(map(str, choice)) for choice in encoding.choices]
         return ", ".join(field.name for field in encoding.actions), labels
     if encoding and encoding.texts and leaf == "obs/labels":
         return name, encoding.texts[index].labels or ()
-    return (unquote(name) if name.startswith(leaf) else name), ()  # a Dict's keys are escaped in column names
+    if name.startswith(leaf):
+        return unquote(name), ()  # a Dict's keys are escaped in column names
+    return name, ()
 
 
 def _id_bars(values: np.ndarray, labels: Sequence[str]) -> Html:
+    """Draws a bar for each id. Of too many, the commonest keep theirs, and the rest share one."""
     ids, counts = np.unique(values.astype(np.int64), return_counts=True)
-    kept = np.arange(len(ids)) if len(ids) <= MOST_BARS else np.argsort(-counts, kind="stable")[: MOST_BARS - 1]
-    bars = [(labels[ids[i]] if 0 <= ids[i] < len(labels) else str(ids[i]), counts[i]) for i in kept]
-    others = [(tag("i", f"{len(ids) - len(kept):,} others"), len(values) - counts[kept].sum())]
-    return _bars(bars + others * (len(kept) < len(ids)))
+    names = [labels[each] if 0 <= each < len(labels) else str(each) for each in ids]
+    if len(ids) <= MOST_BARS:
+        return _bars(list(zip(names, counts, strict=True)))
+
+    commonest = np.argsort(-counts, kind="stable")[: MOST_BARS - 1]
+    others = (tag("i", f"{len(ids) - len(commonest):,} others"), len(values) - counts[commonest].sum())
+    return _bars([*((names[place], counts[place]) for place in commonest), others])
 
 
 def _bars(bars: Sequence[tuple[str, int]]) -> Html:
-    total, most = sum(count for _, count in bars), max(count for _, count in bars)
+    """Draws a bar for each label and count, with its share of the total."""
+    total = sum(count for _, count in bars)
+    most = max(count for _, count in bars)
     cells = []
     for label, count in bars:
         share = f"{count / total:.1%}" if count >= total / 1000 else "<0.1%"
@@ -106,19 +129,25 @@ def _bars(bars: Sequence[tuple[str, int]]) -> Html:
 
 
 def _image_cards(store: Store, name: str, shape: tuple[int, ...]) -> list[Html]:
+    """Returns a card with example images, and one with the distribution of their pixels."""
     size = math.prod(shape)
-    pixels = _read(store, name, _some_rows(store, max(PIXEL_BYTES // size, 1)), size)
-    examples = _read(store, name, _some_rows(store, PICTURES), size).reshape(-1, *shape)
-    pictures = tag("div.pictures", *(_picture(example) for example in examples))
+    pixels = _read(store, name, _sample_rows(store, max(SAMPLE_PIXELS // size, 1)), size)
+    examples = _read(store, name, _sample_rows(store, PICTURES), size).reshape(-1, *shape)
+    pictures = tag("div.pictures", *map(_picture, examples))
     return [card(f"{unquote(name)}: examples", pictures), distribution(f"{unquote(name)}: pixels", pixels.ravel())]
 
 
 def _picture(pixels: np.ndarray) -> Html:
-    """In colour if it has three channels, and otherwise the brightest of them at each pixel."""
+    """Shows an image in colour if it has three channels, and otherwise the brightest of them at each pixel."""
     if pixels.ndim == 3:
-        pixels = np.moveaxis(pixels, 0, -1) if pixels.shape[0] < pixels.shape[2] else pixels
-        pixels = pixels if pixels.shape[2] == 3 else pixels.max(axis=2)
-    image = Image.fromarray(pixels.astype(np.uint8) * np.uint8(255 if pixels.max() <= 1 else 1))
+        if pixels.shape[0] < pixels.shape[2]:  # channels come first
+            pixels = np.moveaxis(pixels, 0, -1)
+        if pixels.shape[2] != 3:
+            pixels = pixels.max(axis=2)
+    brightness = np.uint8(255 if pixels.max() <= 1 else 1)  # zeros and ones would otherwise all look black
+    image = Image.fromarray(pixels.astype(np.uint8) * brightness)
     image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-    image.save(content := io.BytesIO(), "PNG")
-    return tag("img", src=f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}", alt="An example")
+
+    png = io.BytesIO()
+    image.save(png, "PNG")
+    return tag("img", src=f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}", alt="An example")

@@ -1,53 +1,57 @@
-"""The estimates that `offrl estimate` saved in run folders."""
+"""Shows the estimates that `offrl estimate` saved in run folders."""
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from offrl.data.location import Location
 from offrl.errors import OffrlError
 from offrl.reports.charts import COLOURS, GREY
-from offrl.reports.intervals import Interval, interval_rows
+from offrl.reports.intervals import IntervalRow, interval_rows
 from offrl.reports.markup import Html, Section, join, note, tag
 
-ESTIMATORS = {"fqe": "fitted Q evaluation", "dr": "doubly robust"}
+HEADLINE_LABELS = {"fqe": "fitted Q evaluation", "dr": "doubly robust"}  # any other is shown by its key
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """Holds one entry of an estimates.json."""
+
     data: str
     fingerprint: str
     gamma: float
-    policy: Interval
-    behaviour: Interval
+    policy: IntervalRow
+    behaviour: IntervalRow
     warnings: list[str]
 
 
 def estimate_sections(runs: Sequence[Location]) -> list[Section]:
-    """One section, or none if no run has an estimate."""
+    """Returns one section, or none if no run has an estimate."""
     comparable: dict[tuple[str, float, float | None], list[Estimate]] = {}
-    for estimate in (estimate for run in runs for estimate in _read(run)):
-        # Different episodes of one dataset, such as those that two runs held out, have different baselines.
-        comparable.setdefault((estimate.fingerprint, estimate.gamma, estimate.behaviour.value), []).append(estimate)
-    reading = note(
-        "Discounted value, estimated from logged data, with a 95% interval. The dashed line is the log's own."
-    )
-    return [Section("Estimates", join([reading, *map(_ranking, comparable.values())]))] if comparable else []
+    for run in runs:
+        for estimate in _read(run):
+            # Different episodes of one dataset, such as those that two runs held out, have different baselines.
+            key = (estimate.fingerprint, estimate.gamma, estimate.behaviour.value)
+            comparable.setdefault(key, []).append(estimate)
+    if not comparable:
+        return []
+    caption = "Discounted value, estimated from logged data, with a 95% interval. The dashed line is the log's own."
+    return [Section("Estimates", join([note(caption), *map(_ranking, comparable.values())]))]
 
 
 def _ranking(estimates: list[Estimate]) -> Html:
-    def rank(estimate: Estimate) -> tuple[bool, float]:
-        return not estimate.policy.is_trusted, math.inf if estimate.policy.value is None else -estimate.policy.value
+    """Shows comparable estimates below the logging policy's value, best first, with their warnings as footnotes."""
 
-    first, ranked = estimates[0], sorted(estimates, key=rank)
+    def rank(estimate: Estimate) -> tuple[bool, float]:
+        policy = estimate.policy
+        return not policy.is_trusted, math.inf if policy.value is None else -policy.value
+
+    first = estimates[0]
+    ranked = sorted(estimates, key=rank)
     warnings = list(dict.fromkeys(warning for estimate in ranked for warning in estimate.warnings))
-    rows = [first.behaviour]
-    for estimate in ranked:
-        numbers = [str(index) for index, warning in enumerate(warnings, 1) if warning in estimate.warnings]
-        see = f", see warning{'s' * (len(numbers) > 1)} {', '.join(numbers)}" if numbers else ""
-        rows.append(replace(estimate.policy, detail=estimate.policy.detail + see))
+    rows = [first.behaviour, *(_with_footnotes(estimate, warnings) for estimate in ranked)]
     return join(
         [
             tag("h3", f"On {first.data}, with gamma {first.gamma:g}"),
@@ -57,28 +61,47 @@ def _ranking(estimates: list[Estimate]) -> Html:
     )
 
 
-def _read(run: Location) -> Iterator[Estimate]:
+def _with_footnotes(estimate: Estimate, warnings: list[str]) -> IntervalRow:
+    """Returns the policy's row, with the numbers that its own warnings have among all `warnings`."""
+    row = estimate.policy
+    numbers = [str(index) for index, warning in enumerate(warnings, 1) if warning in estimate.warnings]
+    if not numbers:
+        return row
+    noun = "warning" if len(numbers) == 1 else "warnings"
+    return replace(row, detail=f"{row.detail}, see {noun} {', '.join(numbers)}")
+
+
+def _read(run: Location) -> list[Estimate]:
     path = run.path / "estimates.json"
     if not path.exists():
-        return
+        return []
     try:
-        for entry in json.loads(path.read_bytes())["estimates"]:
-            usable, estimator = bool(entry["usable"]), ESTIMATORS.get(entry["estimator"], entry["estimator"])
-            detail = f"{'' if usable else 'not usable: '}checkpoint {entry['checkpoint']}, {estimator}"
-            policy = _interval(run.address, detail, COLOURS[0] if usable else GREY, entry)
-            yield Estimate(
-                str(entry["data"]),
-                str(entry["fingerprint"]),
-                float(entry["gamma"]),
-                replace(policy, is_trusted=usable),
-                _interval("The logging policy", "observed in the data", GREY, entry["behaviour"]),
-                [str(warning) for warning in entry["warnings"]],
-            )
+        return [_parse(entry, run.address) for entry in json.loads(path.read_bytes())["estimates"]]
     except (KeyError, TypeError, ValueError) as error:
         raise OffrlError(f"{path} is damaged ({error!r}). Delete it, and run `offrl estimate` again.") from error
 
 
-def _interval(label: str, detail: str, colour: str, entry: dict[str, Any]) -> Interval:
-    numbers = (entry[name] for name in ("value", "low", "high"))
-    value, low, high = (float(each) if each is not None and math.isfinite(each) else None for each in numbers)
-    return Interval(label, detail, colour, value, low, high)
+def _parse(entry: dict[str, Any], run_name: str) -> Estimate:
+    usable = bool(entry["usable"])
+    estimator = HEADLINE_LABELS.get(entry["estimator"], entry["estimator"])
+    detail = f"checkpoint {entry['checkpoint']}, {estimator}"
+    if usable:
+        policy = IntervalRow(run_name, detail, COLOURS[0], *_value_low_high(entry))
+    else:
+        policy = IntervalRow(run_name, f"not usable: {detail}", GREY, *_value_low_high(entry), is_trusted=False)
+    return Estimate(
+        data=str(entry["data"]),
+        fingerprint=str(entry["fingerprint"]),
+        gamma=float(entry["gamma"]),
+        policy=policy,
+        behaviour=IntervalRow("The logging policy", "observed in the data", GREY, *_value_low_high(entry["behaviour"])),
+        warnings=[str(warning) for warning in entry["warnings"]],
+    )
+
+
+def _value_low_high(entry: dict[str, Any]) -> tuple[float | None, float | None, float | None]:
+    return _finite(entry["value"]), _finite(entry["low"]), _finite(entry["high"])
+
+
+def _finite(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

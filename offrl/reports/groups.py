@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed, and short names that tell such groups apart."""
+"""Groups runs that differ only in their seed, and finds short names that tell the groups apart."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ from offrl.reports.history import History, Trait, data_name, env_name
 
 @dataclass(frozen=True)
 class Group:
+    """Holds runs that differ only in their seed, and the traits that they share."""
+
     label: str
     traits: dict[str, Trait]
     runs: list[History]
 
 
-def grouped(runs: Sequence[History]) -> dict[str, list[Group]]:
-    """The groups by their task: an environment, or without one a dataset. Only returns on one task compare."""
+def groups_by_task(runs: Sequence[History]) -> dict[str, list[Group]]:
+    """Groups the runs, and sorts the groups by the name of their task. Only returns on one task compare."""
     alike: dict[frozenset[tuple[str, Trait]], list[History]] = {}
     for run in runs:
         alike.setdefault(frozenset(run.traits().items()), []).append(run)
@@ -25,30 +27,40 @@ def grouped(runs: Sequence[History]) -> dict[str, list[Group]]:
 
 
 def _task(run: History) -> Trait:
-    if name := env_name(run.plan):
+    """Returns the run's environment, or without one its dataset, or without either its spaces."""
+    name = env_name(run.record)
+    if name:
         return Trait(name, name)
-    if (learner := run.with_data) and (data := learner.plan.data):
+    with_data = run.with_data
+    if with_data and with_data.record.data:
+        data = with_data.record.data
         return Trait(data_name(data), data["fingerprint"])
-    return Trait("an unnamed environment", repr((run.plan.schema.observation_space, run.plan.schema.action_space)))
+    schema = run.record.schema
+    return Trait("an unnamed environment", repr((schema.observation_space, schema.action_space)))
 
 
 def _labelled(groups: list[list[History]]) -> list[Group]:
-    traits = [members[0].traits() for members in groups]
+    """Names each group by its algorithm, and by the traits that tell it from other groups of that algorithm."""
+    all_traits = [members[0].traits() for members in groups]
     labelled = []
-    for own, members in zip(traits, groups, strict=True):
-        telling = _telling([other for other in traits if other["algo"] == own["algo"]])
-        algo, source = own["algo"].text, members[0].source
-        algo += f" after {source.plan.algo}" if source else ""
-        label = ", ".join([algo, *(f"{name}={own[name].text}" for name in telling if name in own)])
-        labelled.append(Group(label, own, members))
+    for traits, members in zip(all_traits, groups, strict=True):
+        algo = traits["algo"].text
+        source = members[0].source
+        if source:
+            algo += f" after {source.record.algo}"
+        names = _distinguishing([other for other in all_traits if other["algo"] == traits["algo"]])
+        settings = [f"{name}={traits[name].text}" for name in names if name in traits]
+        labelled.append(Group(", ".join([algo, *settings]), traits, members))
     return labelled
 
 
-def _telling(traits: list[dict[str, Trait]]) -> list[str]:
-    """Enough names to tell all apart: one is taken only if it splits what those before it did not."""
+def _distinguishing(all_traits: list[dict[str, Trait]]) -> list[str]:
+    """Returns enough names of traits to tell all apart. One is taken only if it splits what those before it did not."""
     names: list[str] = []
     kinds = 1
-    for name in dict.fromkeys(name for own in traits for name in own):
-        if (split := len({tuple(map(own.get, [*names, name])) for own in traits})) > kinds:
-            names, kinds = [*names, name], split
+    for name in dict.fromkeys(name for traits in all_traits for name in traits):
+        kinds_with_it = len({tuple(map(traits.get, [*names, name])) for traits in all_traits})
+        if kinds_with_it > kinds:
+            names.append(name)
+            kinds = kinds_with_it
     return names

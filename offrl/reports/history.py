@@ -1,4 +1,4 @@
-"""What a run folder says about how it was trained and how that went, as far as it got."""
+"""Reads what a run folder says about how it was trained and how that went, as far as it got."""
 
 import io
 import json
@@ -18,10 +18,12 @@ from offrl.files import PathLike
 from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.record import DataRecord, Record, SourceRecord
 
+SHOWN_FINGERPRINT = 6  # characters
+
 
 @dataclass(frozen=True)
 class Trait:
-    """A setting's value as it is shown, and what decides whether two runs have the same."""
+    """Holds a setting's value as it is shown, and what decides whether two runs have the same."""
 
     text: str = field(compare=False)
     identity: str
@@ -29,8 +31,10 @@ class Trait:
 
 @dataclass(frozen=True)
 class History:
+    """Holds a run's record and metrics, and those of the runs that it was fine-tuned from."""
+
     folder: Location
-    plan: Record
+    record: Record
     metrics: pd.DataFrame  # by the run's own clock
     is_finished: bool
     source: "History | None"  # the run that it was fine-tuned from, if that is still there
@@ -38,29 +42,36 @@ class History:
     @property
     def start(self) -> int:
         """The clock at which it took over from its source, counted from the start of all training."""
-        if self.plan.source is None or self.plan.mode == "agent":
+        if self.record.source is None or self.record.mode == "agent":
             return 0
-        return int(self.plan.source["checkpoint"]) + (self.source.start if self.source else 0)
+        source_start = self.source.start if self.source else 0
+        return source_start + int(self.record.source["checkpoint"])
 
     @property
     def boundary(self) -> int | None:
-        """The clock at which training went from offline to online."""
+        """The clock at which training went from offline to online, if it did."""
         if not self.start:
-            return self.plan.updates if self.plan.updates and self.plan.steps else None
-        if self.source is None or self.source.plan.mode == "offline":
+            return self.record.updates if self.record.updates and self.record.steps else None
+        if self.source is None or self.source.record.mode == "offline":
             return self.start
-        return self.source.boundary and min(self.source.boundary, self.start)
+        earlier = self.source.boundary
+        return None if earlier is None else min(earlier, self.start)
 
     @property
     def with_data(self) -> "History | None":
         """This run if it learned from a dataset, or else the nearest of its sources that did."""
-        return self if self.plan.data else self.source and self.source.with_data
+        if self.record.data:
+            return self
+        return self.source.with_data if self.source else None
 
-    def own(self, name: str) -> pd.Series:
+    def metric(self, name: str) -> pd.Series:
+        """Returns the values that this run logged of a metric, by its own clock. There may be none."""
         return self.metrics[name].dropna() if name in self.metrics else pd.Series(dtype=float)
 
     def curve(self, name: str, with_source: bool) -> pd.Series:
-        own = self.own(name).set_axis(self.own(name).index + self.start)
+        """Returns a metric by the clock of all training. `with_source` puts the sources' values before the run's."""
+        logged = self.metric(name)
+        own = logged.set_axis(logged.index + self.start)
         if not (with_source and self.source and self.start):
             return own
         before = self.source.curve(name, with_source)
@@ -68,61 +79,81 @@ class History:
         return pd.concat([before, own]) if len(before) and len(own) else own
 
     def traits(self) -> dict[str, Trait]:
-        """All that shapes the result, but for the seed."""
-        plan = self.plan
-        values: dict[str, Any] = {"algo": plan.algo, "env": env_name(plan), "mode": plan.mode}
-        values |= {"data": None, "from": None}
-        values |= {"updates": plan.updates, "steps": plan.steps, "offline_fraction": plan.offline_fraction}
-        values |= plan.settings | {"own code": plan.parts or None}
+        """Returns all that shapes the result, but for the seed. Labels prefer the traits that come first."""
+        record = self.record
+        values: dict[str, Any] = {
+            "algo": record.algo,
+            "env": env_name(record),
+            "mode": record.mode,
+            "data": None,
+            "from": None,
+            "updates": record.updates,
+            "steps": record.steps,
+            "offline_fraction": record.offline_fraction,
+            **record.settings,
+            "own code": record.parts or None,
+        }
         traits = {name: Trait(_shown(value), json.dumps(value)) for name, value in values.items()}
-        if plan.data:
-            traits["data"] = Trait(data_name(plan.data), plan.data["fingerprint"])
-        if plan.source:
-            # Runs that were fine-tuned from several seeds of one experiment belong together.
-            run, checkpoint = _origin(plan.source), plan.source["checkpoint"]
-            origin = {name: trait.identity for name, trait in self.source.traits().items()} if self.source else run
-            traits["from"] = Trait(f"{Path(run).name} at {checkpoint}", json.dumps([origin, checkpoint]))
+        if record.data:
+            traits["data"] = Trait(data_name(record.data), record.data["fingerprint"])
+        if record.source:
+            traits["from"] = self._source_trait(record.source)
         return traits
+
+    def _source_trait(self, source: SourceRecord) -> Trait:
+        """Identifies the source by its traits, so that runs fine-tuned from seeds of one experiment belong together."""
+        address = _address(source)
+        checkpoint = source["checkpoint"]
+        identity = {name: trait.identity for name, trait in self.source.traits().items()} if self.source else address
+        return Trait(f"{Path(address).name} at {checkpoint}", json.dumps([identity, checkpoint]))
 
 
 def read_history(run: PathLike, descendants: Sequence[str] = ()) -> History:
+    """Reads a run and its sources. `descendants` are the addresses of the runs that led here."""
     folder = fetch(run, needs="run.json")
-    path = folder.path
-    plan, source, line = Record.read(path), None, [*descendants, folder.url or str(path.resolve())]
-    if plan.source and (origin := _origin(plan.source)) not in line:  # --overwrite can make a circle
+    record = Record.read(folder.path)
+    visited = [*descendants, folder.url or str(folder.path.resolve())]
+    source = None
+    if record.source and _address(record.source) not in visited:  # --overwrite can make a circle
         with suppress(OffrlError):
-            source = read_history(origin, line)
-    is_finished = bool(Checkpoints(path).index().get("finished"))
-    return History(folder, plan, _metrics(path / "metrics.csv"), is_finished, source)
+            source = read_history(_address(record.source), visited)
+    is_finished = bool(Checkpoints(folder.path).index().get("finished"))
+    return History(folder, record, _read_metrics(folder.path / "metrics.csv"), is_finished, source)
 
 
-def _origin(record: SourceRecord) -> str:
-    return str(record.get("url") or record["run"])
+def _address(source: SourceRecord) -> str:
+    return str(source.get("url") or source["run"])
 
 
-def env_name(plan: Record) -> str | None:
-    if plan.env is None:
+def env_name(record: Record) -> str | None:
+    if record.env is None:
         return None
-    arguments = ", ".join(f"{name}={value}" for name, value in sorted(plan.env.args.items()))
-    return f"{plan.env.id} ({arguments})" if arguments else plan.env.id
+    arguments = ", ".join(f"{name}={value}" for name, value in sorted(record.env.args.items()))
+    return f"{record.env.id} ({arguments})" if arguments else record.env.id
 
 
-def data_name(record: DataRecord) -> str:
-    return f"{Path(record['path']).name} ({record['fingerprint'][:6]})"
+def data_name(data: DataRecord) -> str:
+    return f"{Path(data['path']).name} ({data['fingerprint'][:SHOWN_FINGERPRINT]})"
 
 
 def _shown(value: Any) -> str:
+    """Spells a setting's value as the command line does."""
     if isinstance(value, list):
         return ",".join(map(str, value))
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
 
 
-def _metrics(path: Path) -> pd.DataFrame:
+def _read_metrics(path: Path) -> pd.DataFrame:
+    """Returns the last row of each clock, in order, with NaN for whatever is not a finite number."""
     content = path.read_bytes() if path.exists() else b""
-    whole_lines = content.rpartition(b"\n")[0] or b"clock"  # a live or killed run may be in the middle of a row
+    whole_lines, _, _ = content.rpartition(b"\n")  # a live or killed run may be in the middle of a row
     try:
-        rows = pd.read_csv(io.BytesIO(whole_lines)).apply(pd.to_numeric, errors="coerce").astype(float)
-        rows = rows.where(np.isfinite(rows)).dropna(subset="clock").drop_duplicates("clock", keep="last")
+        rows = pd.read_csv(io.BytesIO(whole_lines or b"clock"))
+        rows = rows.apply(pd.to_numeric, errors="coerce").astype(float)
+        rows = rows.where(np.isfinite(rows))
+        rows = rows.dropna(subset="clock").drop_duplicates("clock", keep="last")
     except (KeyError, ValueError) as error:
         raise OffrlError(f"{path} is damaged ({error}). Restore it from a copy, or leave the run out.") from error
     return rows.set_index("clock").sort_index()

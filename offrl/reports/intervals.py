@@ -1,4 +1,4 @@
-"""Rows of values with intervals, on a shared scale."""
+"""Draws rows of values with intervals, on a shared scale."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from offrl.reports.markup import Html, number, tag
 
 
 @dataclass(frozen=True)
-class Interval:
+class IntervalRow:
+    """Holds a labelled value, its interval, and the single `points` that it was computed from."""
+
     label: str
     detail: str
     colour: str
@@ -22,33 +24,57 @@ class Interval:
         return [each for each in (self.value, self.low, self.high, *self.points) if each is not None]
 
 
-def interval_rows(rows: Sequence[Interval], reference: float | None = None) -> Html:
-    """A dashed line runs down the rows at `reference`. Rows that are not trusted may run off the scale."""
+@dataclass(frozen=True)
+class _Scale:
+    least: float
+    most: float
+
+    def place(self, value: float) -> float:
+        """Returns where a value is drawn, from 0 at the left end to 1 at the right."""
+        if self.most > self.least:
+            return min(max((value - self.least) / (self.most - self.least), 0), 1)
+        return 0.5
+
+    def mark(self, kind: str, value: float | None) -> Html | None:
+        """Draws a mark of this CSS class, unless the value is missing or off the scale."""
+        if value is None or not self.least <= value <= self.most:
+            return None
+        return tag(f"span.{kind}", style=f"left:{self.place(value):.1%}")
+
+
+def interval_rows(rows: Sequence[IntervalRow], reference: float | None = None) -> Html:
+    """Draws the rows, with a dashed line down them at `reference`. Rows that are not trusted may run off the scale."""
     numbers = [each for row in rows if row.is_trusted for each in row.numbers]
-    numbers = numbers or [each for row in rows for each in row.numbers]
-    numbers += [] if reference is None else [reference]
-    least, most = min(numbers, default=0.0), max(numbers, default=0.0)
+    if not numbers:
+        numbers = [each for row in rows for each in row.numbers]
+    if reference is not None:
+        numbers.append(reference)
+    scale = _Scale(min(numbers, default=0.0), max(numbers, default=0.0))
 
-    def place(value: float) -> float:
-        return min(max((value - least) / (most - least), 0), 1) if most > least else 0.5
+    lines = [_draw_row(row, scale, reference) for row in rows]
+    if scale.most > scale.least:
+        ends = tag("div.ends", tag("small", number(scale.least)), tag("small", number(scale.most)))
+        lines.append(tag("div.interval.scale", ends))
+    return tag("div", *lines)
 
-    def mark(kind: str, value: float | None) -> Html | None:
-        is_on_scale = value is not None and least <= value <= most
-        return tag(f"span.{kind}", style=f"left:{place(value):.1%}") if value is not None and is_on_scale else None
 
-    def line(row: Interval) -> Html:
-        marks, extent = [mark("reference", reference), *(mark("point", each) for each in row.points)], ""
-        if row.low is not None and row.high is not None:
-            marks.append(tag("span.range", style=f"left:{place(row.low):.1%};right:{1 - place(row.high):.1%}"))
-            extent = f"{number(row.low)} to {number(row.high)}"
-        marks += [tag("span.below")] * any(each < least for each in row.numbers)
-        marks += [tag("span.above")] * any(each > most for each in row.numbers)
-        return tag(
-            "div.interval" if row.is_trusted else "div.interval.doubtful",
-            tag("div", row.label, tag("small", row.detail)),
-            tag("div.value", tag("b", "none" if row.value is None else number(row.value)), tag("small", extent)),
-            tag("div.track", *marks, mark("dot", row.value), style=f"color:{row.colour}"),
-        )
+def _draw_row(row: IntervalRow, scale: _Scale, reference: float | None) -> Html:
+    marks = [scale.mark("reference", reference)]
+    marks += [scale.mark("point", point) for point in row.points]
+    extent = ""
+    if row.low is not None and row.high is not None:
+        marks.append(tag("span.range", style=f"left:{scale.place(row.low):.1%};right:{1 - scale.place(row.high):.1%}"))
+        extent = f"{number(row.low)} to {number(row.high)}"
+    if any(each < scale.least for each in row.numbers):
+        marks.append(tag("span.below"))
+    if any(each > scale.most for each in row.numbers):
+        marks.append(tag("span.above"))
+    marks.append(scale.mark("dot", row.value))
 
-    ends = tag("div.ends", tag("small", number(least)), tag("small", number(most)))
-    return tag("div", *map(line, rows), tag("div.interval.scale", ends) if most > least else None)
+    value = "none" if row.value is None else number(row.value)
+    return tag(
+        "div.interval" if row.is_trusted else "div.interval.doubtful",
+        tag("div", row.label, tag("small", row.detail)),
+        tag("div.value", tag("b", value), tag("small", extent)),
+        tag("div.track", *marks, style=f"color:{row.colour}"),
+    )

@@ -1,12 +1,14 @@
-"""Building HTML. Any string that is not `Html` is escaped, so a name from a file can only ever be text."""
+"""Builds HTML. Any string that is not `Html` is escaped, so a name from a file can only ever be text."""
 
 import html
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+_VOID_ELEMENTS = ("img", "meta")  # they have no end tag
+
 
 class Html(str):
-    """Markup that is safe as it stands."""
+    """Marks a string as markup that is safe as it stands."""
 
 
 @dataclass(frozen=True)
@@ -16,15 +18,19 @@ class Section:
 
 
 def join(parts: Iterable[str | None]) -> Html:
+    """Concatenates the parts, escaping plain strings and skipping None."""
     return Html("".join(part if isinstance(part, Html) else html.escape(part) for part in parts if part))
 
 
 def tag(name: str, /, *children: str | None, **attributes: str) -> Html:
-    """`name` may carry classes, as in "p.note". An underscore in an attribute's name stands for a hyphen."""
+    """Builds an element. `name` may carry classes, as in "p.note". In an attribute's name, _ stands for a hyphen."""
     name, *classes = name.split(".")
-    attributes |= {"class": " ".join(classes)} if classes else {}
+    if classes:
+        attributes["class"] = " ".join(classes)
     pairs = "".join(f' {key.replace("_", "-")}="{html.escape(value)}"' for key, value in attributes.items())
-    return Html(f"<{name}{pairs}>" + ("" if name in ("img", "meta") else f"{join(children)}</{name}>"))
+    if name in _VOID_ELEMENTS:
+        return Html(f"<{name}{pairs}>")
+    return Html(f"<{name}{pairs}>{join(children)}</{name}>")
 
 
 def note(text: str) -> Html:
@@ -32,6 +38,7 @@ def note(text: str) -> Html:
 
 
 def cautions(messages: Iterable[str]) -> Html:
+    """Shows each distinct message as a warning."""
     return join(tag("p.caution", message) for message in dict.fromkeys(messages))
 
 
@@ -44,7 +51,7 @@ def folded(title: str, *content: str | None) -> Html:
 
 
 def facts(pairs: Iterable[tuple[str, str | None]]) -> Html:
-    """Names and values. One without a value is left out."""
+    """Lists names and values. One without a value is left out."""
     return tag("dl", *(join([tag("dt", name), tag("dd", value)]) for name, value in pairs if value))
 
 
@@ -55,12 +62,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
 
 
 def number(value: float) -> str:
+    """Rounds a number for reading, keeping at least three significant digits."""
     if abs(value) >= 1e12:
         return f"{value:.3g}"
     if abs(value) >= 1000:
         return f"{value:,.0f}"
-    return f"{value:.1f}".removesuffix(".0") if abs(value) >= 100 else f"{value + 0.0:.3g}"
+    if abs(value) >= 100:
+        return f"{value:.1f}".removesuffix(".0")
+    return f"{value + 0.0:.3g}"  # adding 0.0 turns -0.0 into 0.0
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

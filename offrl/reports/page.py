@@ -1,4 +1,4 @@
-"""The document around the sections."""
+"""Builds the document around the sections."""
 
 import itertools
 import re
@@ -6,35 +6,42 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.resources import files
 
-from offrl.reports.markup import Html, Section, join, tag
+from offrl.reports.markup import Html, Section, tag
 
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+)
 
 
 def page(subject: str, sections: Sequence[Section]) -> str:
+    """Returns the whole HTML file, with its styles inline."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=POLICY),
+        tag("meta", http_equiv="Content-Security-Policy", content=CONTENT_SECURITY_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"offrl report: {subject}"),
-        tag("style", Html(files("offrl.reports").joinpath("style.css").read_text())),
+        tag("style", Html(files(__package__).joinpath("style.css").read_text())),
     )
-    links = [tag("a", section.title, href=f"#section-{index}") for index, section in enumerate(sections)]
+
+    links = []
+    contents = []
+    for index, section in enumerate(sections):
+        anchor = f"section-{index}"
+        links.append(tag("a", section.title, href=f"#{anchor}"))
+        contents.append(tag("section", tag("h2", section.title), section.body, id=anchor))
     body = tag(
         "body",
         tag("header", tag("h1", f"Report on {subject}"), tag("nav", *links) if len(links) > 1 else None),
-        join(
-            tag("section", tag("h2", section.title), section.body, id=f"section-{index}")
-            for index, section in enumerate(sections)
-        ),
+        *contents,
         tag("footer", f"Made by offrl {version('offrl')}"),
     )
-    return f"<!DOCTYPE html>\n{_with_unique_ids(tag('html', head, body, lang='en'))}\n"
+    document = tag("html", head, body, lang="en")
+    return f"<!DOCTYPE html>\n{_with_unique_ids(document)}\n"
 
 
 def _with_unique_ids(document: str) -> str:
-    """Inline pictures share the page's ids, and matplotlib uses the same ones in each."""
+    """Gives each chart's ids a prefix. Charts share the page's ids, and matplotlib uses the same ones in each."""
     numbers = itertools.count()
 
     def rename(picture: re.Match[str]) -> str:

@@ -1,12 +1,14 @@
-"""Sorting the sources into runs and datasets, and writing the page."""
+"""Sorts the sources into runs and datasets, and writes the page."""
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
 from offrl import files
-from offrl.data.dataset import Dataset
+from offrl.data.checks.check import check
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.location import Location
 from offrl.data.open import find_location, open_to_look
 from offrl.data.store.writer import check_outside_stores
@@ -27,23 +29,34 @@ def report(sources: Subject | Iterable[Subject], out: PathLike, *, overwrite: bo
     files.check_writable(out)
     out = Path(out)
     _check_out(out, overwrite)
-    runs, data = _sorted(sources)
+    runs, data = _runs_and_data(sources)
     for path in data:
         files.check_apart(out, path)
-    datasets = [open_to_look(source) for source in data.values()]
+
+    sections = _sections(runs, data.values())
+    counts = [counted(len(found), noun) for found, noun in [(runs, "run"), (data, "dataset")] if found]
+    content = page(" and ".join(counts), sections).encode(errors="replace")  # a file's name need not be valid Unicode
+
+    with files.sole_writer(out):
+        _check_out(out, overwrite)  # again, as another process may have written it meanwhile
+        with files.drafting(out) as draft:
+            draft.write_bytes(content)
+    return out
+
+
+def _sections(runs: list[Location], data: Iterable[Subject]) -> list[Section]:
+    """Opens the datasets, and returns the sections about the runs and then those about the datasets."""
+    datasets = [open_to_look(source) for source in data]
+    stores = [store_of(dataset) for dataset, _ in datasets]
     sections: list[Section] = []
     if runs:
         from offrl.reports.runs import run_sections  # imports torch, which datasets do not need
 
-        sections += run_sections(runs, [dataset for dataset, _ in datasets])
-    sections += [dataset_section(dataset, knows_endings) for dataset, knows_endings in datasets]
-    subject = " and ".join(counted(len(found), noun) for found, noun in [(runs, "run"), (data, "dataset")] if found)
-    content = page(subject, sections).encode(errors="replace")  # a file's name need not be valid Unicode
-    with files.sole_writer(out):
-        _check_out(out, overwrite)
-        with files.drafting(out) as draft:
-            draft.write_bytes(content)
-    return out
+        sections += run_sections(runs, stores)
+    for store, (dataset, knows_endings) in zip(stores, datasets, strict=True):
+        warnings = [warning["message"] for warning in check(dataset)["warnings"]]
+        sections.append(dataset_section(store, warnings, knows_endings))
+    return sections
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
@@ -53,34 +66,42 @@ def _check_out(out: Path, overwrite: bool) -> None:
     files.check_free(out, overwrite)
 
 
-def _sorted(sources: Subject | Iterable[Subject]) -> tuple[list[Location], dict[Path, Subject]]:
-    """The run folders, and the datasets by their paths. What is named twice counts once."""
+def _runs_and_data(sources: Subject | Iterable[Subject]) -> tuple[list[Location], dict[Path, Subject]]:
+    """Returns the run folders, and the datasets by their paths. What is named twice counts once."""
     runs: dict[Path, Location] = {}
     data: dict[Path, Subject] = {}
     given = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
-    for source in (each for one in given for each in _expanded(one)):
+    for source in chain.from_iterable(map(_expand_url, given)):
         if isinstance(source, Dataset):
             data[source.path.resolve()] = source
             continue
-        if not isinstance(source, str | os.PathLike):
-            raise OffrlError(f"A source must be a run, a dataset or a path, not {type(source).__name__}.")
-        local = find_location(source)
-        files.recover(path := local.path)
-        if not path.exists():
-            raise OffrlError(f"{path} does not exist. Pass a run folder, a folder of runs or a dataset.")
-        if found := list(_runs_under(path)):
-            runs |= {run.resolve(): local if run == path else Location(run, hold=local.hold) for run in found}
+        location = _find(source)
+        path = location.path
+        found = list(_runs_under(path))
+        if found:
+            for run in found:
+                runs[run.resolve()] = location if run == path else Location(run, hold=location.hold)
         elif path.is_dir() and not any(entry.is_file() for entry in path.rglob("*")):
             raise OffrlError(f"{path} holds no runs and no data. Pass the --out of `offrl train`, or a dataset.")
         else:
-            data[path.resolve()] = local
+            data[path.resolve()] = location
     if not runs and not data:
         raise OffrlError("There is nothing to report on. Pass at least one run or dataset.")
     return list(runs.values()), data
 
 
-def _expanded(source: Subject) -> list[Subject]:
-    """The URL of a folder of runs stands for theirs."""
+def _find(source: object) -> Location:
+    if not isinstance(source, str | os.PathLike):
+        raise OffrlError(f"A source must be a run, a dataset or a path, not {type(source).__name__}.")
+    location = find_location(source)
+    files.recover(location.path)
+    if not location.path.exists():
+        raise OffrlError(f"{location.path} does not exist. Pass a run folder, a folder of runs or a dataset.")
+    return location
+
+
+def _expand_url(source: Subject) -> list[Subject]:
+    """Replaces the URL of a folder of runs with those of the runs."""
     if isinstance(source, Dataset) or not files.is_url(source):
         return [source]
     from offrl.data.buckets.listing import runs_under
@@ -89,10 +110,14 @@ def _expanded(source: Subject) -> list[Subject]:
 
 
 def _runs_under(path: Path) -> Iterator[Path]:
-    """Hidden folders are drafts and replaced runs. A link is followed only if it leads straight to a run."""
+    """Yields the run folders at or under a path.
+
+    Hidden folders are drafts and replaced runs, and are skipped. A link is followed only if it leads straight to a run.
+    """
     if (path / "run.json").is_file():
         yield path
     elif path.is_dir() and not (path / "zarr.json").exists():
         for child in sorted(path.iterdir()):
-            if not child.name.startswith(".") and (not child.is_symlink() or (child / "run.json").is_file()):
+            is_other_link = child.is_symlink() and not (child / "run.json").is_file()
+            if not child.name.startswith(".") and not is_other_link:
                 yield from _runs_under(child)

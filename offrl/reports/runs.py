@@ -1,69 +1,98 @@
-"""The sections about runs: one for each task, and one for estimates."""
+"""Makes the sections about runs: one for each task, and one for estimates."""
 
 from collections.abc import Sequence
 
-from offrl.data.dataset import Dataset
 from offrl.data.location import Location
+from offrl.data.store.reader import Store
 from offrl.reports.charts import COLOURS
 from offrl.reports.curves import learning_curves, training_curves
 from offrl.reports.estimates import estimate_sections
-from offrl.reports.groups import Group, grouped
+from offrl.reports.groups import Group, groups_by_task
 from offrl.reports.history import History, read_history
 from offrl.reports.markup import Html, Section, cautions, counted, folded, join, note, number, table, tag
 from offrl.reports.returns import data_returns, final_returns
 
 
-def run_sections(runs: Sequence[Location], datasets: Sequence[Dataset]) -> list[Section]:
-    tasks = grouped([read_history(run) for run in runs])
-    sections = [Section(f"Runs on {name}", _task(groups, datasets)) for name, groups in tasks.items()]
+def run_sections(runs: Sequence[Location], stores: Sequence[Store]) -> list[Section]:
+    """Describes the runs. `stores` are the report's datasets, which may be those that the runs learned from."""
+    tasks = groups_by_task([read_history(run) for run in runs])
+    sections = [Section(f"Runs on {name}", _task_body(groups, stores)) for name, groups in tasks.items()]
     return sections + estimate_sections(runs)
 
 
-def _task(groups: list[Group], datasets: Sequence[Dataset]) -> Html:
-    evaluated = [group for group in groups if any(len(run.own("eval_return")) for run in group.runs)]
-    others = [group for group in groups if not any(group is each for each in evaluated)]
-    runs = [(group, run) for group in groups for run in group.runs]
+def _task_body(groups: list[Group], stores: Sequence[Store]) -> Html:
+    evaluated = [group for group in groups if _is_evaluated(group)]
+    others = [group for group in groups if not _is_evaluated(group)]
+    names = list(dict.fromkeys(name for group in groups for name in group.traits))
+    differing = [name for name in names if len({group.traits[name] for group in groups if name in group.traits}) > 1]
+
     parts = []
     if evaluated:
-        returns, remarks = data_returns(evaluated, datasets)
-        remarks += [
-            f"The run that {run.folder.address} was fine-tuned from is gone, so its curve starts at the switch."
-            for group in evaluated
-            for run in group.runs
-            if run.start and not run.source
-        ]
-        parts += [tag("h3", "Learning curves"), *(learning_curves(some, returns) for some in _by_chart(evaluated))]
-        parts += [cautions(remarks), tag("h3", "Final return"), final_returns(evaluated)]
+        parts += _evaluations(evaluated, stores)
     if others:
         parts += [tag("h3", "Training curves"), note("These runs have no evaluation in an environment.")]
         parts += map(training_curves, _by_chart(others))
-    names = list(dict.fromkeys(name for group in groups for name in group.traits))
-    differing = [name for name in names if len({group.traits[name] for group in groups if name in group.traits}) > 1]
     if differing:
-        parts += [tag("h3", "Settings that differ"), _settings(groups, differing)]
+        parts += [tag("h3", "Settings that differ"), _settings_table(groups, differing)]
     if evaluated:
         parts.append(folded("Losses and other metrics", *map(training_curves, _by_chart(evaluated))))
-    header = ["Run", "Group", "Seed", "State", "Updates", "Steps", "Last return", "Best return"]
-    listing = table(header, (_row(group, run) for group, run in runs))
-    unfinished = sum(not run.is_finished for _, run in runs)
-    title = counted(len(runs), "run") + f", {unfinished} unfinished" * bool(unfinished)
-    return join([*parts, folded("All settings", _settings(groups, names)), folded(title, listing)])
+    parts.append(folded("All settings", _settings_table(groups, names)))
+    parts.append(_run_list(groups))
+    return join(parts)
+
+
+def _is_evaluated(group: Group) -> bool:
+    return any(len(run.metric("eval_return")) for run in group.runs)
+
+
+def _evaluations(groups: list[Group], stores: Sequence[Store]) -> list[Html]:
+    """Returns the learning curves and the final returns."""
+    returns, remarks = data_returns(groups, stores)
+    remarks += [
+        f"The run that {run.folder.address} was fine-tuned from is gone, so its curve starts at the switch."
+        for group in groups
+        for run in group.runs
+        if run.start and not run.source
+    ]
+    curves = [learning_curves(some, returns) for some in _by_chart(groups)]
+    return [tag("h3", "Learning curves"), *curves, cautions(remarks), tag("h3", "Final return"), final_returns(groups)]
 
 
 def _by_chart(groups: list[Group]) -> list[list[Group]]:
+    """Splits the groups so that no chart needs more colours than there are."""
     return [groups[start : start + len(COLOURS)] for start in range(0, len(groups), len(COLOURS))]
 
 
-def _settings(groups: list[Group], names: list[str]) -> Html:
-    columns = [[group.label, *(group.traits[n].text if n in group.traits else "" for n in names)] for group in groups]
-    lines = [["", *names], *columns]
-    header, *rows = lines if len(groups) > len(names) else list(map(list, zip(*lines, strict=True)))
+def _settings_table(groups: list[Group], names: list[str]) -> Html:
+    """Tabulates the groups' traits, with whichever of groups and names are more as the rows."""
+    lines = [["", *names]]
+    for group in groups:
+        texts = [group.traits[name].text if name in group.traits else "" for name in names]
+        lines.append([group.label, *texts])
+    if len(groups) <= len(names):
+        lines = [list(column) for column in zip(*lines, strict=True)]
+    header, *rows = lines
     return table(header, rows)
 
 
-def _row(group: Group, run: History) -> list[str]:
-    counts = [f"{run.own(name).max():,.0f}" if len(run.own(name)) else "0" for name in ("updates", "steps")]
-    scores = run.own("eval_return")
+def _run_list(groups: list[Group]) -> Html:
+    runs = [run for group in groups for run in group.runs]
+    title = counted(len(runs), "run")
+    unfinished = sum(not run.is_finished for run in runs)
+    if unfinished:
+        title += f", {unfinished} unfinished"
+    header = ["Run", "Group", "Seed", "State", "Updates", "Steps", "Last return", "Best return"]
+    return folded(title, table(header, [_run_row(group, run) for group in groups for run in group.runs]))
+
+
+def _run_row(group: Group, run: History) -> list[str]:
+    counts = [f"{values.max():,.0f}" if len(values) else "0" for values in map(run.metric, ("updates", "steps"))]
+    scores = run.metric("eval_return")
     returns = [number(scores.iloc[-1]), number(scores.max())] if len(scores) else ["", ""]
-    state = "saved by an Agent" if run.plan.mode == "agent" else "finished" if run.is_finished else "unfinished"
-    return [run.folder.address, group.label, str(run.plan.seed), state, *counts, *returns]
+    return [run.folder.address, group.label, str(run.record.seed), _state(run), *counts, *returns]
+
+
+def _state(run: History) -> str:
+    if run.record.mode == "agent":
+        return "saved by an Agent"
+    return "finished" if run.is_finished else "unfinished"

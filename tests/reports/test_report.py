@@ -53,8 +53,8 @@ def trained(tmp_path_factory):
 def copy(run, to, metrics="clock,eval_return\n0,0\n20,1\n", settings=None, finished=True, **changes):
     """A run with this history, which costs no training."""
     shutil.copytree(run, to)
-    plan = Record.read(to)
-    replace(plan, settings=plan.settings | (settings or {}), **changes).write(to)
+    record = Record.read(to)
+    replace(record, settings=record.settings | (settings or {}), **changes).write(to)
     (to / "metrics.csv").write_text(metrics)
     (to / "checkpoints/index.json").write_text(json.dumps({"last": 20, "finished": finished}))
     return to
