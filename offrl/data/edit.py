@@ -72,12 +72,11 @@ def copy_store(data: Dataset, out: Path, *, compress: bool | None, overwrite: bo
     return Dataset(out)
 
 
-def in_terms_of(data: Dataset, schema: Schema, copy: Path) -> Dataset:
-    """Return `data` with the ids that `schema` has for labels and discrete actions: itself, or else a `copy`."""
-    store = store_of(data)
+def in_terms_of(store: Store, schema: Schema, copy: Path) -> Store:
+    """Return `store` with the ids that `schema` has for labels and discrete actions: itself, or else a `copy`."""
     own = store.header.schema
     if own.labels() == schema.labels() and (own.has_mask or not _has_fewer_actions(own, schema)):
-        return data
+        return store
     try:
         target = _schema_in_terms_of(own, schema)
         writer = _writer([store], copy, store.header.rows, {"made_by": "estimate"}, schema=target)
@@ -87,7 +86,7 @@ def in_terms_of(data: Dataset, schema: Schema, copy: Path) -> Dataset:
             f"{store.origin.path} does not match the policy: {str(cause).rstrip('.')}. "
             "Convert all logs as one, and use `offrl split`."
         ) from None
-    return Dataset(copy, store.origin)
+    return Store(copy, copy_of=store.origin)
 
 
 def _has_fewer_actions(own: Schema, policy: Schema) -> bool:

@@ -1,1 +1,13 @@
-"""Estimating what policies are worth from logged episodes alone."""
+"""Estimates what a policy is worth from logged episodes alone. `offrl.evaluation.estimate` ranks policies with this.
+
+To add an estimator, write a function from `Evidence` to an `Interval`, and list it in `ESTIMATORS`. Both go in
+`registry`, which has an example. Every result then shows it, and checks it against the headline estimate.
+
+- `registry` lists the estimators, and says what each is given.
+- `scoring` runs them for one policy, chooses the headline that policies are ranked by, and words the warnings.
+- `logged` holds the episodes, and `decisions` what a policy would do in them.
+- `fitted` is fitted Q evaluation, with a table (`tabular`) or a network (`network`).
+- `importance` is importance sampling and the doubly robust estimator.
+- `support` checks that the data has actions like the policy's.
+- `intervals` makes 95% intervals by resampling episodes.
+"""

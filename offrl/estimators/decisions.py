@@ -1,5 +1,6 @@
-"""What a policy would do at each logged state."""
+"""Records what a policy would do at each logged state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,38 +11,51 @@ from offrl.models.model import Model
 
 @dataclass(frozen=True)
 class Decisions:
-    """For each row, the action at its observation and at the next one. None: any legal one, with equal chances."""
+    """Holds a policy's action at each row's observation, and at the next one.
 
-    now: np.ndarray | None = None
-    following: np.ndarray | None = None
+    Without actions, it stands for the policy that takes any legal action with equal probability.
+    """
+
+    action: np.ndarray | None = None
+    next_action: np.ndarray | None = None
     frame_stack: int = 1
     stops_at_cuts: bool = False  # it is not known what would follow an episode that was cut off
 
     @staticmethod
     def of_model(model: Model, logged: Logged) -> "Decisions":
-        """As the policy is deployed: greedy, with its own normalisers and bounds, and within the log's masks."""
-        stack = model.settings.frame_stack
-        places = {choice: index for index, choice in enumerate(logged.schema.choices())} if logged.choices else None
-        convert = (
-            np.array([places[choice] for choice in model.schema.choices()]).take if places else model.actions.to_env
-        )
+        """Runs a policy as it is deployed: greedy, with its own normalisers and bounds, and within the log's masks."""
+        frame_stack = model.settings.frame_stack
+        to_logged = _to_logged_actions(model, logged)
 
-        def act(rows: np.ndarray, following: bool) -> np.ndarray:
-            return np.concatenate([convert(model.greedy(state)) for _, state in logged.states(rows, stack, following)])
+        def act(rows: np.ndarray, at_next: bool) -> np.ndarray:
+            blocks = logged.states(rows, frame_stack, at_next=at_next)
+            return np.concatenate([to_logged(model.greedy(state)) for _, state in blocks])
 
         model.eval()
-        now = act(np.arange(len(logged)), False)
-        following = np.roll(now, -1, axis=0)
-        following[logged.lasts] = act(logged.lasts, True)
-        return Decisions(now, following, stack)
+        action = act(np.arange(len(logged)), at_next=False)
+        next_action = np.roll(action, -1, axis=0)
+        next_action[logged.lasts] = act(logged.lasts, at_next=True)
+        return Decisions(action, next_action, frame_stack)
 
     @staticmethod
     def of_log(logged: Logged) -> "Decisions":
+        """Returns the logging policy's own decisions."""
         return Decisions(logged.action, np.roll(logged.action, -1, axis=0), stops_at_cuts=True)
 
-    def chances(self, rows: np.ndarray, mask: np.ndarray | None, choices: int, following: bool = False) -> np.ndarray:
-        """Rows by discrete actions."""
-        if (actions := self.following if following else self.now) is not None:
-            return (actions[rows, None] == np.arange(choices)).astype(np.float64)
-        allowed = np.ones((len(rows), choices)) if mask is None else mask | ~mask.any(axis=1, keepdims=True)
+    def probabilities(
+        self, rows: np.ndarray, mask: np.ndarray | None, action_count: int, *, at_next: bool = False
+    ) -> np.ndarray:
+        """Returns the probability of each discrete action, at these rows' states or at their successors."""
+        actions = self.next_action if at_next else self.action
+        if actions is not None:
+            return (actions[rows, None] == np.arange(action_count)).astype(np.float64)  # (rows, action_count)
+        allowed = np.ones((len(rows), action_count)) if mask is None else mask | ~mask.any(axis=1, keepdims=True)
         return allowed / allowed.sum(axis=1, keepdims=True)
+
+
+def _to_logged_actions(model: Model, logged: Logged) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns what turns a learner's actions into the log's ids, or into its units."""
+    if not logged.action_count:
+        return model.actions.to_env
+    logged_ids = {choice: index for index, choice in enumerate(logged.schema.choices())}
+    return np.array([logged_ids[choice] for choice in model.schema.choices()]).take

@@ -1,4 +1,4 @@
-"""A policy's fitted value, with refits on resampled episodes to show how far it could be off."""
+"""Fits a policy's value, and refits it on resampled episodes to show how far it could be off."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,62 +14,89 @@ from offrl.estimators.tabular import TableFit
 from offrl.seeds import derive_seed
 
 MOST_ROW_FITS = 20  # that the values of single rows are averaged over
+SEEN_ROW_WEIGHT = 1e-6  # of a fit that saw the row, so that a row that every fit saw takes their mean
 
 
 class RowValues(NamedTuple):
-    """Of each row's state, logged action and successor, from fits that did not see the row."""
+    """Holds the values of each row's state, logged action and successor, from fits that did not see the row."""
 
     state: np.ndarray
     action: np.ndarray
-    following: np.ndarray
+    next_state: np.ndarray
 
 
 @dataclass(frozen=True)
 class Fitted:
+    """Holds the result of fitted Q evaluation for one policy."""
+
     value: float
     draws: np.ndarray
     """A value for each refit. Those of different policies come from the same resamples."""
     is_settled: bool
+    """Whether at least half of the refits converged."""
     rows: RowValues | None
 
 
 class ValueFitter:
+    """Runs fitted Q evaluation on one log, for one policy after another. `settings` are those of the network."""
+
     def __init__(self, logged: Logged, seed: int, refits: int | None = None, settings: Mapping[str, Any] = {}) -> None:
-        self._logged, self._seed, self._refits, self._settings = logged, seed, refits, settings
-        self._fits: dict[int, NetworkFit | TableFit] = {}
+        self._logged = logged
+        self._seed = seed
+        self._refits = refits
+        self._settings = settings
+        self._fits: dict[int, NetworkFit | TableFit] = {}  # by frame stack
 
     def is_tabular(self, frame_stack: int) -> bool:
-        return (
-            isinstance(self._logged.schema.observation_space, Discrete)
-            and bool(self._logged.choices)
-            and frame_stack == 1
-        )
+        has_state_ids = isinstance(self._logged.schema.observation_space, Discrete)
+        return has_state_ids and bool(self._logged.action_count) and frame_stack == 1
 
     def __call__(self, decisions: Decisions, with_rows: bool = False) -> Fitted:
-        logged, stack = self._logged, decisions.frame_stack
-        if stack not in self._fits:
-            self._fits[stack] = (
-                TableFit(logged) if self.is_tabular(stack) else NetworkFit(logged, stack, self._settings)
-            )
-        fit, draws, settled = self._fits[stack], [], []
-        sums, weights = np.zeros((3, len(logged) * with_rows)), np.zeros(len(logged) * with_rows)
+        logged = self._logged
+        fit = self._fit_for(decisions.frame_stack)
+        row_means = _RowMeans(logged) if with_rows else None
+
+        draws = []
+        settled = []
         for number in range(self._refits or fit.REFITS):
             seed = derive_seed(self._seed, "refit", number)
             counts = logged.resample(np.random.default_rng(seed))
             settled.append(fit.fit(decisions, counts, seed))
             draws.append(np.average(fit.values(logged.firsts), weights=counts))
-            if with_rows and number < MOST_ROW_FITS:
-                rows = np.arange(len(logged))
-                weight = np.where(counts[logged.episode] == 0, 1, 1e-6)  # a row that every fit saw takes their mean
-                sums += weight * np.stack([fit.values(rows), fit.logged_values(rows), fit.values(rows, True)])
-                weights += weight
-        value = np.mean(draws)  # the noise of one network's training is about as large as the data's own
+            if row_means and number < MOST_ROW_FITS:
+                row_means.add(fit, counts)
+
         if isinstance(fit, TableFit):
-            fit.fit(decisions, np.ones(len(logged.lengths), np.int64), 0)
+            fit.fit(decisions, np.ones(logged.episodes, np.int64), seed=0)
             value = fit.values(logged.firsts).mean()
-        return Fitted(
-            float(value),
-            np.array(draws),
-            bool(np.mean(settled) >= 0.5),
-            RowValues(*sums / weights) if with_rows else None,
-        )
+        else:
+            value = np.mean(draws)  # the noise of one network's training is about as large as the data's own
+        is_settled = bool(np.mean(settled) >= 0.5)
+        return Fitted(float(value), np.array(draws), is_settled, row_means.result() if row_means else None)
+
+    def _fit_for(self, frame_stack: int) -> NetworkFit | TableFit:
+        if frame_stack not in self._fits:
+            if self.is_tabular(frame_stack):
+                self._fits[frame_stack] = TableFit(self._logged)
+            else:
+                self._fits[frame_stack] = NetworkFit(self._logged, frame_stack, self._settings)
+        return self._fits[frame_stack]
+
+
+class _RowMeans:
+    """Averages each row's values over the refits whose resample left its episode out."""
+
+    def __init__(self, logged: Logged) -> None:
+        self._logged = logged
+        self._sums = np.zeros((len(RowValues._fields), len(logged)))
+        self._weights = np.zeros(len(logged))
+
+    def add(self, fit: NetworkFit | TableFit, counts: np.ndarray) -> None:
+        rows = np.arange(len(self._logged))
+        values = RowValues(fit.values(rows), fit.logged_values(rows), fit.values(rows, at_next=True))
+        weight = np.where(counts[self._logged.episode] == 0, 1, SEEN_ROW_WEIGHT)
+        self._sums += weight * np.stack(values)
+        self._weights += weight
+
+    def result(self) -> RowValues:
+        return RowValues(*self._sums / self._weights)

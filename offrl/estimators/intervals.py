@@ -1,41 +1,66 @@
-"""A figure with its 95% interval."""
+"""Gives an estimate its 95% interval, by resampling episodes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
 
+from offrl.estimators.logged import Logged
+from offrl.seeds import derive_seed
+
 RESAMPLES = 400  # for estimators that need no fit
+FEWEST_DRAWS_FOR_PERCENTILES = 100
 
 
 @dataclass(frozen=True)
 class Interval:
+    """Holds an estimate, and the draws that its interval comes from."""
+
     value: float
     draws: np.ndarray
-    """The figure on each resample of the episodes."""
+    """The estimate on each resample of the episodes."""
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """By Student's t. With many draws it reaches their percentiles too, as rare rewards skew them."""
-        count = len(self.draws)
+        """The interval's ends, by Student's t. It reaches the percentiles of many draws too: rare rewards skew them."""
         if not np.isfinite([self.value, *self.draws]).all():
             return math.nan, math.nan
-        half = stdtrit(count - 1, 0.975) * self.draws.std(ddof=1) * math.sqrt(1 + 1 / count)
-        low, high = np.percentile(self.draws, [2.5, 97.5]) if count >= 100 else (self.value, self.value)
-        return float(min(self.value - half, low)), float(max(self.value + half, high))
+        count = len(self.draws)
+        half_width = stdtrit(count - 1, 0.975) * self.draws.std(ddof=1) * math.sqrt(1 + 1 / count)
+        low = self.value - half_width
+        high = self.value + half_width
+        if count >= FEWEST_DRAWS_FOR_PERCENTILES:
+            low = min(low, np.percentile(self.draws, 2.5))
+            high = max(high, np.percentile(self.draws, 97.5))
+        return float(low), float(high)
 
     def overlaps(self, other: "Interval") -> bool:
-        return self.bounds[0] <= other.bounds[1] and other.bounds[0] <= self.bounds[1]
+        low, high = self.bounds
+        other_low, other_high = other.bounds
+        return low <= other_high and other_low <= high
 
     def exceeds(self, other: "Interval") -> bool:
-        """Clearly, going by the differences on the same resamples."""
-        return (
-            Interval(self.value - other.value, self.draws - other.draws).bounds[0] > 0
-            if len(self.draws) == len(other.draws)
-            else self.bounds[0] > other.bounds[1]
-        )
+        """Says whether it is clearly higher, going by the differences on the same resamples where there are such."""
+        if len(self.draws) == len(other.draws):
+            least_difference, _ = Interval(self.value - other.value, self.draws - other.draws).bounds
+            return least_difference > 0
+        low, _ = self.bounds
+        _, other_high = other.bounds
+        return low > other_high
 
     def to_json(self) -> dict[str, float | None]:
-        figures = dict(zip(("value", "low", "high"), (self.value, *self.bounds), strict=True))
-        return {name: figure if math.isfinite(figure) else None for name, figure in figures.items()}
+        low, high = self.bounds
+        numbers = {"value": self.value, "low": low, "high": high}
+        return {name: number if math.isfinite(number) else None for name, number in numbers.items()}
+
+
+def bootstrap(logged: Logged, seed: int, statistic: Callable[[np.ndarray], float]) -> Interval:
+    """Computes a statistic on the log and on resamples of it. The statistic takes how often each episode counts.
+
+    One seed gives every statistic the same resamples, so that their differences are paired.
+    """
+    rng = np.random.default_rng(derive_seed(seed, "resamples"))
+    draws = [statistic(logged.resample(rng)) for _ in range(RESAMPLES)]
+    return Interval(float(statistic(np.ones(logged.episodes))), np.array(draws))

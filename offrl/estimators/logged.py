@@ -1,7 +1,8 @@
-"""Logged episodes, as estimators see them."""
+"""Holds logged episodes, as estimators see them."""
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -13,94 +14,132 @@ from offrl.nets.returns import decayed_sums
 from offrl.replay.table import Table
 from offrl.replay.windows import Windows
 
+MOST_BLOCK_ROWS = 4096
+LEAST_SPREAD = 0.05  # of values, as a share of their mean
+FIT_ERROR = 0.05  # of a good fit, as a share of the range of possible values
+
+
+class TypicalValue(NamedTuple):
+    mean: float
+    spread: float
+
 
 class Logged:
-    """All episodes of a table, or the `chosen` ones. Rows are numbered from 0 among those, in order."""
+    """Holds all episodes of a table, or the `chosen` ones. Rows are numbered from 0 among those, in order."""
 
     def __init__(self, table: Table, gamma: float, chosen: np.ndarray | None = None) -> None:
-        self.table, self.schema, self.gamma = table, table.schema, gamma
+        self.table = table
+        self.schema = table.schema
+        self.gamma = gamma
         self.chosen = chosen
-        lengths = np.diff(table.ends, prepend=0)
-        self.places = np.arange(len(table)) if chosen is None else np.flatnonzero(np.repeat(chosen, lengths))
-        """Of the rows, in the table."""
-        self.lengths = lengths if chosen is None else lengths[chosen]
+
+        # An entry for each episode.
+        all_lengths = np.diff(table.ends, prepend=0)
+        self.lengths = all_lengths if chosen is None else all_lengths[chosen]
+        self.episodes = len(self.lengths)
         self.lasts = self.lengths.cumsum() - 1
         self.firsts = self.lasts + 1 - self.lengths
-        self.episode = np.repeat(np.arange(len(self.lengths)), self.lengths)
-        self.step = np.arange(len(self.places)) - self.firsts[self.episode]
-        self.reward, self.action, self.terminated = map(self._column, ("reward", "action", "terminated"))
-        space = self.schema.action_space
-        self.choices = int(space.n) if isinstance(space, Discrete) else None
+
+        # An entry for each row.
+        self.table_rows = np.arange(len(table)) if chosen is None else np.flatnonzero(np.repeat(chosen, all_lengths))
+        self.episode = np.repeat(np.arange(self.episodes), self.lengths)
+        self.step = np.arange(len(self.table_rows)) - self.firsts[self.episode]
+        self.reward = self._column("reward")
+        self.action = self._column("action")
+        self.terminated = self._column("terminated")
+
+        self.action_count: int | None = None
         """How many actions there are, if they are discrete. They are then ids from 0."""
+        space = self.schema.action_space
         if isinstance(space, Discrete):
+            self.action_count = int(space.n)
             self.action = self.action.astype(np.int64) - space.start
         if gamma == 1 and not self.terminated.any():
             raise OffrlError("No episode terminates, so with gamma 1 values have no bound. Pass a lower --gamma.")
 
     def _column(self, name: str) -> np.ndarray:
-        return np.concatenate(self.table.columns[name].chunks)[self.places]
+        return np.concatenate(self.table.columns[name].chunks)[self.table_rows]
 
     def __len__(self) -> int:
-        return len(self.places)
-
-    def read(self, rows: np.ndarray, frame_stack: int) -> Columns:
-        return Windows(self.table, 1, self.gamma, frame_stack).read(self.places[rows])
+        return len(self.table_rows)
 
     def states(
-        self, rows: np.ndarray, frame_stack: int = 1, following: bool = False
+        self, rows: np.ndarray, frame_stack: int = 1, *, at_next: bool = False
     ) -> Iterator[tuple[np.ndarray, Columns]]:
-        """In blocks: some of `rows`, and their observations and masks, or those of their successors."""
+        """Yields blocks of `rows`, each with its observations and masks, or with those of its successors."""
         observed = self.schema.observed()
-        size = min(limits.block_rows(frame_stack * sum(self.table.columns[name].row_bytes for name in observed)), 4096)
+        row_bytes = frame_stack * sum(self.table.columns[name].row_bytes for name in observed)
+        size = min(limits.block_rows(row_bytes), MOST_BLOCK_ROWS)
+        prefix = "next_" if at_next else ""
         for start in range(0, len(rows), size):
-            fields = self.read(part := rows[start : start + size], frame_stack)
-            yield part, {name: fields["next_" * following + name] for name in observed}
+            block = rows[start : start + size]
+            fields = Windows(self.table, 1, self.gamma, frame_stack).read(self.table_rows[block])
+            yield block, {name: fields[prefix + name] for name in observed}
 
-    def per_episode(self, values: np.ndarray) -> np.ndarray:
+    def sum_by_episode(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, self.firsts)
+
+    def resample(self, rng: np.random.Generator) -> np.ndarray:
+        """Draws as many episodes as there are, with replacement, and returns how often each was drawn."""
+        return np.bincount(rng.integers(self.episodes, size=self.episodes), minlength=self.episodes)
+
+    @cached_property
+    def discount(self) -> np.ndarray:
+        """What the value of each row's successor counts: gamma, or 0 after termination."""
+        return np.where(self.terminated, 0.0, self.gamma)
 
     @cached_property
     def returns(self) -> np.ndarray:
         """Each episode's discounted return, as far as it was logged."""
-        return self.per_episode(self.gamma**self.step * self.reward)
+        return self.sum_by_episode(self.gamma**self.step * self.reward)
 
     @cached_property
-    def cut(self) -> np.ndarray:
-        """The last rows of the episodes that did not terminate."""
+    def cuts(self) -> np.ndarray:
+        """The last rows of the episodes that were cut off, and did not terminate."""
         return self.lasts[~self.terminated[self.lasts]]
 
     @cached_property
     def beyond_cuts(self) -> float:
         """The mean discount at which episodes were cut off: the share of the horizon that the log does not show."""
-        return float((self.gamma ** (self.step[self.cut] + 1.0)).sum() / len(self.lengths))
+        return float((self.gamma ** (self.step[self.cuts] + 1.0)).sum() / self.episodes)
 
     @cached_property
-    def typical_value(self) -> tuple[float, float]:
+    def typical_value(self) -> TypicalValue:
         """Roughly, the mean and the spread of the logging policy's values."""
         backwards = self.reward[::-1, None].astype(float)
         sums = decayed_sums(backwards, np.full_like(backwards, self.gamma), np.zeros(1))
         onward = sums[::-1, 0]  # it runs on into later episodes
-        left = self.gamma ** (self.lengths[self.episode] - self.step)
+
+        # Take those later episodes out again, and let an episode that was cut off go on at the average value.
         average = self.reward.mean() / (1 - self.gamma * (1 - self.terminated.mean()))
         tails = np.where(self.terminated[self.lasts], 0, average) - np.append(onward[self.firsts[1:]], 0)
-        values = onward + left * tails[self.episode]
-        return float(values.mean()), float(max(values.std(), 0.05 * abs(values.mean())) or 1.0)
+        discount_to_end = self.gamma ** (self.lengths[self.episode] - self.step)
+        values = onward + discount_to_end * tails[self.episode]
+
+        spread = max(values.std(), LEAST_SPREAD * abs(values.mean()))
+        return TypicalValue(float(values.mean()), float(spread or 1.0))
 
     @cached_property
-    def possible(self) -> tuple[float, float]:
+    def value_bounds(self) -> tuple[float, float]:
         """The lowest and highest value that the logged rewards can add up to."""
-        going, ending = self.reward[~self.terminated], self.reward[self.terminated]
-        extremes = [ending.min(), ending.max()] if len(ending) else []
-        for reward in [going.min(), going.max()] if len(going) else []:
-            extremes.append(reward / (1 - self.gamma) if self.gamma < 1 else np.sign(reward) * np.inf if reward else 0)
+        ending = self.reward[self.terminated]
+        ongoing = self.reward[~self.terminated]
+        extremes = []
+        if len(ending):
+            extremes += [ending.min(), ending.max()]
+        if len(ongoing):
+            extremes += [self._value_for_ever(ongoing.min()), self._value_for_ever(ongoing.max())]
         return float(min(extremes)), float(max(extremes))
 
-    def is_impossible(self, value: float) -> bool:
-        """By more than the error of a good fit."""
-        low, high = self.possible
-        slack = 0.05 * (high - low if 0 < high - low < np.inf else self.typical_value[1])
-        return not low - slack <= value <= high + slack
+    def _value_for_ever(self, reward: float) -> float:
+        """Returns the value of getting this reward at every step."""
+        if self.gamma < 1:
+            return reward / (1 - self.gamma)
+        return np.sign(reward) * np.inf if reward else 0
 
-    def resample(self, rng: np.random.Generator) -> np.ndarray:
-        """How often each episode is drawn, when as many are drawn with replacement."""
-        return np.bincount(rng.integers(len(self.lengths), size=len(self.lengths)), minlength=len(self.lengths))
+    def is_impossible(self, value: float) -> bool:
+        """Says whether a value is outside `value_bounds` by more than the error of a good fit."""
+        low, high = self.value_bounds
+        scale = high - low if 0 < high - low < np.inf else self.typical_value.spread
+        slack = FIT_ERROR * scale
+        return not low - slack <= value <= high + slack

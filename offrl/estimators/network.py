@@ -1,4 +1,4 @@
-"""Fitting a learner to logged episodes in memory, again and again on one engine."""
+"""Fits a learner to logged episodes in memory, again and again on one engine."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -23,10 +23,13 @@ FEWEST_UPDATES = 1500
 READINGS = 12  # of the value, while the horizon is covered once
 MOST_COVERS = 3
 DRIFT = 0.1  # of the data's spread of values: a value that moves less than this has settled
+DRIFT_READINGS = 3  # the drift is between the means of the last so many readings and of those before them
+MOST_WATCHED_STARTS = 512  # that a reading is the mean of
+LONGEST_EPISODE_FACTOR = 3  # a policy's episodes may last longer than the log's
 
 
-class _Drawn:
-    """A sampler that draws from `rows` with replacement. A row that is listed twice comes twice as often."""
+class _ListedRowSampler:
+    """Draws from `rows` with replacement. A row that is listed twice comes twice as often."""
 
     def __init__(self, rows: np.ndarray, rng: np.random.Generator) -> None:
         self._rows = rows
@@ -42,9 +45,12 @@ class _Drawn:
         self._rng.bit_generator.state = state
 
 
-class Fitter:
+class LearnerFitter:
+    """Trains a model on rows of a log. It can start afresh without building its engine again."""
+
     def __init__(self, learner: type[Learner], logged: Logged, settings: Mapping[str, Any]) -> None:
-        self._logged, self._algorithm = logged, Algorithm(learner.__name__, learner)
+        self._logged = logged
+        self._algorithm = Algorithm(learner.__name__, learner)
         resolved = resolve(self._algorithm, {"gamma": logged.gamma}, settings)
         self.model = Model(self._algorithm, logged.schema, resolved.learner, {}, 0)
         for _, state in logged.states(np.arange(len(logged))):
@@ -53,7 +59,7 @@ class Fitter:
         self._updater = Updater(self.model, resolved, "auto", 0)
 
     def reset(self, seed: int) -> None:
-        """New weights, in the tensors that the engine knows."""
+        """Puts new weights into the tensors that the engine knows."""
         fresh = Model(self._algorithm, self._logged.schema, self.model.settings, {}, seed)
         self.model.learner.load_state_dict(fresh.learner.state_dict())
 
@@ -62,87 +68,122 @@ class Fitter:
         rows: np.ndarray,
         rng: np.random.Generator,
         updates: int,
+        *,
         anneals: bool,
         next_actions: Callable[[np.ndarray, Columns], np.ndarray] | None = None,
     ) -> None:
-        """On batches drawn from `rows`. The learning rate stays as it is, or if it `anneals` falls to its end."""
+        """Trains on batches drawn from `rows`. The learning rate stays as it is, or if it `anneals` falls to its end.
+
+        `next_actions` takes the drawn rows and their fields, and returns what replaces the logged next actions.
+        """
         needs = self.model.needs()
-        stream = Stream(self._logged.table, needs, lambda _: _Drawn(rows, rng), episodes=self._logged.chosen)
+        sampler = _ListedRowSampler(rows, rng)
+        stream = Stream(self._logged.table, needs, lambda _: sampler, episodes=self._logged.chosen)
         for done in range(0, updates, self._updater.most_at_once):
             count = min(self._updater.most_at_once, updates - done)
             fields = stream.draw(count * needs.rows)
             if next_actions:
-                fields["next_action"] = self.coded(next_actions(stream.drawn, fields))
+                fields["next_action"] = self.to_learner(next_actions(stream.drawn, fields))
             progress = np.arange(done, done + count) / updates if anneals else 0.0
             self._updater.run(fields, progress)
 
-    def coded(self, actions: np.ndarray) -> np.ndarray:
-        return actions.astype(np.int64) if self._logged.choices else self.model.actions.to_learner(actions)
+    def to_learner(self, actions: np.ndarray) -> np.ndarray:
+        """Codes actions, as `Logged` has them, for the learner."""
+        if self._logged.action_count:
+            return actions.astype(np.int64)  # they are ids from 0 already
+        return self.model.actions.to_learner(actions)
 
 
 class NetworkFit:
-    """Fitted Q evaluation with the `FQE` learner."""
+    """Runs fitted Q evaluation with the `FQE` learner. Its values are those of the last `fit`."""
 
     REFITS = 10
 
     def __init__(self, logged: Logged, frame_stack: int, settings: Mapping[str, Any]) -> None:
-        self._logged, self._fitter = logged, Fitter(FQE, logged, {"frame_stack": frame_stack, **settings})
+        self._logged = logged
+        self._fitter = LearnerFitter(FQE, logged, {"frame_stack": frame_stack, **settings})
         learner = self._fitter.model.learner
         assert isinstance(learner, FQE)
         self._learner = learner
-        # Each move of the target network by 1 looks one step further ahead. A policy may last longer than the log's.
-        steps = math.inf if logged.gamma == 1 else math.log(LEFT_OF_HORIZON) / math.log(max(logged.gamma, 1e-9))
-        if logged.gamma == 1 or not len(logged.cut):
-            steps = min(steps, 3 * logged.lengths.max())
-        self._reading_every = math.ceil(max(steps / learner.settings.tau, FEWEST_UPDATES) / READINGS)
+        # Each move of the target network by 1 looks one step further ahead.
+        updates_per_cover = max(_horizon(logged) / learner.settings.tau, FEWEST_UPDATES)
+        self._updates_per_reading = math.ceil(updates_per_cover / READINGS)
 
     def fit(self, decisions: Decisions, counts: np.ndarray, seed: int) -> bool:
-        """To each episode taken `counts` times. Returns whether the value settled."""
-        logged, fitter, rng = self._logged, self._fitter, np.random.default_rng(seed)
+        """Fits the policy's values to each episode taken `counts` times, and returns whether they settled."""
+        logged = self._logged
+        rng = np.random.default_rng(seed)
         self._decisions = decisions
-        fitter.reset(seed)
-        self._learner.centre.fill_(logged.typical_value[0])
-        self._learner.scale.fill_(logged.typical_value[1])
-        self._learner.bounds.copy_(torch.tensor(logged.possible))
-        times = counts[logged.episode]
+        self._fitter.reset(seed)
+        self._learner.centre.fill_(logged.typical_value.mean)
+        self._learner.scale.fill_(logged.typical_value.spread)
+        self._learner.bounds.copy_(torch.tensor(logged.value_bounds))
+
+        row_counts = counts[logged.episode]
         if decisions.stops_at_cuts:
-            times[logged.cut] = 0
-        if not len(rows := np.repeat(np.arange(len(logged)), times)):
+            row_counts[logged.cuts] = 0
+        rows = np.repeat(np.arange(len(logged)), row_counts)
+        if len(rows) == 0:
             return False
 
         def next_actions(drawn: np.ndarray, fields: Columns) -> np.ndarray:
-            if decisions.following is not None:
-                return decisions.following[drawn]
-            return (rng.random((len(drawn), logged.choices or 1)) * fields.get("next_action_mask", 1)).argmax(axis=1)
+            if decisions.next_action is not None:
+                return decisions.next_action[drawn]
+            scores = rng.random((len(drawn), logged.action_count or 1))  # the best of these is a uniform draw
+            return (scores * fields.get("next_action_mask", 1)).argmax(axis=1)
 
-        watched, readings, is_settled = logged.firsts[:: len(logged.firsts) // 512 + 1], list[float](), False
+        watched = logged.firsts[:: logged.episodes // MOST_WATCHED_STARTS + 1]
+        readings: list[float] = []
+        is_settled = False
         while not is_settled and len(readings) < MOST_COVERS * READINGS and np.isfinite(readings).all():
-            fitter.train(rows, rng, self._reading_every, False, next_actions)
+            self._fitter.train(rows, rng, self._updates_per_reading, anneals=False, next_actions=next_actions)
             readings.append(float(self.values(watched).mean()))
-            if len(readings) >= READINGS:
-                drift = abs(np.mean(readings[-3:]) - np.mean(readings[-6:-3]))
-                is_settled = bool(drift <= DRIFT * logged.typical_value[1])
-        fitter.train(rows, rng, READINGS // 2 * self._reading_every, True, next_actions)
+            is_settled = _has_settled(readings, logged.typical_value.spread)
+
+        half_a_cover = READINGS // 2 * self._updates_per_reading
+        self._fitter.train(rows, rng, half_a_cover, anneals=True, next_actions=next_actions)
         return is_settled
 
-    def values(self, rows: np.ndarray, following: bool = False) -> np.ndarray:
-        """Of the policy, from these rows' states or from their successors."""
-        return self._values(self._decisions, rows, following)
+    def values(self, rows: np.ndarray, *, at_next: bool = False) -> np.ndarray:
+        """Returns the policy's values, from these rows' states or from their successors."""
+        return self._values(self._decisions, rows, at_next=at_next)
 
     def logged_values(self, rows: np.ndarray) -> np.ndarray:
-        """Of the logged action, with the policy acting after it."""
-        return self._values(Decisions(self._logged.action), rows, False)
+        """Returns the values of the logged actions, with the policy acting after them."""
+        return self._values(Decisions(self._logged.action), rows, at_next=False)
 
     @torch.no_grad()
-    def _values(self, decisions: Decisions, rows: np.ndarray, following: bool) -> np.ndarray:
-        model, learner, parts = self._fitter.model.eval(), self._learner, [np.zeros(0)]
-        for part, state in self._logged.states(rows, model.settings.frame_stack, following):
-            obs = model.observe({name: torch.from_numpy(values) for name, values in state.items()})
-            if choices := self._logged.choices:
-                chances = decisions.chances(part, state.get("action_mask"), choices, following)
-                parts.append((learner.q_values(obs).numpy() * chances).sum(axis=1))
+    def _values(self, decisions: Decisions, rows: np.ndarray, *, at_next: bool) -> np.ndarray:
+        model = self._fitter.model.eval()
+        learner = self._learner
+        action_count = self._logged.action_count
+        values = [np.zeros(0)]  # makes the result float64, and allows for no rows
+        for block, state in self._logged.states(rows, model.settings.frame_stack, at_next=at_next):
+            obs = model.observe({name: torch.from_numpy(part) for name, part in state.items()})
+            if action_count:
+                probabilities = decisions.probabilities(block, state.get("action_mask"), action_count, at_next=at_next)
+                values.append((learner.q_values(obs).numpy() * probabilities).sum(axis=1))
             else:
-                actions = decisions.following if following else decisions.now
+                actions = decisions.next_action if at_next else decisions.action
                 assert actions is not None
-                parts.append(learner.value(learner.q, obs, torch.from_numpy(self._fitter.coded(actions[part]))).numpy())
-        return np.concatenate(parts)
+                action = torch.from_numpy(self._fitter.to_learner(actions[block]))
+                values.append(learner.value(learner.q, obs, action).numpy())
+        return np.concatenate(values)
+
+
+def _horizon(logged: Logged) -> float:
+    """Returns how many steps ahead a fit must look."""
+    longest_episode = LONGEST_EPISODE_FACTOR * logged.lengths.max()
+    if logged.gamma == 1:
+        return longest_episode
+    discounted = math.log(LEFT_OF_HORIZON) / math.log(max(logged.gamma, 1e-9))
+    return discounted if len(logged.cuts) else min(discounted, longest_episode)
+
+
+def _has_settled(readings: list[float], spread: float) -> bool:
+    """Says whether the horizon has been covered once, and the value has stopped moving."""
+    if len(readings) < READINGS:
+        return False
+    latest = np.mean(readings[-DRIFT_READINGS:])
+    earlier = np.mean(readings[-2 * DRIFT_READINGS : -DRIFT_READINGS])
+    return bool(abs(latest - earlier) <= DRIFT * spread)

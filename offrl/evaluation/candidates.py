@@ -1,4 +1,4 @@
-"""The policies to be estimated, and data in their terms."""
+"""Finds the policies to be estimated, and puts data into their terms."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from offrl.data.dataset import Dataset, store_of
 from offrl.data.edit import in_terms_of
 from offrl.data.schema.schema import Schema
+from offrl.data.store.reader import Store
 from offrl.errors import OffrlError
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.logged import Logged
@@ -20,53 +20,61 @@ from offrl.models.matching import check_match
 from offrl.runs.folder import RunFolder
 from offrl.runs.run import open_folder
 
-RANDOM = ("random", "uniform")
+RANDOM_NAMES = ("random", "uniform")
+GAMMA_WITHOUT_RUNS = 0.99
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """Names a policy to be estimated."""
+
     run: RunFolder | None
     """None is the policy that picks a legal action uniformly."""
     checkpoint: int | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.run.address} at {self.checkpoint}" if self.run else RANDOM[0]
+        return f"{self.run.address} at {self.checkpoint}" if self.run else "random"
 
     def decisions(self, logged: Logged, parts: Mapping[str, Any]) -> Decisions:
+        """Loads the policy, and runs it on the logged states."""
         if self.run is None:
             return Decisions()
         assert self.checkpoint is not None
         decisions = Decisions.of_model(load_model(self.run, self.checkpoint, parts), logged)
-        assert decisions.now is not None and decisions.following is not None
-        if not (np.isfinite(decisions.now).all() and np.isfinite(decisions.following).all()):
+        assert decisions.action is not None and decisions.next_action is not None
+        if not (np.isfinite(decisions.action).all() and np.isfinite(decisions.next_action).all()):
             raise OffrlError(f"{self.name} gives actions that are not finite. Leave it out.")
         return decisions
 
-    def trained_on(self, data: Dataset) -> bool:
-        """On it, on what it was cut from, or on a part of it."""
-        record = self.run.record.data if self.run else None
-        if record is None:
+    def trained_on(self, store: Store) -> bool:
+        """Says whether the policy was trained on this store, on what it was cut from, or on a part of it."""
+        data = self.run.record.data if self.run else None
+        if data is None:
             return False
-        own, theirs = record.get("fingerprint"), data.fingerprint
-        return (
-            own == theirs or own in store_of(data).header.source_fingerprints() or theirs in record.get("sources", ())
-        )
+        trained = data.get("fingerprint")
+        given = store.header.fingerprint()
+        return trained == given or trained in store.header.source_fingerprints() or given in data.get("sources", ())
 
 
 def find_candidates(runs: Any, checkpoint: str | int | None) -> list[Candidate]:
+    """Opens the runs that `estimate` was given, and lists the checkpoints that it asks for."""
     given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if not given:
         raise OffrlError("There is nothing to estimate. Name a run, or random.")
-    opened = [None if run in RANDOM and not Path(run).exists() else open_folder(run) for run in given]
-    which = checkpoint if checkpoint is not None else "all" if sum(run is not None for run in opened) == 1 else "last"
+    folders = [None if run in RANDOM_NAMES and not Path(run).exists() else open_folder(run) for run in given]
+    if checkpoint is None:
+        is_single_run = sum(folder is not None for folder in folders) == 1
+        checkpoint = "all" if is_single_run else "last"
+
     candidates = []
-    for run in opened:
-        if run is None:
+    for folder in folders:
+        if folder is None:
             candidates.append(Candidate(None))
+        elif checkpoint == "all":
+            candidates += [Candidate(folder, number) for number in reversed(folder.checkpoints.numbers())]
         else:
-            numbers = run.checkpoints.numbers()[::-1] if which == "all" else [run.checkpoints.find(which)]
-            candidates += [Candidate(run, number) for number in numbers]
+            candidates.append(Candidate(folder, folder.checkpoints.find(checkpoint)))
     return candidates
 
 
@@ -75,51 +83,81 @@ def runs_of(candidates: Sequence[Candidate]) -> list[RunFolder]:
 
 
 def shared_gamma(runs: Sequence[RunFolder]) -> float:
-    if len(gammas := {run.record.settings["gamma"] for run in runs} or {0.99}) > 1:
+    """Returns the discount that all the runs were trained with, or raises if they differ."""
+    if not runs:
+        return GAMMA_WITHOUT_RUNS
+    gammas = {run.record.settings["gamma"] for run in runs}
+    if len(gammas) > 1:
         raise OffrlError(f"The runs were trained with different discounts, {sorted(gammas)}. Pass one as --gamma.")
     return float(gammas.pop())
 
 
-def matched(data: Dataset, runs: Sequence[RunFolder], scratch: Path) -> Dataset:
-    """The data with the runs' ids for labels, and with an id for every action of the log or of a run."""
+def match_to_runs(store: Store, runs: Sequence[RunFolder], scratch: Path) -> Store:
+    """Returns the data with the runs' ids for labels, and with an id for every action of the log or of a run.
+
+    That is the store itself, or else a copy in the folder `scratch`.
+    """
     if not runs:
-        return data
-    header, plans = store_of(data).header, [run.record for run in runs]
-    schemas = [header.schema, *(plan.schema for plan in plans)]
-    are_open = ["action" in inferred for inferred in (header.inferred, *(plan.inferred for plan in plans))]
-    unites = any(are_open) and not header.schema.has_mask and all(isinstance(s.action_space, Discrete) for s in schemas)
-    choices = {choice for schema in schemas for choice in schema.choices()} if unites else set()
-    if len({tuple(isinstance(part, str) for part in choice) for choice in choices}) > 1:
-        raise OffrlError(f"{data.path} and the runs have actions of different kinds, such as labels and numbers.")
-    wanted = [_offering(schema, sorted(choices)) if unites else schema for schema in schemas[1:]]
-    data = in_terms_of(data, wanted[0], scratch / "data.h5")
-    for run, plan, schema in zip(runs, plans, wanted, strict=True):
-        have, space = store_of(data).header.schema, schema.action_space
-        if "action" in plan.inferred and isinstance(space, Box) and have.action_space.shape == space.shape:
+        return store
+    wanted = [run.record.schema for run in runs]
+    choices = _united_choices(store, runs)
+    if choices:
+        wanted = [_with_choices(schema, choices) for schema in wanted]
+    matched = in_terms_of(store, wanted[0], scratch / "data.h5")
+
+    for run, schema in zip(runs, wanted, strict=True):
+        have = matched.header.schema
+        space = schema.action_space
+        if "action" in run.record.inferred and isinstance(space, Box) and have.action_space.shape == space.shape:
             have = replace(have, action_space=space)  # bounds that were only some log's extremes
-        check_match(have, data.path, schema, run.path, header.inferred)
-    return data
+        check_match(have, store.origin.path, schema, run.path, store.header.inferred)
+    return matched
 
 
-def _offering(schema: Schema, choices: list[tuple[Any, ...]]) -> Schema:
-    if schema.encoding is None or choices == [(index,) for index in range(len(choices))]:
-        encoding = schema.encoding and replace(schema.encoding, choices=None)
-        return replace(
-            schema, action_space=Discrete(choices[-1][0] - choices[0][0] + 1, start=choices[0][0]), encoding=encoding
+def _united_choices(store: Store, runs: Sequence[RunFolder]) -> list[tuple[Any, ...]]:
+    """Returns the discrete actions of the log and of all runs together, or none if their spaces must match as they are.
+
+    They are united where a space was inferred from the actions that some log happened to have.
+    """
+    header = store.header
+    schemas = [header.schema, *(run.record.schema for run in runs)]
+    is_inferred = "action" in header.inferred or any("action" in run.record.inferred for run in runs)
+    are_discrete = all(isinstance(schema.action_space, Discrete) for schema in schemas)
+    if not is_inferred or not are_discrete or header.schema.has_mask:
+        return []
+
+    choices = {choice for schema in schemas for choice in schema.choices()}
+    kinds = {tuple(isinstance(part, str) for part in choice) for choice in choices}
+    if len(kinds) > 1:
+        raise OffrlError(
+            f"{store.origin.path} and the runs have actions of different kinds, such as labels and numbers."
         )
-    return replace(
-        schema, action_space=Discrete(len(choices)), encoding=replace(schema.encoding, choices=tuple(choices))
-    )
+    return sorted(choices)
 
 
-def held_out_by(runs: Sequence[RunFolder], data: Dataset) -> np.ndarray:
-    """The episodes that none of the runs trained on."""
-    chosen = np.ones(store_of(data).header.episodes, bool)
+def _with_choices(schema: Schema, choices: list[tuple[Any, ...]]) -> Schema:
+    """Returns the schema with these sorted discrete actions in place of its own."""
+    are_ids = choices == [(index,) for index in range(len(choices))]
+    if schema.encoding is not None and not are_ids:
+        labelled = replace(schema.encoding, choices=tuple(choices))
+        return replace(schema, action_space=Discrete(len(choices)), encoding=labelled)
+
+    first = choices[0][0]
+    last = choices[-1][0]
+    encoding = None if schema.encoding is None else replace(schema.encoding, choices=None)
+    return replace(schema, action_space=Discrete(last - first + 1, start=first), encoding=encoding)
+
+
+def held_out_by(runs: Sequence[RunFolder], store: Store) -> np.ndarray:
+    """Says of each episode whether all the runs held it out."""
+    chosen = np.ones(store.header.episodes, bool)
     for run in runs:
-        plan = run.record
-        if not plan.data or plan.data["fingerprint"] != data.fingerprint or (own := plan.held_out(len(chosen))) is None:
-            raise OffrlError(f"{run.address} held out no episodes of {store_of(data).address}. Leave out --held-out.")
-        chosen &= own
+        record = run.record
+        is_own_data = record.data is not None and record.data["fingerprint"] == store.header.fingerprint()
+        held_out = record.held_out(len(chosen)) if is_own_data else None
+        if held_out is None:
+            raise OffrlError(f"{run.address} held out no episodes of {store.address}. Leave out --held-out.")
+        chosen &= held_out
     if chosen.sum() < 2:
         raise OffrlError(
             "These runs have under 2 held-out episodes in common. Train them with one seed, or use `offrl split`."

@@ -1,4 +1,4 @@
-"""Ranking policies by their estimated value."""
+"""Estimates the values of policies from logged data, and keeps them in the runs' folders."""
 
 import json
 import tempfile
@@ -13,12 +13,14 @@ import torch
 from gymnasium.spaces import Discrete
 
 from offrl import files
-from offrl.data.dataset import Dataset, store_of
-from offrl.data.open import as_dataset
+from offrl.data.dataset import Dataset
+from offrl.data.open import open_store
+from offrl.data.store.reader import Store
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.estimators.logged import Logged
 from offrl.estimators.scoring import Score, Scorer
-from offrl.evaluation.candidates import Candidate, find_candidates, held_out_by, matched, runs_of, shared_gamma
+from offrl.evaluation.candidates import Candidate, find_candidates, held_out_by, match_to_runs, runs_of, shared_gamma
+from offrl.evaluation.ranking import rank
 from offrl.files import PathLike
 from offrl.learners.fqe import FQESettings
 from offrl.models.threads import Threads
@@ -30,6 +32,7 @@ from offrl.settings import declared
 from offrl.training.request import default_threads
 
 FQE_SETTINGS = ("hidden", "lr", "batch_size", "tau", "weight_decay", "activation", "layer_norm")
+FEWEST_REFITS = 3
 
 
 def estimate(
@@ -54,104 +57,92 @@ def estimate(
     Returns `estimates`, best first, and the logging policy's `behaviour`. An estimate that is not `usable` ranks last.
     Each run's folder keeps its estimates, for `report`, unless the run was opened by URL.
     """
-    candidates, seed, settings = find_candidates(runs, checkpoint), whole_number("seed", seed, 0), _settings(fqe or {})
-    refits = None if refits is None else whole_number("refits", refits, 3)
-    gamma = shared_gamma(runs_of(candidates)) if gamma is None else declared(FQESettings)["gamma"].parse(gamma)
-    data = as_dataset(data)
-    if store_of(data).header.episodes < 2:
-        raise OffrlError(
-            f"{store_of(data).address} has fewer than 2 episodes, and intervals come from resampling episodes."
-        )
-    if Candidate(None) in candidates and not isinstance(data.action_space, Discrete):
-        raise OffrlError("The random policy can be estimated only for discrete actions. Leave it out.")
-    chosen = held_out_by(runs_of(candidates), data) if held_out else None
+    candidates = find_candidates(runs, checkpoint)
+    folders = runs_of(candidates)
+    seed = whole_number("seed", seed, 0)
+    settings = _parse_fqe_settings(fqe or {})
+    if refits is not None:
+        refits = whole_number("refits", refits, FEWEST_REFITS)
+    gamma = shared_gamma(folders) if gamma is None else declared(FQESettings)["gamma"].parse(gamma)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        store = store_of(matched(data, runs_of(candidates), Path(scratch)))
-    with Threads(default_threads(store.header.schema, FQESettings(**settings))), torch.random.fork_rng(devices=[]):
-        logged = Logged(map_store(store), gamma, chosen)
-        known = store.read("propensity")[logged.places] if store.header.schema.has_propensity else None
-        scorer = Scorer(logged, np.full(len(logged), np.nan) if known is None else known, seed, refits, settings)
-        scores = _scores(candidates, scorer, logged, parts, progress)
+    store = open_store(data)
+    _check_estimable(store, candidates)
+    chosen = held_out_by(folders, store) if held_out else None
+    with tempfile.TemporaryDirectory() as scratch:  # a copy stays readable while it is open
+        matched = match_to_runs(store, folders, Path(scratch))
+
+    threads = default_threads(matched.header.schema, FQESettings(**settings))
+    with Threads(threads), torch.random.fork_rng(devices=[]):
+        logged = Logged(map_store(matched), gamma, chosen)
+        scorer = Scorer(logged, _propensities(matched, logged), seed, refits, settings)
+        scores = _score_all(candidates, scorer, logged, parts, progress)
         behaviour = scorer.behaviour()
 
-    entries = _ranked(candidates, scores, scorer, None if held_out else data)
-    about = {"data": store_of(data).address, "gamma": gamma, "episodes": len(logged.lengths)}
-    for run in runs_of(candidates):
-        context = about | {"fingerprint": data.fingerprint, "behaviour": behaviour}
-        _keep(run, [entry | context for entry in entries if entry["run"] == run.address])
+    entries = rank(candidates, scores, scorer, None if held_out else store)
+    about = {"data": store.address, "gamma": gamma, "episodes": logged.episodes}
+    context = about | {"fingerprint": store.header.fingerprint(), "behaviour": behaviour}
+    for folder in folders:
+        _save(folder, [entry | context for entry in entries if entry["run"] == folder.address])
     return about | {"estimates": entries, "behaviour": behaviour}
 
 
-def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    if stray := sorted(given.keys() - set(FQE_SETTINGS)):
-        raise unknown("setting of FQE", stray[0], FQE_SETTINGS)
+def _parse_fqe_settings(given: dict[str, Any]) -> dict[str, Any]:
+    stray = given.keys() - set(FQE_SETTINGS)
+    if stray:
+        raise unknown("setting of FQE", min(stray), FQE_SETTINGS)
     return {name: declared(FQESettings)[name].parse(value) for name, value in given.items()}
 
 
-def _scores(
+def _check_estimable(store: Store, candidates: list[Candidate]) -> None:
+    if store.header.episodes < 2:
+        raise OffrlError(f"{store.address} has fewer than 2 episodes, and intervals come from resampling episodes.")
+    has_random = any(candidate.run is None for candidate in candidates)
+    if has_random and not isinstance(store.header.schema.action_space, Discrete):
+        raise OffrlError("The random policy can be estimated only for discrete actions. Leave it out.")
+
+
+def _propensities(store: Store, logged: Logged) -> np.ndarray:
+    """Returns each logged row's propensity, which is NaN where the store has none."""
+    if store.header.schema.has_propensity:
+        return store.read("propensity")[logged.table_rows]
+    return np.full(len(logged), np.nan)
+
+
+def _score_all(
     candidates: list[Candidate], scorer: Scorer, logged: Logged, parts: dict[str, Any], progress: bool
 ) -> list[Score]:
-    scores, known = [], dict[tuple[int, ...], Score]()  # checkpoints often act alike
+    """Scores each candidate. Checkpoints often act alike, and those that do share one score."""
+    scores = []
+    known: dict[tuple[int, ...], Score] = {}
     with show_progress("estimate", len(candidates), progress) as report:
         for candidate in candidates:
             decisions = candidate.decisions(logged, parts)
-            actions = [part for part in (decisions.now, decisions.following) if part is not None]
-            if (key := (decisions.frame_stack, *(hash(part.tobytes()) for part in actions))) not in known:
+            actions = [part for part in (decisions.action, decisions.next_action) if part is not None]
+            key = (decisions.frame_stack, *(hash(part.tobytes()) for part in actions))
+            if key not in known:
                 known[key] = scorer.score(decisions)
             scores.append(known[key])
             report(len(scores), "")
     return scores
 
 
-def _ranked(
-    candidates: list[Candidate], scores: list[Score], scorer: Scorer, data: Dataset | None
-) -> list[dict[str, Any]]:
-    """`data` is what the policies may have been trained on."""
-    headline = scorer.headline(scores)
-    figures, faults = (
-        [score.estimators[headline] for score in scores],
-        [scorer.faults(score, headline) for score in scores],
-    )
-    order = sorted(range(len(scores)), key=lambda i: (bool(faults[i]), -np.nan_to_num(figures[i].value, nan=-np.inf)))
-    best, *others = order
-    rivals = [i for i in others if not faults[i] and not figures[best].exceeds(figures[i])]
-    entries = []
-    for i in order:
-        candidate, warnings = candidates[i], faults[i] + scorer.doubts(scores[i], headline)
-        if data is not None and candidate.run and candidate.trained_on(data):
-            remedy = "Pass --held-out" if candidate.run.record.settings.get("holdout") else "Use other episodes"
-            warnings.append(f"The policy is scored on episodes that it was trained on, which flatters it. {remedy}.")
-        if i in rivals or (i == best and rivals):
-            more = f" and {len(rivals) - 1} more" if i == best and len(rivals) > 1 else ""
-            warnings.append(f"It cannot be told apart from {candidates[rivals[0] if i == best else best].name}{more}.")
-        entries.append(
-            {
-                "run": candidate.run.address if candidate.run else candidate.name,
-                "checkpoint": candidate.checkpoint,
-                **figures[i].to_json(),
-                "estimator": headline,
-                "usable": not faults[i],
-                "warnings": warnings,
-                "estimators": {name: figure.to_json() for name, figure in scores[i].estimators.items()},
-                "effective_episodes": scores[i].effective_episodes,
-                "unsupported": scores[i].unsupported,
-            }
-        )
-    return entries
-
-
-def _keep(run: RunFolder, entries: list[dict[str, Any]]) -> None:
-    """In place of earlier estimates of the same checkpoints on the same data."""
-    if url := run.location.url:
+def _save(folder: RunFolder, entries: list[dict[str, Any]]) -> None:
+    """Keeps estimates in a run's folder, in place of earlier ones of the same checkpoints on the same data."""
+    url = folder.location.url
+    if url:
         notify(f"{url} is read-only, so reports will lack these estimates. To keep them, estimate before publishing.")
         return
-    path, key, latest = run.path / "estimates.json", itemgetter("checkpoint", "fingerprint", "gamma"), {}
-    with suppress(KeyError, OSError, TypeError, ValueError):
-        latest = {key(entry): entry for entry in json.loads(path.read_bytes())["estimates"]}
+
+    path = folder.path / "estimates.json"
+    key = itemgetter("checkpoint", "fingerprint", "gamma")
+    kept = {}
+    with suppress(KeyError, OSError, TypeError, ValueError):  # a missing or damaged file is started anew
+        kept = {key(entry): entry for entry in json.loads(path.read_bytes())["estimates"]}
+    kept |= {key(entry): entry for entry in entries}
+
     try:
         files.check_writable(path)
-        files.write_json(path, {"estimates": list((latest | {key(entry): entry for entry in entries}).values())})
+        files.write_json(path, {"estimates": list(kept.values())})
     except OSError as error:
         notify(f"Cannot write {path}: {error.strerror}. Reports will lack these estimates.")
     except OffrlError as error:

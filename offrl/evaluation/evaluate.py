@@ -1,4 +1,4 @@
-"""Scoring a run's policy in an environment."""
+"""Scores a run's policy in an environment."""
 
 import math
 from collections.abc import Mapping
@@ -39,30 +39,40 @@ def evaluate(
     `parts` are your own modules, as for `load_policy`.
     """
     check_writable(video)
-    folder, episodes = open_folder(run), whole_number("episodes", episodes)
-    if video is not None:
-        check_video(video := Path(video), overwrite)
-    plan, number = folder.record, folder.checkpoints.find(checkpoint)
+    folder = open_folder(run)
+    record = folder.record
+    episodes = whole_number("episodes", episodes)
+    video_path = None if video is None else Path(video)
+    if video_path:
+        check_video(video_path, overwrite)
+    number = folder.checkpoints.find(checkpoint)
     model = load_model(folder, number, parts)
-    with Envs.chosen(env, env_args, plan.env, folder.address) as envs, Threads(1):
-        check_match(plan.schema, folder.address, envs.schema(), envs.name, plan.inferred)
+
+    with Envs.chosen(env, env_args, record.env, folder.address) as envs, Threads(1):
+        check_match(record.schema, folder.address, envs.schema(), envs.name, record.inferred)
         seed = derive_seed(whole_number("seed", seed, 0), "evaluation")
 
-        def remake() -> gym.Env:
-            drawing = Envs.chosen(env, {**(env_args or {}), "render_mode": "rgb_array"}, plan.env, folder.address)
-            return envs.enter_context(drawing).take(1)[0]
+        def remake_to_render() -> gym.Env:
+            arguments = {**(env_args or {}), "render_mode": "rgb_array"}
+            rendering = envs.enter_context(Envs.chosen(env, arguments, record.env, folder.address))
+            return rendering.take(1)[0]
 
-        scored, has_id = envs.take(1)[0], env is None or isinstance(env, str)
-        filmed = able_to_render(scored, envs.name, remake if has_id else None) if video else scored
-        returns, lengths = play(Actor(model, 1), scored, episodes, seed)
-        if video:  # played again, because drawing may use up random numbers or change the physics
-            with filming(filmed, envs.name, Path(video), overwrite) as camera:
+        scored_env = envs.take(1)[0]
+        if video_path:
+            has_id = env is None or isinstance(env, str)
+            filmed_env = able_to_render(scored_env, envs.name, remake_to_render if has_id else None)
+        returns, lengths = play(Actor(model, 1), scored_env, episodes, seed)
+
+        if video_path:  # played again, because drawing may use up random numbers or change the physics
+            with filming(filmed_env, envs.name, video_path, overwrite) as camera:
                 (shown,), _ = play(Actor(model, 1), camera, 1, seed)
             if not math.isclose(shown, returns[0], rel_tol=1e-6):
                 notify(
-                    f"The episode in {video} returned {shown:g}. From the same seed, undrawn, it was {returns[0]:g}."
+                    f"The episode in {video_path} returned {shown:g}. "
+                    f"From the same seed, undrawn, it was {returns[0]:g}."
                 )
-    return {
+
+    result = {
         "run": folder.address,
         "checkpoint": number,
         "episodes": episodes,
@@ -70,4 +80,7 @@ def evaluate(
         "return_std": float(returns.std()),
         "length_mean": float(lengths.mean()),
         "returns": returns.tolist(),
-    } | ({"video": str(video)} if video else {})
+    }
+    if video_path:
+        result["video"] = str(video_path)
+    return result

@@ -1,4 +1,4 @@
-"""Filming an episode. Each frame goes straight to the file, so memory does not grow with its length."""
+"""Films an episode. Each frame goes straight to the file, so memory does not grow with its length."""
 
 import subprocess
 import tempfile
@@ -16,13 +16,17 @@ from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError, missing_extra, notify
 
 MOST_FRAMES = 10_000
+DEFAULT_FPS = 30
 FASTEST_GIF = 50  # frames a second: browsers slow down anything faster
+GIF_TRAILER = b";"
+MOST_LOG_BYTES = 300  # of ffmpeg's, in an error
 
 Encoder: TypeAlias = Generator[None, Image.Image | None, None]
-"""Is sent frames of one size, and then None, at which it completes its file."""
+"""A generator that is sent frames of one size, and then None, at which it completes its file."""
 
 
 def check_video(path: Path, overwrite: bool) -> None:
+    """Raises unless a video can be saved as `path`."""
     if path.suffix.lower() not in (".gif", ".mp4") or path.is_dir():
         raise OffrlError(f"Cannot save a video as {path}. Pass a file name that ends in .gif or .mp4.")
     check_outside_stores(path)
@@ -32,7 +36,7 @@ def check_video(path: Path, overwrite: bool) -> None:
 
 
 def able_to_render(env: gym.Env, name: str, remake: Callable[[], gym.Env] | None) -> gym.Env:
-    """`env` if it draws pictures, or else one from `remake` that does. A trial frame brings out any problem early."""
+    """Returns `env` if it draws pictures, or else one from `remake`. A trial frame brings out any problem early."""
     if env.render_mode != "rgb_array":
         if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise OffrlError(f'Cannot film {name}: it has no "rgb_array" among its render_modes. Leave out --video.')
@@ -48,37 +52,46 @@ def able_to_render(env: gym.Env, name: str, remake: Callable[[], gym.Env] | None
 
 @contextmanager
 def filming(env: gym.Env, name: str, path: Path, overwrite: bool) -> Iterator[gym.Env]:
-    """Yield `env`, wrapped so that all it goes through in the block ends up in `path`."""
+    """Yields `env`, wrapped so that all it goes through in the block ends up in `path`."""
     encode = _gif if path.suffix.lower() == ".gif" else _mp4
+    fps = env.metadata.get("render_fps") or DEFAULT_FPS
     with files.sole_writer(path):
         check_video(path, overwrite)
-        with files.drafting(path) as draft, closing(encode(draft, env.metadata.get("render_fps") or 30)) as encoder:
-            next(encoder)
-            yield (camera := _Camera(env, name, encoder))
-            next(encoder, None)
+        with files.drafting(path) as draft, closing(encode(draft, fps)) as encoder:
+            next(encoder)  # runs it up to where it waits for the first frame
+            camera = _Camera(env, name, encoder)
+            yield camera
+            next(encoder, None)  # sends None, which completes the file
     if camera.frames > MOST_FRAMES:
         notify(f"{path} shows the first {MOST_FRAMES:,} of the episode's {camera.frames:,} frames.")
 
 
 class _Camera(gym.Wrapper):
+    """Sends a frame to the encoder after each reset and step. All get the size of the first."""
+
     def __init__(self, env: gym.Env, name: str, encoder: Encoder) -> None:
         super().__init__(env)
-        self._name, self._encoder, self.frames = name, encoder, 0
+        self.frames = 0
+        self._name = name
+        self._encoder = encoder
         self._size: tuple[int, int] | None = None
 
     def reset(self, **options: Any) -> Any:
-        return self._shoot(self.env.reset(**options))
+        outcome = self.env.reset(**options)
+        self._capture()
+        return outcome
 
     def step(self, action: Any) -> Any:
-        return self._shoot(self.env.step(action))
+        outcome = self.env.step(action)
+        self._capture()
+        return outcome
 
-    def _shoot(self, outcome: Any) -> Any:
+    def _capture(self) -> None:
         self.frames += 1
         if self.frames <= MOST_FRAMES:
             frame = _frame(self.env, self._name)
             self._size = self._size or frame.size
             self._encoder.send(frame.resize(self._size))
-        return outcome
 
 
 def _frame(env: gym.Env, name: str) -> Image.Image:
@@ -98,22 +111,26 @@ def _frame(env: gym.Env, name: str) -> Image.Image:
 
 
 def _gif(path: Path, fps: float) -> Encoder:
-    """`Image.save` would hold every frame until the end."""
+    """Writes a GIF frame by frame, where `Image.save` would hold every frame until the end."""
     stride = int(np.ceil(fps / FASTEST_GIF))
-    milliseconds, count = 10 * round(100 * stride / fps), 0
+    milliseconds = 10 * round(100 * stride / fps)  # a GIF counts in hundredths of a second
+    count = 0
     with path.open("wb") as file:
         while (frame := (yield)) is not None:
             if count % stride == 0:
                 frame = frame.quantize(method=Image.Quantize.FASTOCTREE)
-                file.writelines([] if count else GifImagePlugin.getheader(frame, info={"loop": 0})[0])
+                if count == 0:
+                    header, _ = GifImagePlugin.getheader(frame, info={"loop": 0})
+                    file.writelines(header)
                 blocks = GifImagePlugin.getdata(frame, duration=milliseconds, include_color_table=True)
                 file.writelines(blocks)
                 blocks.clear()  # the list belongs to a class, which only the garbage collector frees
             count += 1
-        file.write(b";")
+        file.write(GIF_TRAILER)
 
 
 def _mp4(path: Path, fps: float) -> Encoder:
+    """Pipes raw frames to ffmpeg. imageio-ffmpeg's own writer ignores ffmpeg's exit status."""
     frame = yield
     assert frame is not None
     source = f"-f rawvideo -pix_fmt rgb24 -s {frame.width}x{frame.height} -r {fps} -i -"
@@ -127,10 +144,12 @@ def _mp4(path: Path, fps: float) -> Encoder:
                 frame = yield
         if process.wait() or frame is not None:
             log.seek(0)
-            raise OSError(f"ffmpeg failed ({' '.join(log.read()[-300:].decode(errors='replace').split())})")
+            words = log.read()[-MOST_LOG_BYTES:].decode(errors="replace").split()
+            raise OSError(f"ffmpeg failed ({' '.join(words)})")
 
 
 def _ffmpeg() -> str:
+    """Returns the path of the ffmpeg program."""
     try:
         import imageio_ffmpeg
 

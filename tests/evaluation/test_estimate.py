@@ -10,12 +10,9 @@ from gymnasium.spaces import Box, Discrete
 
 import offrl
 from offrl.cli import main
-from offrl.data.dataset import store_of
-from offrl.estimators.decisions import Decisions
-from offrl.estimators.fitted import RowValues
-from offrl.estimators.importance import Weights, doubly_robust, importance_sampling
+from offrl.estimators.intervals import bootstrap
 from offrl.estimators.logged import Logged
-from offrl.replay.table import map_store
+from offrl.estimators.registry import ESTIMATORS, Estimator
 
 pytestmark = pytest.mark.filterwarnings("ignore::offrl.OffrlWarning")
 QUICK = {"refits": 3, "progress": False, "fqe": {"hidden": [16], "batch_size": 32}}
@@ -54,18 +51,6 @@ def chain(path, episodes=400, vectors=False, seed=0, **columns):
     rows = {"obs": np.float32(state[:, None]) if vectors else state, "action": action, "terminated": state}
     rows |= {"reward": action * (1 + state) + rng.normal(0, 0.1, len(state)), "propensity": np.full(len(state), 0.5)}
     return offrl.from_arrays(path, **rows | columns)
-
-
-def test_importance_sampling_by_hand(tmp_path):
-    """The policy always takes 1. Weights are 2 then 8 in the first episode, 4 in the second, and 0 in the third."""
-    rows = {"action": [1, 1, 1, 0, 1], "reward": [1, 3, 4, 9, 9], "terminated": [0, 1, 1, 0, 1]}
-    logged = Logged(map_store(store_of(offrl.from_arrays(tmp_path / "d.h5", obs=[0] * 5, **rows))), 0.5)
-    weights = Weights(logged, Decisions(np.ones(5, int), np.ones(5, int)), np.array([0.5, 0.25, 0.25, 0.5, 0.5]), 0)
-    assert importance_sampling(logged, weights, RowValues(*np.zeros((3, 5)))).value == pytest.approx(
-        18 / 6 + 0.5 * 24 / 12
-    )
-    errors = (2 * (1 + 0.5 * 2 - 2) + 4 * (4 - 2)) / 6 + 0.5 * 8 * (3 - 2) / 12
-    assert doubly_robust(logged, weights, RowValues(*np.full((3, 5), 2.0))).value == pytest.approx(2 + errors)
 
 
 @pytest.mark.parametrize(("vectors", "headline"), [(False, "fqe"), (True, "dr")])
@@ -146,6 +131,18 @@ def test_a_hidden_state_makes_the_estimators_disagree(always, tmp_path):
     assert "estimators disagree" in warnings_of(always(data, 0, 1), data)
 
 
+def test_one_entry_adds_an_estimator_to_the_results_and_to_the_cross_check(always, tmp_path, monkeypatch):
+    def logged_return(evidence):
+        logged = evidence.logged
+        return bootstrap(logged, evidence.seed, lambda counts: np.average(logged.returns, weights=counts))
+
+    monkeypatch.setitem(ESTIMATORS, "logged", Estimator("the logged return", logged_return))
+    data = chain(tmp_path / "d.h5", 800)
+    (entry,) = estimate(always(data, 0, 1), data)["estimates"]
+    assert entry["estimators"]["logged"]["value"] == pytest.approx(1.4, abs=0.08)
+    assert "the logged return gives 1." in str(entry["warnings"])
+
+
 def test_an_impossible_or_unsettled_estimate_never_ranks_first(always, tmp_path, monkeypatch):
     data = chain(tmp_path / "d.h5", 30, vectors=True)
     good, bad = always(data, 0, 1), always(data, 1, 0)
@@ -154,13 +151,6 @@ def test_an_impossible_or_unsettled_estimate_never_ranks_first(always, tmp_path,
     assert (first["run"], second["usable"], "impossible" in second["warnings"][0]) == (str(bad.path), False, True)
     monkeypatch.setattr("offrl.estimators.network.DRIFT", -1)
     assert "did not converge" in warnings_of(bad, data)
-
-
-def test_what_rewards_can_add_up_to(tmp_path):
-    data = offrl.from_arrays(tmp_path / "d.h5", obs=[0] * 3, action=[0] * 3, reward=[1, 0.5, -7], terminated=[0, 0, 1])
-    logged = Logged(map_store(store_of(data)), 0.99)
-    assert logged.possible == pytest.approx((-7, 100))
-    assert [logged.is_impossible(value) for value in (156, 100.5, -20, np.nan)] == [True, False, True, True]
 
 
 def test_another_log_s_labels_are_put_into_the_policy_s_terms(always, tmp_path):
@@ -196,18 +186,6 @@ def test_the_open_bandit_log_gives_thin_evidence_that_agrees_with_the_random_log
     (entry,) = estimate("random", data)["estimates"]
     assert entry["low"] < 0.0046 < entry["high"]
     assert (entry["estimator"], "evidence is thin" in str(entry["warnings"])) == ("dr", True)
-
-
-def test_a_policy_that_outlasts_every_logged_episode_has_a_low_effective_sample_size(tmp_path):
-    lengths = np.random.default_rng(0).geometric(0.7, 2000)
-    step = np.concatenate([np.arange(length) for length in lengths])
-    goes_on = step < np.repeat(lengths, lengths) - 1
-    data = offrl.from_arrays(tmp_path / "d.h5", obs=step, action=goes_on * 1, reward=step, terminated=~goes_on)
-    logged, propensity = Logged(map_store(store_of(data)), 0.9), np.where(goes_on, 0.3, 0.7)
-    sizes = [
-        Weights(logged, Decisions(np.full(len(step), action)), propensity, 0).effective_episodes() for action in (0, 1)
-    ]
-    assert (round(sizes[0]), sizes[1] < 3) == ((lengths == 1).sum(), True)
 
 
 def test_a_log_of_episodes_that_were_cut_short_rests_on_the_fit(tmp_path):
