@@ -18,6 +18,8 @@ class BCSettings(LearnerSettings):
 
 
 class BC(Learner):
+    """Fits an actor to the logged actions: by cross-entropy if they are discrete, and otherwise by squared error."""
+
     Settings = BCSettings
     PARTS = (*Learner.PARTS, "actor")
     POLICY = ("actor",)
@@ -25,7 +27,8 @@ class BC(Learner):
 
     def __init__(self, task: Task, settings: BCSettings) -> None:
         super().__init__(task, settings)
-        self.actor, self.categorical = self.make_network("actor", task.action_size), Categorical()
+        self.actor = self.make_network("actor", task.action_size)
+        self.categorical = Categorical()
         self.imitation_optimizer = self.make_optimizer(self.actor.parameters(), settings.lr)
 
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:

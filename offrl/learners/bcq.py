@@ -33,6 +33,8 @@ class BCQSettings(LearnerSettings):
 
 
 class BCQ(Learner):
+    """Learns a Q-network, and an actor that imitates the logging policy and limits which actions Q may choose."""
+
     Settings = BCQSettings
     ACTIONS = ("discrete",)
     PARTS = (*Learner.PARTS, "network", "actor", "loss")
@@ -44,16 +46,18 @@ class BCQ(Learner):
     def __init__(self, task: Task, settings: BCQSettings) -> None:
         super().__init__(task, settings)
         self.q = self.make_network("network", task.action_size)
-        self.actor, self.categorical = self.make_network("actor", task.action_size), Categorical()
+        self.actor = self.make_network("actor", task.action_size)
+        self.categorical = Categorical()
         self.target_q = Target(self.q)
         self.q_optimizer = self.make_optimizer(self.q.parameters(), settings.lr)
         self.imitation_optimizer = self.make_optimizer(self.actor.parameters(), settings.lr)
         self.loss = row_loss(task.parts.get("loss", settings.loss))
 
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
-        """Q, for the legal actions that the logging policy is likely enough to take."""
+        """Return Q for the legal actions that the logging policy is likely enough to take."""
         logits = legal(self.actor(obs), mask)
-        is_likely = logits - logits.amax(dim=1, keepdim=True) >= math.log(max(self.settings.threshold, 1e-300))
+        log_threshold = math.log(max(self.settings.threshold, 1e-300))  # 0 has no logarithm
+        is_likely = logits - logits.amax(dim=1, keepdim=True) >= log_threshold
         return legal(self.q(obs), is_likely)
 
     def q_values(self, obs: Any) -> Tensor:

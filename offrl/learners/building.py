@@ -14,6 +14,8 @@ from offrl.nets.networks import Critic, Encoder, Twins, mlp
 
 @dataclass(frozen=True)
 class Task:
+    """What a learner is told about its problem, from which it sizes its networks."""
+
     example_obs: Any
     """A preprocessed batch of two observations."""
     action_size: int
@@ -27,25 +29,31 @@ class Task:
 
 @dataclass(frozen=True)
 class Builder:
+    """Makes the networks for a task. The user's own parts are tried on the example observations first."""
+
     task: Task
     settings: Any
 
     def network(self, part: str, outputs: int) -> nn.Module:
+        """Make a network from observations to `outputs` values."""
         if part in self.task.parts:
             return self._checked(part, self._user_module(part), [(2, outputs)])
         encoder, features = self._encoder()
         return self._initialized(nn.Sequential(encoder, self._mlp(part, features, outputs)))
 
     def critics(self) -> Twins:
+        """Make two critics with different initial weights."""
         critics = Twins(self.critic() for _ in range(2))
         if isinstance(self.task.parts.get("critic"), nn.Module):  # two copies of one module would never differ
             for layer in critics[1].modules():
-                if callable(reset := getattr(layer, "reset_parameters", None)):
+                reset = getattr(layer, "reset_parameters", None)
+                if callable(reset):
                     reset()
             self._initialized(critics[1])
         return critics
 
     def critic(self) -> nn.Module:
+        """Make a network that values every discrete action, or one continuous action that it is given."""
         size = self.task.action_size
         if self.task.discrete:
             return self.network("critic", size)
@@ -56,20 +64,26 @@ class Builder:
 
     def _mlp(self, part: str, inputs: int, outputs: int) -> nn.Module:
         settings = self.settings
-        return mlp([inputs, *settings.hidden, outputs], settings.activation, settings.layer_norm and part != "actor")
+        has_layer_norm = settings.layer_norm and part != "actor"
+        return mlp([inputs, *settings.hidden, outputs], settings.activation, has_layer_norm)
 
     def _encoder(self) -> tuple[nn.Module, int]:
+        """Make an encoder, and count the features that it gives."""
         encoder = self._user_module("encoder") if "encoder" in self.task.parts else Encoder(self.task.example_obs)
-        if (features := self._probe("encoder", encoder)).dim() != 2:
+        features = self._probe("encoder", encoder)
+        if features.dim() != 2:
             raise OffrlError(f"encoder gives the shape {tuple(features.shape)}, and must give a vector a row.")
         return encoder, features.shape[1]
 
     def _initialized(self, network: nn.Module) -> nn.Module:
+        """Apply the user's `init` function, if there is one, to every layer."""
+        if "init" not in self.task.parts:
+            return network
         with torch.no_grad():
-            return network.apply(self.task.parts["init"]) if "init" in self.task.parts else network
+            return network.apply(self.task.parts["init"])
 
     def _user_module(self, part: str) -> nn.Module:
-        """A copy of the module that the user passed, or what their function builds."""
+        """Return a copy of the module that the user passed, or what their function builds."""
         given = self.task.parts[part]
         rule = f"{part} must be an nn.Module, or a function without arguments that makes one."
         try:
@@ -81,12 +95,14 @@ class Builder:
         return module.cpu()
 
     def _checked(self, part: str, module: nn.Module, shapes: list[tuple[int, ...]], *more: Tensor) -> nn.Module:
-        if (shape := tuple(self._probe(part, module, *more).shape)) not in shapes:
+        """Return the user's module, initialised, if its output has one of these `shapes`."""
+        shape = tuple(self._probe(part, module, *more).shape)
+        if shape not in shapes:
             raise OffrlError(f"{part} gives the shape {shape} for 2 observations, and must give {shapes[0]}.")
         return self._initialized(module)
 
     def _probe(self, part: str, module: nn.Module, *more: Tensor) -> Tensor:
-        """What a module makes of the example observations."""
+        """Run a module on the example observations, and any `more` inputs."""
         try:
             with torch.no_grad():
                 output = module.eval()(self.task.example_obs, *more)

@@ -37,16 +37,20 @@ class DQNSettings(LearnerSettings):
 
 
 def sarsa_weight(batch: Batch) -> Tensor:
-    """A row that was cut off has no next action, and so no target.
+    """Return how much each row counts with a SARSA target.
 
-    That leaves only the terminations among the rows at a time limit, which would make ending look likelier than
-    it is. They count for a tenth: little beside other rows, and enough where a task always ends at its limit.
+    A row that was cut off has no next action, and so no target. That leaves only the terminations among the rows at
+    a time limit, which would make ending look likelier than it is. They count for a tenth: little beside other rows,
+    and enough where a task always ends at its limit.
     """
-    is_terminal = batch.discount == 0
-    return batch.has_next_action + is_terminal * torch.where(batch.truncated, 0.1, 1.0) * ~batch.has_next_action
+    terminal_weight = torch.where(batch.truncated, 0.1, 1.0)
+    last_row_weight = torch.where(batch.discount == 0, terminal_weight, 0.0)
+    return torch.where(batch.has_next_action, 1.0, last_row_weight)
 
 
 class DQN(Learner):
+    """Learns a Q-network against a target copy of it, and takes the legal action of the highest value."""
+
     Settings = DQNSettings
     ACTIONS = ("discrete",)
     PARTS = (*Learner.PARTS, "network", "loss")
@@ -80,7 +84,8 @@ class DQN(Learner):
         return self.q(obs)
 
     def exploring_forward(self, obs: Any, mask: Tensor | None) -> Tensor:
-        return legal((self.noise.perturbed if self.noise else self.q)(obs), mask)
+        network = self.noise.perturbed if self.noise else self.q
+        return legal(network(obs), mask)
 
     def renew_exploration(self, recent: Callable[[], Batch | None], rng: np.random.Generator) -> None:
         if self.noise:
@@ -94,7 +99,8 @@ class DQN(Learner):
             return {"noise_std": float(self.noise.std), "noise_distance": float(self.noise.distance)}
         if settings.exploration == "boltzmann":
             return {"temperature": settings.temperature}
-        done = min(progress.steps / (settings.epsilon_steps or progress.total / 5), 1.0)
+        epsilon_steps = settings.epsilon_steps or progress.total / 5
+        done = min(progress.steps / epsilon_steps, 1.0)
         return {"epsilon": settings.epsilon_start + (settings.epsilon_end - settings.epsilon_start) * done}
 
     def explore(
@@ -112,7 +118,7 @@ class DQN(Learner):
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
-        """The target network values one next action; `target` says who chooses it."""
+        """Return the reward plus the target network's value of one next action. `target` says who chooses that."""
         next_values = self.target_q(batch.next_obs)
         if self.settings.target == "sarsa":  # the logging policy
             choice = batch.next_action
@@ -126,9 +132,12 @@ class DQN(Learner):
         target = self.td_target(batch)
         values = self.q(batch.obs)
         value = pick(values, batch.action)
-        losses, td_error = self.loss(value, target), target - value.detach()
+        losses = self.loss(value, target)
+        td_error = target - value.detach()
         if self.settings.target == "sarsa":
-            losses, td_error = losses * sarsa_weight(batch), td_error * sarsa_weight(batch)
+            row_weight = sarsa_weight(batch)
+            losses = losses * row_weight
+            td_error = td_error * row_weight
         if self.settings.cql_alpha:
             penalty = legal(values, batch.action_mask).logsumexp(dim=1) - value
             losses = losses + self.settings.cql_alpha * penalty.relu()  # below 0 only if the action was illegal

@@ -26,7 +26,7 @@ class FQESettings(LearnerSettings):
 
 
 class FQE(Learner):
-    """Its batches carry the evaluated policy's choice as `next_action`."""
+    """Learns the Q-function of a fixed policy, whose choice its batches carry as `next_action`."""
 
     Settings = FQESettings
     settings: FQESettings
@@ -45,6 +45,7 @@ class FQE(Learner):
         self.register_buffer("bounds", torch.tensor([-1e30, 1e30]))  # of what the rewards can add up to
 
     def value(self, network: Any, obs: Any, action: Tensor) -> Tensor:
+        """Return the value that `network` gives each row's action, in units of reward."""
         output = pick(network(obs), action) if self.task.discrete else network(obs, action).flatten()
         return self.centre + self.scale * output
 
@@ -58,8 +59,10 @@ class FQE(Learner):
         error = (self.value(self.q, batch.obs, batch.action) - target) / self.scale
         loss = error.square().mean()
         self.q_optimizer.minimize(loss, inputs["lr_scale"])
+
         with torch.no_grad():
             kept = 1 - self.settings.weight_decay * inputs["lr_scale"]
-            torch._foreach_mul_([weight for weight in self.q.parameters() if weight.dim() > 1], kept)
+            matrices = [weight for weight in self.q.parameters() if weight.dim() > 1]
+            torch._foreach_mul_(matrices, kept)
         self.target_q.follow(self.q, self.settings.tau)
         return {"loss": loss}

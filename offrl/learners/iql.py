@@ -29,6 +29,8 @@ class IQLSettings(LearnerSettings):
 
 
 class IQL(Learner):
+    """Learns a state value V, twin critics Q, and an actor that imitates actions by their advantage Q - V."""
+
     Settings = IQLSettings
     PARTS = (*Learner.PARTS, "actor", "critic", "loss")
     POLICY = ("actor",)
@@ -37,13 +39,15 @@ class IQL(Learner):
 
     def __init__(self, task: Task, settings: IQLSettings) -> None:
         super().__init__(task, settings)
-        self.actor, self.critics = self.make_network("actor", task.action_size), self.make_critics()
-        self.value, self.target_critics = self.make_network("value", 1), Target(self.critics)
+        self.actor = self.make_network("actor", task.action_size)
+        self.critics = self.make_critics()
+        self.value = self.make_network("value", 1)
+        self.target_critics = Target(self.critics)
         self.distribution = Categorical() if task.discrete else Gaussian(task.action_size, std=0.5)
+
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
-        self.policy_optimizer = self.make_optimizer(
-            [*self.actor.parameters(), *self.distribution.parameters()], actor_lr
-        )
+        policy_parameters = [*self.actor.parameters(), *self.distribution.parameters()]
+        self.policy_optimizer = self.make_optimizer(policy_parameters, actor_lr)
         self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
         self.value_optimizer = self.make_optimizer(self.value.parameters(), settings.lr)
         self.loss = row_loss(task.parts.get("loss", settings.loss))
@@ -58,13 +62,14 @@ class IQL(Learner):
         return self.distribution.sample(scores, rng)
 
     def logged_values(self, critics: Any, batch: Batch) -> list[Tensor]:
-        """Each twin's value of the logged action."""
+        """Return each twin's value of the logged action."""
         if self.task.discrete:
             return [pick(values, batch.action) for values in critics(batch.obs)]
         return critics(batch.obs, batch.action)
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
-        settings, lr_scale = self.settings, inputs["lr_scale"]
+        settings = self.settings
+        lr_scale = inputs["lr_scale"]
         with torch.no_grad():
             logged_value = torch.minimum(*self.logged_values(self.target_critics, batch))
             target = batch.reward + batch.discount * self.value(batch.next_obs).squeeze(1)
@@ -88,5 +93,10 @@ class IQL(Learner):
         self.policy_optimizer.minimize(actor_loss, lr_scale)
         self.distribution.constrain()
 
-        losses = {"loss": loss, "value_loss": value_loss, "actor_loss": actor_loss}
-        return losses | {"q_mean": first.mean(), "td_error": target - first.detach()}
+        return {
+            "loss": loss,
+            "value_loss": value_loss,
+            "actor_loss": actor_loss,
+            "q_mean": first.mean(),
+            "td_error": target - first.detach(),
+        }

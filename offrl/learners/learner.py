@@ -75,52 +75,54 @@ class Learner(nn.Module):
 
     def __init__(self, task: Task, settings: Any) -> None:
         super().__init__()
-        self._average: Average = list
-        self.task, self.settings = task, settings
+        self._average: Average = list  # data-parallel training puts a mean over ranks here
+        self.task = task
+        self.settings = settings
 
     @staticmethod
     def implied(given: Mapping[str, Any]) -> dict[str, Any]:
-        """Settings that follow from those given, unless they are given too."""
+        """Return the settings that follow from those given, unless they are given too."""
         return {}
 
     # Acting
 
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
-        """The policy: continuous actions, or a score for each discrete one, of which the highest is taken."""
+        """Run the policy: give continuous actions, or a score for each discrete one, of which the highest is taken."""
         raise NotImplementedError
 
     def q_values(self, obs: Any) -> Tensor | None:
-        """Each discrete action's value, if the learner has one."""
+        """Return each discrete action's value, if the learner has one."""
         return None
 
     def exploring_forward(self, obs: Any, mask: Tensor | None) -> Tensor:
-        """The scores that `explore` is given."""
+        """Return the scores that `explore` is given."""
         return self(obs, mask)
 
     def explore(
         self, scores: np.ndarray, mask: np.ndarray | None, progress: Progress, rng: np.random.Generator
     ) -> Choice:
-        """What to do while training online."""
+        """Choose the actions to take while training online."""
         raise NotImplementedError
 
     def renew_exploration(self, recent: Callable[[], Batch | None], rng: np.random.Generator) -> None:
-        """Called before each online episode of an off-policy learner, and now and then in a long one.
+        """Redraw any noise that lasts for many steps, such as noise on the weights.
 
+        It is called before each online episode of an off-policy learner, and now and then in a long one.
         `recent` gives the latest rows, if there are any.
         """
 
     def exploration(self, progress: Progress) -> dict[str, float]:
-        """Values to log about exploring."""
+        """Return values to log about exploring."""
         return {}
 
     # Learning
 
     def variant(self, update: int) -> Hashable:
-        """Which branch the update with this number, counted from 1, takes."""
+        """Say which branch the update with this number, counted from 1, takes."""
         return None
 
     def update(self, batch: Batch, inputs: Tensors, variant: Any) -> Tensors:
-        """One gradient step. Returns scalars to log, and under "td_error" a value for each row to prioritise by.
+        """Take one gradient step. Return scalars to log, and under "td_error" a value for each row to prioritise by.
 
         Engines trace this once and replay it. So it changes state only in place, never reads a tensor's value in
         Python, and branches only on `variant` and settings. `inputs["progress"]` is the share of the phase that is
@@ -129,11 +131,11 @@ class Learner(nn.Module):
         raise NotImplementedError
 
     def mean_over_batch(self, values: Tensor) -> Tensor:
-        """The mean of `values`, without a gradient. In data-parallel training, it covers the rows of all ranks."""
+        """Return the mean of `values`, without a gradient. In data-parallel training, it covers all ranks' rows."""
         return self._average([values.detach().mean()])[0]
 
     def assess(self, rollout: Batch, lanes: int, returns_so_far: np.ndarray) -> dict[str, np.ndarray]:
-        """More `inputs` for each row of a rollout: step after step, with a row for each lane.
+        """Compute more `inputs` for each row of a rollout, which runs step after step, with a row for each lane.
 
         A row of weight 0 is no transition. `returns_so_far` are each row's discounted sum of its episode's rewards up
         to it. This runs once a rollout, in eager PyTorch.
@@ -143,14 +145,21 @@ class Learner(nn.Module):
     # Building
 
     def make_network(self, part: str, outputs: int) -> nn.Module:
-        """From observations to `outputs` values: the user's module called `part`, or else an encoder and an MLP."""
+        """Make a network from observations to `outputs` values.
+
+        It is the user's module called `part`, or else an encoder and an MLP.
+        """
         return Builder(self.task, self.settings).network(part, outputs)
 
     def make_critics(self) -> Twins:
-        """Twins, from observations to each discrete action's value, or from those and continuous actions to one."""
+        """Make twin critics.
+
+        Each maps observations to every discrete action's value, or observations and continuous actions to one value.
+        """
         return Builder(self.task, self.settings).critics()
 
     def make_optimizer(self, parameters: Iterable[Tensor], lr: float) -> Optimizer:
+        """Make an optimiser that follows the run's settings, and whose state is saved in checkpoints."""
         settings = self.settings
         rule = self.task.parts.get("optimizer", settings.optimizer)
         return Optimizer(
@@ -158,7 +167,7 @@ class Learner(nn.Module):
         )
 
     def as_policy(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        """An actor's outputs as `forward` returns them: scores of the legal actions, or actions within bounds."""
+        """Turn an actor's outputs into what `forward` returns: scores of legal actions, or actions within bounds."""
         if self.task.discrete:
             return legal(outputs, mask)
         return outputs.tanh() if self.task.bounded else outputs

@@ -40,6 +40,8 @@ class PPOSettings(LearnerSettings):
 
 
 class PPO(Learner):
+    """Learns an actor and a critic from fresh rollouts, and keeps the actor near the one that collected them."""
+
     Settings = PPOSettings
     PARTS = (*Learner.PARTS, "actor", "critic")
     POLICY = ("actor",)
@@ -52,6 +54,7 @@ class PPO(Learner):
         super().__init__(task, settings)
         if settings.shared_features and (task.parts.keys() & {"actor", "critic"} or not settings.hidden):
             raise OffrlError("shared_features needs the built-in actor's hidden layers. Pass an encoder instead.")
+
         self.actor: Any = self.make_network("actor", task.action_size)
         self.critic = nn.Linear(settings.hidden[-1], 1) if settings.shared_features else self.make_network("critic", 1)
         self.distribution = Categorical() if task.discrete else Gaussian(task.action_size, settings.initial_std)
@@ -68,6 +71,7 @@ class PPO(Learner):
         return self.distribution.sample(scores, rng)
 
     def scores_and_value(self, obs: Any, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return what `forward` does, and the critic's value of each row."""
         if not self.settings.shared_features:
             return self(obs, mask), self.critic(obs).squeeze(1)
         encoder, layers = self.actor
@@ -76,16 +80,20 @@ class PPO(Learner):
 
     @torch.no_grad()
     def assess(self, rollout: Batch, lanes: int, returns_so_far: np.ndarray) -> dict[str, np.ndarray]:
-        """An ending stops the sum of advantages. Only a termination also drops the next value, through `discount`."""
+        """Compute each row's advantage and return, and keep its log-probability and value from before learning.
+
+        An ending stops the sum of advantages. Only a termination also drops the next value, through `discount`.
+        """
         scores, value = self.scores_and_value(rollout.obs, rollout.action_mask)
         _, next_value = self.scores_and_value(rollout.next_obs, rollout.next_action_mask)
         is_real = rollout.weight.numpy(force=True) > 0
         if self.settings.normalize_reward:
             self.returns.observe(returns_so_far[is_real])
+
         errors = rollout.weight * (rollout.reward * self.returns.scale + rollout.discount * next_value - value)
-        decay = self.settings.gae_lambda * rollout.discount * ~rollout.truncated
-        backwards = [part.double().numpy(force=True).reshape(-1, lanes)[::-1].copy() for part in (errors, decay)]
-        advantage = decayed_sums(*backwards, np.zeros(lanes))[::-1].ravel()
+        decay = torch.where(rollout.truncated, 0.0, self.settings.gae_lambda * rollout.discount)
+        sums = decayed_sums(_last_step_first(errors, lanes), _last_step_first(decay, lanes), np.zeros(lanes))
+        advantage = sums[::-1].ravel()
         return {
             "log_prob": self.distribution.log_prob(scores, rollout.action).numpy(force=True),
             "value": value.numpy(force=True),
@@ -94,11 +102,13 @@ class PPO(Learner):
         }
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
-        settings, share = self.settings, batch.weight / batch.weight.sum()  # a last minibatch is padded with weight 0
+        settings = self.settings
+        share = batch.weight / batch.weight.sum()  # a last minibatch is padded with weight 0
         scores, value = self.scores_and_value(batch.obs, batch.action_mask)
 
         log_ratio = self.distribution.log_prob(scores, batch.action) - inputs["log_prob"]
-        ratio, advantage = log_ratio.clamp(max=20).exp(), inputs["advantage"]
+        ratio = log_ratio.clamp(max=20).exp()  # so that it cannot overflow
+        advantage = inputs["advantage"]
         clip = settings.clip_ratio * (1 - (1 - settings.clip_end_factor) * inputs["progress"])
         actor_loss = -(share * torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)).sum()
 
@@ -127,7 +137,13 @@ class PPO(Learner):
         }
 
 
+def _last_step_first(rows: Tensor, lanes: int) -> np.ndarray:
+    """Arrange a value for each row of a rollout as (steps, lanes), with time running backwards."""
+    return rows.double().numpy(force=True).reshape(-1, lanes)[::-1].copy()
+
+
 def _orthogonal(network: nn.Module, last_gain: float) -> None:
+    """Give a network orthogonal weights and zero biases."""
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     for layer in layers:
         nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))

@@ -18,10 +18,12 @@ AlgoLike: TypeAlias = str | type[Learner]
 
 @dataclass(frozen=True)
 class Algorithm:
+    """A learner under a name, with the defaults that go with that name."""
+
     name: str
     learner: type[Learner]
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Where they differ from its learner's."""
+    """The defaults that differ from its learner's."""
     defining: tuple[str, ...] = ()
     """Settings that make it this algorithm, and so do not carry over when fine-tuning switches to or from it."""
     unused: tuple[str, ...] = ()
@@ -42,8 +44,11 @@ class Algorithm:
         return self in ALGORITHMS.values()
 
     def own_code(self, parts: Iterable[str]) -> list[str]:
-        """The names of what the user supplied as code, and so must supply again to load the run."""
-        return sorted([*parts, *([] if self.is_built_in else ["algo"])])
+        """Return the names of what the user supplied as code, and so must supply again to load the run."""
+        names = list(parts)
+        if not self.is_built_in:
+            names.append("algo")
+        return sorted(names)
 
 
 ALGORITHMS = {
@@ -51,7 +56,10 @@ ALGORITHMS = {
     for algorithm in [
         Algorithm("dqn", DQN),
         Algorithm(
-            "cql", DQN, {"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3, "clip_grad_norm": 1.0}, ("cql_alpha",)
+            "cql",
+            DQN,
+            defaults={"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3, "clip_grad_norm": 1.0},
+            defining=("cql_alpha",),
         ),
         Algorithm("bcq", BCQ),
         Algorithm("td3", TD3),
@@ -59,8 +67,8 @@ ALGORITHMS = {
         Algorithm(
             "td3bc",
             TD3,
-            {"bc_weight": 0.4, "normalize_obs": True, "layer_norm": True, "n_step": 3, "tau": 0.02},
-            ("bc_weight", "critic_penalty"),
+            defaults={"bc_weight": 0.4, "normalize_obs": True, "layer_norm": True, "n_step": 3, "tau": 0.02},
+            defining=("bc_weight", "critic_penalty"),
         ),
         Algorithm("iql", IQL),
         Algorithm(
@@ -75,6 +83,7 @@ ALGORITHMS = {
 
 
 def find_algorithm(algo: AlgoLike) -> Algorithm:
+    """Return the built-in algorithm of a name, or make one of the user's own learner."""
     if isinstance(algo, type) and issubclass(algo, Learner):
         if "__dataclass_fields__" not in vars(algo.Settings):
             raise OffrlError(f"{algo.Settings.__name__} is no dataclass. Put @dataclass(frozen=True) above it.")

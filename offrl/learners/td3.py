@@ -35,6 +35,8 @@ class TD3Settings(LearnerSettings):
 
 
 class TD3(Learner):
+    """Learns twin critics, and at longer intervals a deterministic actor that climbs the first of them."""
+
     Settings = TD3Settings
     ACTIONS = ("continuous",)
     PARTS = (*Learner.PARTS, "actor", "critic", "loss")
@@ -46,8 +48,11 @@ class TD3(Learner):
 
     def __init__(self, task: Task, settings: TD3Settings) -> None:
         super().__init__(task, settings)
-        self.actor, self.critics = self.make_network("actor", task.action_size), self.make_critics()
-        self.target_actor, self.target_critics = Target(self.actor), Target(self.critics)
+        self.actor = self.make_network("actor", task.action_size)
+        self.critics = self.make_critics()
+        self.target_actor = Target(self.actor)
+        self.target_critics = Target(self.critics)
+
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
         self.actor_optimizer = self.make_optimizer(self.actor.parameters(), actor_lr)
         self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
@@ -66,7 +71,7 @@ class TD3(Learner):
 
     @torch.no_grad()
     def td_target(self, batch: Batch, noise: Tensor) -> Tensor:
-        """The lower of the twins' values, at a smoothed action."""
+        """Return the reward plus the lower of the twins' values, at a smoothed action."""
         settings = self.settings
         noise = (settings.target_noise * noise).clamp(-settings.target_noise_clip, settings.target_noise_clip)
         next_action = (self.target_actor(batch.next_obs).tanh() + noise).clamp(-1, 1)

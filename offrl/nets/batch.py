@@ -12,10 +12,10 @@ from offrl.data.schema.schema import Schema
 
 @dataclass(slots=True)
 class Batch:
-    """Windows of k <= n steps that stop at episode ends. The tensors stay valid for as long as you keep them.
+    """The rows of one update. Each is a window of k steps: `n_step` of them, or fewer where its episode ends.
 
     Floats arrive as float32 and ids as int64; images stay uint8. Values of Dict and Tuple spaces are dicts
-    and tuples of tensors.
+    and tuples of tensors. The tensors stay valid for as long as you keep them.
     """
 
     obs: Any
@@ -41,7 +41,7 @@ class Batch:
 
 
 def assemble(schema: Schema, fields: Mapping[str, Tensor]) -> Batch:
-    """A batch from flat tensors that are named as columns are."""
+    """Make a batch from flat tensors that are named as columns are."""
     return Batch(
         obs=spaces.unflatten(schema.observation_space, fields, "obs"),
         action=spaces.unflatten(schema.action_space, fields, "action"),
@@ -59,7 +59,7 @@ def assemble(schema: Schema, fields: Mapping[str, Tensor]) -> Batch:
 
 
 def assemble_many(schema: Schema, fields: Mapping[str, Tensor], size: int) -> list[Batch]:
-    """Batches of `size` rows, from tensors that hold them one after another."""
+    """Make batches of `size` rows, from tensors that hold them one after another."""
     # The parts do not overlap, so autograd need not track them as views, which is slower.
     parts = {name: tensor.unsafe_split(size) for name, tensor in fields.items()}
     by_batch = [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)]

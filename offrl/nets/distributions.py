@@ -10,14 +10,14 @@ from offrl.nets.exploration import boltzmann
 from offrl.nets.networks import pick
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
+LEAST_LOG_PROB = -1e3  # for a logged action that its own mask forbids
 
 
 class Categorical(nn.Module):
-    """Scores are logits."""
+    """A distribution over discrete actions, whose scores are logits."""
 
     def log_prob(self, scores: Tensor, action: Tensor) -> Tensor:
-        # The floor is for a logged action that its own mask forbids.
-        return pick(scores.log_softmax(dim=1), action).clamp(min=-1e3)
+        return pick(scores.log_softmax(dim=1), action).clamp(min=LEAST_LOG_PROB)
 
     def entropy(self, scores: Tensor) -> Tensor:
         log_probs = scores.log_softmax(dim=1)
@@ -31,7 +31,10 @@ class Categorical(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """Scores are means. Each dimension has a learned deviation, which does not depend on the observation."""
+    """A normal distribution over continuous actions, whose scores are means.
+
+    Each dimension has a learned deviation, which does not depend on the observation.
+    """
 
     def __init__(self, size: int, std: float) -> None:
         super().__init__()
@@ -39,11 +42,14 @@ class Gaussian(nn.Module):
 
     @torch.no_grad()
     def constrain(self) -> None:
-        """Call after an optimiser step. A deviation past its bounds gets no gradient, and could never come back."""
+        """Put the deviations back within their bounds. Call it after an optimiser step.
+
+        A deviation past its bounds gets no gradient, and could never come back.
+        """
         self.log_std.copy_(self._log_std())
 
     def _log_std(self) -> Tensor:
-        """The parameter within its bounds. From torch 2.14, `clamp` alone passes no gradient to one at a bound."""
+        """Return the parameter within its bounds. From torch 2.14, `clamp` alone passes no gradient at a bound."""
         bounded = self.log_std.detach().clamp(*LOG_STD_BOUNDS)
         return torch.where(bounded == self.log_std, self.log_std, bounded)
 

@@ -9,44 +9,55 @@ import torch
 from torch import Tensor, nn
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
+SHORTEST_CNN_SIDE = 8  # pixels; a smaller image is flattened
+ILLEGAL_SCORE = -1e30  # not -inf, so that a row with no legal action stays finite
 
 
 def mlp(sizes: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> nn.Sequential:
-    """Linear layers from `sizes[0]` inputs to `sizes[-1]` outputs, with nothing after the last."""
+    """Make linear layers from `sizes[0]` inputs to `sizes[-1]` outputs, with nothing after the last."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes[:-1]):
-        norm = [nn.LayerNorm(outputs)] if layer_norm else []
-        layers += [nn.Linear(inputs, outputs), *norm, ACTIVATIONS[activation]()]
+        layers.append(nn.Linear(inputs, outputs))
+        if layer_norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(ACTIVATIONS[activation]())
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 def cnn(channels: int, height: int, width: int) -> nn.Sequential:
-    """The Atari network of Mnih et al. (2015), or one layer for small grids as in Young and Tian (2019)."""
-    large = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # channels, kernel, stride
+    """Make the Atari network of Mnih et al. (2015), or fewer layers for small grids as in Young and Tian (2019)."""
     side = min(height, width)
-    plan = large if side >= 36 else [(16, 3, 2), (32, 3, 1)] if side >= 16 else [(16, 3, 1)]
+    if side >= 36:
+        convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # channels, kernel, stride
+    elif side >= 16:
+        convolutions = [(16, 3, 2), (32, 3, 1)]
+    else:
+        convolutions = [(16, 3, 1)]
+
     layers: list[nn.Module] = []
-    for outputs, kernel, stride in plan:
+    for outputs, kernel, stride in convolutions:
         layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU()]
         channels = outputs
     return nn.Sequential(*layers)
 
 
 def tensors_of(obs: Any) -> list[Tensor]:
+    """List the tensors of an observation, which may be nested in dicts and tuples."""
     if isinstance(obs, Tensor):
         return [obs]
-    return [tensor for part in (obs.values() if isinstance(obs, Mapping) else obs) for tensor in tensors_of(part)]
+    parts = obs.values() if isinstance(obs, Mapping) else obs
+    return [tensor for part in parts for tensor in tensors_of(part)]
 
 
 class Encoder(nn.Module):
-    """One feature vector from a preprocessed observation: images through a CNN, then all side by side."""
+    """Makes one feature vector from a preprocessed observation: images through a CNN, then all side by side."""
 
     def __init__(self, example: Any) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(
-            cnn(*part.shape[1:]) if part.dim() == 4 and min(part.shape[2:]) >= 8 else nn.Identity()
-            for part in tensors_of(example)
-        )
+        self.parts = nn.ModuleList()
+        for part in tensors_of(example):
+            is_image = part.dim() == 4 and min(part.shape[2:]) >= SHORTEST_CNN_SIDE  # (B, channels, height, width)
+            self.parts.append(cnn(*part.shape[1:]) if is_image else nn.Identity())
 
     def forward(self, obs: Any) -> Tensor:
         features = [encode(part).flatten(1) for encode, part in zip(self.parts, tensors_of(obs), strict=True)]
@@ -54,11 +65,12 @@ class Encoder(nn.Module):
 
 
 class Critic(nn.Module):
-    """The value of a continuous action, which joins the observation's features."""
+    """Values a continuous action, which joins the observation's features."""
 
     def __init__(self, encoder: nn.Module, layers: nn.Module) -> None:
         super().__init__()
-        self.encoder, self.layers = encoder, layers
+        self.encoder = encoder
+        self.layers = layers
 
     def forward(self, obs: Any, action: Tensor) -> Tensor:
         return self.layers(torch.cat([self.encoder(obs), action], dim=1))
@@ -72,7 +84,7 @@ class Twins(nn.ModuleList):
 
 
 class Dueling(nn.Module):
-    """Q = V + A - mean(A) (Wang et al., 2016), from a layer whose first output is V and whose others are A."""
+    """Computes Q = V + A - mean(A) (Wang et al., 2016) from a layer whose first output is V and whose others are A."""
 
     def forward(self, outputs: Tensor) -> Tensor:
         value, advantage = outputs.split([1, outputs.shape[1] - 1], dim=1)
@@ -90,13 +102,15 @@ class Target(nn.Module):
         return self.network(*inputs)
 
     def train(self, mode: bool = True) -> Self:
+        """Stay in evaluation mode, whichever mode the learner is put in."""
         return self
 
     @torch.no_grad()
     def follow(self, network: nn.Module, tau: float) -> None:
         """Move a share `tau` of the way to `network`: Polyak averaging, or a copy if `tau` is 1."""
-        mine, theirs = ([*net.parameters(), *net.buffers()] for net in (self.network, network))
-        for target, source in zip(mine, theirs, strict=True):
+        targets = [*self.network.parameters(), *self.network.buffers()]
+        sources = [*network.parameters(), *network.buffers()]
+        for target, source in zip(targets, sources, strict=True):
             if tau < 1 and target.is_floating_point():
                 target.lerp_(source, tau)
             else:
@@ -104,10 +118,10 @@ class Target(nn.Module):
 
 
 def pick(values: Tensor, action: Tensor) -> Tensor:
-    """Each row's value for its action: (B, A) and (B,) give (B,)."""
+    """Return each row's value for its action: (B, A) and (B,) give (B,)."""
     return values.gather(1, action.unsqueeze(1)).squeeze(1)
 
 
 def legal(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """`scores` with illegal actions far below all others. Not at -inf: a row with none legal stays finite."""
-    return scores if mask is None else torch.where(mask, scores, -1e30)
+    """Return `scores` with those of illegal actions far below all others."""
+    return scores if mask is None else torch.where(mask, scores, ILLEGAL_SCORE)

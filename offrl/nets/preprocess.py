@@ -1,4 +1,4 @@
-"""From raw observations to what a network takes."""
+"""Turning raw observations into what a network takes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -31,36 +31,43 @@ class Normalizer(nn.Module):
     def observe(self, rows: np.ndarray) -> None:
         """Merge in the moments of `rows` (Chan et al., 1979)."""
         count, mean, variance = self.moments.cpu().numpy()
-        share, shift = len(rows) / (count + len(rows)), rows.mean(axis=0, dtype=np.float64) - mean
+        share = len(rows) / (count + len(rows))
+        shift = rows.mean(axis=0, dtype=np.float64) - mean
         variance = (1 - share) * (variance + share * shift**2) + share * rows.var(axis=0, dtype=np.float64)
-        mean, spread = mean + share * shift, np.sqrt(variance)
+        mean = mean + share * shift
+        self.moments.copy_(torch.as_tensor(np.stack([count + len(rows), mean, variance])))
+
+        spread = np.sqrt(variance)
         # A feature that has been constant keeps its scale, or its first change would be blown up.
         is_constant = spread <= 1e-7 * np.abs(mean) + 1e-12
-        self.moments.copy_(torch.as_tensor(np.stack([count + len(rows), mean, variance])))
         self.mean.copy_(torch.as_tensor(mean))
         self.scale.copy_(torch.as_tensor(1 / np.where(is_constant, 1.0, spread)))
 
 
 class OneHot(nn.Module):
-    """One vector for the ids of a Discrete or MultiDiscrete space, side by side."""
+    """Encodes each id of a Discrete or MultiDiscrete space as a one-hot vector, and puts those side by side."""
 
     ids: Tensor
 
     def __init__(self, leaf: Discrete | MultiDiscrete) -> None:
         super().__init__()
-        low, high = (np.ravel(bound) for bound in spaces.id_range(leaf) or ())
-        self._sizes, self._rank = (high - low + 1).tolist(), len(spaces.shape_of(leaf))
+        id_range = spaces.id_range(leaf)
+        assert id_range is not None
+        low, high = map(np.ravel, id_range)
+        self._sizes = (high - low + 1).tolist()
+        self._rank = len(spaces.shape_of(leaf))
         ids = np.concatenate([np.arange(first, last + 1) for first, last in zip(low, high, strict=True)])
         self.register_buffer("ids", torch.as_tensor(ids), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
         values = values.reshape(*values.shape[: values.dim() - self._rank], len(self._sizes))
         parts = [values[..., i : i + 1] == ids for i, ids in enumerate(self.ids.split(self._sizes))]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)).float()
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        return joined.float()
 
 
 class Pixels(nn.Module):
-    """An image as (channels, height, width) in 0..1. Stacked frames become more channels."""
+    """Turns an image into (channels, height, width) in 0..1. Stacked frames become more channels."""
 
     def __init__(self, leaf: Box) -> None:
         super().__init__()
@@ -76,13 +83,18 @@ class Pixels(nn.Module):
 
 
 def _has_channels_last(first: int, middle: int, last: int) -> bool:
-    """Two equal sides are the picture, as a board may have more planes than rows. Or else channels are fewest."""
+    """Guess from an image's shape whether its channels come last.
+
+    Two equal sides are the picture, as a board may have more planes than rows. Otherwise channels are fewest.
+    """
     if middle in (first, last):
         return first == middle
     return last <= first and min(first, middle) >= 8
 
 
 class Amounts(nn.Module):
+    """Passes on numbers that are neither ids nor pixels. With `normalize`, those of a Box are standardised."""
+
     def __init__(self, leaf: spaces.Leaf, normalize: bool) -> None:
         super().__init__()
         shape = spaces.shape_of(leaf)
@@ -98,7 +110,8 @@ class Preprocess(nn.Module):
 
     def __init__(self, space: Space, frame_stack: int, normalize: bool) -> None:
         super().__init__()
-        self._space, self._frames = space, (frame_stack,) if frame_stack > 1 else ()
+        self._space = space
+        self._frames = (frame_stack,) if frame_stack > 1 else ()
         self._leaves = spaces.leaves(space, "obs")
         self.parts = nn.ModuleDict({name: _part(leaf, normalize) for name, leaf in self._leaves.items()})
 
@@ -107,12 +120,12 @@ class Preprocess(nn.Module):
         return spaces.unflatten(self._space, {name: part(raw[name]) for name, part in self.parts.items()}, "obs")
 
     def example(self) -> Any:
-        """The output for a batch of two, from which networks take their input sizes."""
+        """Return the output for a batch of two, from which networks take their input sizes."""
         raw = {name: torch.zeros(2, *self._frames, *spaces.shape_of(leaf)) for name, leaf in self._leaves.items()}
         return self(spaces.unflatten(self._space, raw, "obs"))
 
     def normalizers(self) -> Iterable[tuple[str, Normalizer]]:
-        """With the names of the columns that they must observe."""
+        """Yield each normaliser, after the name of the column that it must observe."""
         for name, part in self.parts.items():
             if isinstance(part, Amounts) and isinstance(part.normalizer, Normalizer):
                 yield name, part.normalizer
@@ -121,4 +134,6 @@ class Preprocess(nn.Module):
 def _part(leaf: spaces.Leaf, normalize: bool) -> nn.Module:
     if isinstance(leaf, Discrete | MultiDiscrete):
         return OneHot(leaf)
-    return Pixels(leaf) if isinstance(leaf, Box) and spaces.is_image(leaf) else Amounts(leaf, normalize)
+    if isinstance(leaf, Box) and spaces.is_image(leaf):
+        return Pixels(leaf)
+    return Amounts(leaf, normalize)

@@ -7,10 +7,14 @@ from offrl.pointers import compiled
 
 @compiled()
 def decayed_sums(values: np.ndarray, decay: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """`sums[t] = values[t] + decay[t] * sums[t - 1]`, from `start`. Reverse the arrays to sum over the future."""
+    """Compute `sums[t] = values[t] + decay[t] * sums[t - 1]`, from `start`.
+
+    Reverse the arrays to sum over the future.
+    """
     sums = np.empty(values.shape)
     for lane in range(values.shape[1]):
         total = start[lane]
         for step in range(values.shape[0]):
-            sums[step, lane] = total = values[step, lane] + decay[step, lane] * total
+            total = values[step, lane] + decay[step, lane] * total
+            sums[step, lane] = total
     return sums
