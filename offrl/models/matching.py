@@ -1,6 +1,7 @@
 """Whether datasets, environments and policies belong together."""
 
 from collections.abc import Container
+from typing import TypeAlias
 
 import numpy as np
 from gymnasium import Space
@@ -10,59 +11,80 @@ from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.errors import OffrlError
 
+Bounds: TypeAlias = tuple[np.ndarray, np.ndarray]  # the lowest and the highest values
+
 
 def check_match(have: Schema, owner: object, want: Schema, other: object, inferred: Container[str] = ()) -> None:
-    """Refuse unless values of `have` mean the same under `want`.
+    """Refuse unless values of `have` mean the same under `want`. Messages call the two `owner` and `other`.
 
     An `inferred` space was guessed from values, so it may be narrower than the true one.
     """
+    mismatch = _mismatch(have, want, inferred)
+    if mismatch:
+        raise OffrlError(f"{owner} does not match {other}: {mismatch}")
+
+
+def _mismatch(have: Schema, want: Schema, inferred: Container[str]) -> str | None:
+    """Describe the first difference that matters, and what to do about it."""
     if have.labels() != want.labels():
-        remedy = (
-            "Merge the logs, and train on that" if have.labels() and want.labels() else "Convert the log with --env"
-        )
-        raise OffrlError(f"{owner} does not match {other}: their ids stand for different labels. {remedy}.")
+        if have.labels() and want.labels():
+            return "their ids stand for different labels. Merge the logs, and train on that."
+        return "their ids stand for different labels. Convert the log with --env."
     if have.encoding and want.encoding and have.encoding.layout() != want.encoding.layout():
-        raise OffrlError(
-            f"{owner} does not match {other}: their features differ in name or order. Convert both with one --mapping."
-        )
-    for name, what, mine, theirs in [
-        ("obs", "observations", have.observation_space, want.observation_space),
-        ("action", "actions", have.action_space, want.action_space),
-    ]:
-        is_masked = name == "action" and (have.has_mask or want.has_mask)  # a mask names every action
-        if not _fits(mine, theirs, name, name in inferred and not is_masked):
-            names = [spaces.describe(space) for space in (mine, theirs)]
-            names = [" ".join(str(space).split()) for space in (mine, theirs)] if names[0] == names[1] else names
-            raise OffrlError(
-                f"{owner} does not match {other}: its {what} are {names[0]}, not {names[1]}. "
-                "Use data, runs and environments with the same spaces."
-            )
+        return "their features differ in name or order. Convert both with one --mapping."
+
+    if not _fits(have.observation_space, want.observation_space, "obs", may_be_narrower="obs" in inferred):
+        return _describe_spaces("observations", have.observation_space, want.observation_space)
+    is_masked = have.has_mask or want.has_mask  # a mask names every action
+    if not _fits(
+        have.action_space, want.action_space, "action", may_be_narrower="action" in inferred and not is_masked
+    ):
+        return _describe_spaces("actions", have.action_space, want.action_space)
+    return None
+
+
+def _describe_spaces(what: str, have: Space, want: Space) -> str:
+    found = spaces.describe(have)
+    wanted = spaces.describe(want)
+    if found == wanted:  # the short form hides the difference
+        found = " ".join(str(have).split())
+        wanted = " ".join(str(want).split())
+    return f"its {what} are {found}, not {wanted}. Use data, runs and environments with the same spaces."
 
 
 def _fits(have: Space, want: Space, name: str, may_be_narrower: bool) -> bool:
-    mine, theirs = spaces.leaves(have, name), spaces.leaves(want, name)
-    return mine.keys() == theirs.keys() and all(
-        _leaf_fits(mine[key], theirs[key], name == "action", may_be_narrower) for key in mine
-    )
+    have_leaves = spaces.leaves(have, name)
+    want_leaves = spaces.leaves(want, name)
+    if have_leaves.keys() != want_leaves.keys():
+        return False
+    is_action = name == "action"
+    return all(_leaf_fits(leaf, want_leaves[key], is_action, may_be_narrower) for key, leaf in have_leaves.items())
 
 
-def _leaf_fits(have: spaces.Leaf, want: spaces.Leaf, bounds_matter: bool, may_be_narrower: bool) -> bool:
+def _leaf_fits(have: spaces.Leaf, want: spaces.Leaf, is_action: bool, may_be_narrower: bool) -> bool:
     if have.shape != want.shape:
         return False
     if isinstance(have, Box) and isinstance(want, Box):
-        if not bounds_matter:
-            return spaces.is_image(have) == spaces.is_image(want)
-        mine, theirs = (have.low, have.high), (want.low, want.high)
-    elif (ids := spaces.id_range(have)) and (other_ids := spaces.id_range(want)):
-        mine, theirs = ids, other_ids
-    else:  # whole numbers were taken for amounts, or for ids, for want of knowing better
-        return (
-            may_be_narrower
-            and not bounds_matter
-            and np.dtype(have.dtype).kind in "biu"
-            and not isinstance(want, Discrete)
-        )
-    close = [np.isclose(one, other) for one, other in zip(mine, theirs, strict=True)]
+        if is_action:
+            return _bounds_fit((have.low, have.high), (want.low, want.high), may_be_narrower)
+        return spaces.is_image(have) == spaces.is_image(want)  # the bounds of observations do not matter
+
+    have_ids = spaces.id_range(have)
+    want_ids = spaces.id_range(want)
+    if have_ids and want_ids:
+        return _bounds_fit(have_ids, want_ids, may_be_narrower)
+
+    # Whole numbers were taken for amounts, or for ids, for want of knowing better.
+    is_whole = np.dtype(have.dtype).kind in "biu"
+    return may_be_narrower and is_whole and not is_action and not isinstance(want, Discrete)
+
+
+def _bounds_fit(have: Bounds, want: Bounds, may_be_narrower: bool) -> bool:
+    have_low, have_high = have
+    want_low, want_high = want
+    low_fits = np.isclose(have_low, want_low)
+    high_fits = np.isclose(have_high, want_high)
     if may_be_narrower:
-        close = [close[0] | (mine[0] >= theirs[0]), close[1] | (mine[1] <= theirs[1])]
-    return bool(close[0].all() and close[1].all())
+        low_fits = low_fits | (have_low >= want_low)
+        high_fits = high_fits | (have_high <= want_high)
+    return bool(low_fits.all() and high_fits.all())

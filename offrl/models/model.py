@@ -1,7 +1,7 @@
 """A learner with all that stands between it and the raw data."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -27,22 +27,33 @@ from offrl.seeds import derive_seed
 
 
 def action_kind(space: Space) -> str | None:
+    """Name a space's actions as `Learner.ACTIONS` does. None if no learner can take them."""
     if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
         return "continuous" if space.is_bounded() else "unbounded"
     return "discrete" if isinstance(space, Discrete) else None
 
 
 def check_action_space(algorithm: Algorithm, space: Space) -> None:
-    if (kind := action_kind(space)) not in algorithm.learner.ACTIONS:
-        able = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.learner.ACTIONS)
-        remedy = f"Use one of: {able}." if able else "No learner takes these: wrap them as Discrete or a float Box."
-        found = f"{kind}, {spaces.describe(space)}" if kind else spaces.describe(space)
-        takes = " or ".join(name for name in algorithm.learner.ACTIONS if name != "unbounded")
-        bounds = " with bounds" if kind == "unbounded" and "continuous" in takes else ""
-        raise OffrlError(f"{algorithm.name} needs {takes} actions{bounds}, and these are {found}. {remedy}")
+    """Refuse actions that the algorithm cannot take, and name the algorithms that can."""
+    kind = action_kind(space)
+    if kind in algorithm.learner.ACTIONS:
+        return
+
+    takes = " or ".join(name for name in algorithm.learner.ACTIONS if name != "unbounded")
+    bounds = " with bounds" if kind == "unbounded" and "continuous" in takes else ""
+    found = f"{kind}, {spaces.describe(space)}" if kind else spaces.describe(space)
+    able = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.learner.ACTIONS)
+    remedy = f"Use one of: {able}." if able else "No learner takes these: wrap them as Discrete or a float Box."
+    raise OffrlError(f"{algorithm.name} needs {takes} actions{bounds}, and these are {found}. {remedy}")
 
 
 class Model(nn.Module):
+    """A learner, the preprocessing of its observations and the codec of its actions.
+
+    Its state dict is what a checkpoint holds. `parts` are the user's own modules and functions, and `seed` decides
+    the initial weights. A `state` is a batch of raw observations as named columns, with any `action_mask`.
+    """
+
     def __init__(
         self, algorithm: Algorithm, schema: Schema, settings: LearnerSettings, parts: Mapping[str, Any], seed: int
     ) -> None:
@@ -50,14 +61,21 @@ class Model(nn.Module):
         space = schema.action_space
         check_action_space(algorithm, space)
         assert isinstance(space, Discrete | Box)
-        self.algorithm, self.settings = algorithm, settings
+
+        self.algorithm = algorithm
+        self.settings = settings
         self.schema = replace(schema, has_propensity=False)
         self.inferred: Container[str] = ()  # which spaces were guessed from a dataset's values
-        self.untrained: list[str] = []
+        self.untrained: list[str] = []  # the networks that `load` found no weights for
         self.actions = DiscreteActions(space) if isinstance(space, Discrete) else ContinuousActions(space)
         self.preprocess = Preprocess(schema.observation_space, settings.frame_stack, settings.normalize_obs)
+
         task = Task(
-            self.preprocess.example(), self.actions.size, isinstance(space, Discrete), parts, self.actions.bounded
+            example_obs=self.preprocess.example(),
+            action_size=self.actions.size,
+            discrete=isinstance(space, Discrete),
+            parts=parts,
+            bounded=self.actions.bounded,
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
@@ -70,22 +88,26 @@ class Model(nn.Module):
         self.eval()
 
     def observe(self, fields: Mapping[str, Tensor], name: str = "obs") -> Any:
+        """Preprocess the observations among `fields` whose columns are called after `name`."""
         return self.preprocess(spaces.unflatten(self.schema.observation_space, fields, name))
 
     def forward(self, state: Mapping[str, Tensor], exploring: bool = False) -> Tensor:
-        mask, policy = state.get("action_mask"), self.learner.exploring_forward if exploring else self.learner
+        policy = self.learner.exploring_forward if exploring else self.learner
+        mask = state.get("action_mask")
         return policy(self.observe(state), None if mask is None else mask != 0)
 
     @torch.no_grad()
     def scores(self, state: Columns) -> np.ndarray:
-        return self({name: torch.as_tensor(part, device=self.device) for name, part in state.items()}).cpu().numpy()
+        """Run `forward` in eager PyTorch, from arrays to an array."""
+        tensors = {name: torch.as_tensor(part, device=self.device) for name, part in state.items()}
+        return self(tensors).cpu().numpy()
 
     def greedy(self, state: Columns) -> np.ndarray:
-        """In the learner's own units."""
+        """Return each row's best action, in the learner's own units."""
         return self.actions.greedy(self.scores(state))
 
     def needs(self) -> Needs:
-        """What it asks of a stream of batches."""
+        """Say what it asks of a stream of batches."""
         return Needs(
             rows=self.settings.batch_size,
             gamma=self.settings.gamma,
@@ -95,11 +117,10 @@ class Model(nn.Module):
         )
 
     def batch(self, fields: Mapping[str, Tensor | np.ndarray]) -> Batch:
-        """As a learner takes it, with its observations preprocessed."""
+        """Make a batch as a learner takes it, with its observations preprocessed."""
         tensors = {name: torch.as_tensor(part, device=self.device) for name, part in fields.items()}
-        return replace(
-            assemble(self.schema, tensors), obs=self.observe(tensors), next_obs=self.observe(tensors, "next_obs")
-        )
+        raw = assemble(self.schema, tensors)
+        return replace(raw, obs=self.observe(tensors), next_obs=self.observe(tensors, "next_obs"))
 
     @property
     def device(self) -> torch.device:
@@ -109,19 +130,30 @@ class Model(nn.Module):
         return [*self.parameters(), *self.buffers()]
 
     def uses_torch_optim(self) -> bool:
+        """Say whether any optimiser steps with a `torch.optim` class that the user passed."""
         return any(isinstance(module, Optimizer) and module.external is not None for module in self.modules())
 
     def example_state(self, leading: tuple[int, ...], rng: np.random.Generator) -> Columns:
-        """Made-up observations, to trace and try engines with before there are real ones."""
-        state, normalizers = {}, dict(self.preprocess.normalizers())
+        """Make up observations, to trace and try engines with before there are real ones.
+
+        Each column's shape begins with the `leading` axes.
+        """
+        normalizers = dict(self.preprocess.normalizers())
+        frame_stack = self.settings.frame_stack
+        state = {}
         for name, leaf in self.schema.observed().items():
-            frames = (self.settings.frame_stack,) if self.settings.frame_stack > 1 and name != "action_mask" else ()
-            shape, dtype = (*leading, *frames, *spaces.shape_of(leaf)), delivered_dtype(name, leaf)
-            low, high = spaces.id_range(leaf) or (0, 1)
-            values = rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(low, high + 1, shape)
-            if dtype.kind == "f" and name in normalizers:
-                values = values / normalizers[name].scale.numpy(force=True) + normalizers[name].mean.numpy(force=True)
-            state[name] = values.astype(dtype)
+            frames = (frame_stack,) if frame_stack > 1 and name != "action_mask" else ()
+            shape = (*leading, *frames, *spaces.shape_of(leaf))
+            dtype = delivered_dtype(name, leaf)
+            if dtype.kind == "f":
+                values = rng.standard_normal(shape)
+                if name in normalizers:
+                    normalizer = normalizers[name]
+                    values = values / normalizer.scale.numpy(force=True) + normalizer.mean.numpy(force=True)
+                state[name] = values.astype(dtype)
+            else:
+                low, high = spaces.id_range(leaf) or (0, 1)
+                state[name] = rng.integers(low, high + 1, shape).astype(dtype)
         return state
 
     def load(self, weights: Mapping[str, Tensor], source: object, exactly: bool = False) -> None:
@@ -130,19 +162,36 @@ class Model(nn.Module):
         The policy and the normalisers must fit, and with `exactly` everything. Other networks that do not are left
         as they are, and named in `untrained`.
         """
-        own, taken = self.state_dict(), dict(weights)
-        for name in own.keys() - weights.keys():
-            if (plain := re.sub(r"^learner\.target_(\w+)\.network\.", r"learner.\1.", name)) in weights:
-                taken[name] = weights[plain]
-        parts = {f"learner.{name}": module for name, module in self.learner.named_children()}
-        needed = ["preprocess", *(f"learner.{name}" for name in self.learner.POLICY)]
-        for part, module in ({"preprocess": self.preprocess} | parts).items():
+        own = self.state_dict()
+        taken = _with_missing_targets(weights, own.keys())
+        parts: dict[str, nn.Module] = {"preprocess": self.preprocess}
+        parts |= {f"learner.{name}": module for name, module in self.learner.named_children()}
+
+        for part, module in parts.items():
             names = [name for name in own if name.startswith(f"{part}.")]
-            if not (unfit := [name for name in names if name not in taken or taken[name].shape != own[name].shape]):
+            unfit = [name for name in names if name not in taken or taken[name].shape != own[name].shape]
+            if not unfit:
                 continue
-            if exactly or part in needed or not (self.learner.POLICY or isinstance(module, Optimizer)):
+            if exactly or self._is_needed_to_act(part, module):
                 raise OffrlError(f'The weights in {source} do not fit this network at "{unfit[0]}". Use the same one.')
             taken = {name: tensor for name, tensor in taken.items() if not name.startswith(f"{part}.")}
             if any(weight.requires_grad for weight in module.parameters()):
                 self.untrained.append(part.removeprefix("learner."))
         self.load_state_dict(taken, strict=False)
+
+    def _is_needed_to_act(self, part: str, module: nn.Module) -> bool:
+        if part == "preprocess":
+            return True
+        if self.learner.POLICY:
+            return part.removeprefix("learner.") in self.learner.POLICY
+        return not isinstance(module, Optimizer)  # the learner does not say, so it may act with any network
+
+
+def _with_missing_targets(weights: Mapping[str, Tensor], wanted: Set[str]) -> dict[str, Tensor]:
+    """Return `weights`, with each `wanted` tensor of a `target_x` that they lack taken from `x`."""
+    filled = dict(weights)
+    for name in wanted - weights.keys():
+        followed = re.sub(r"^learner\.target_(\w+)\.network\.", r"learner.\1.", name)
+        if followed in weights:
+            filled[name] = weights[followed]
+    return filled

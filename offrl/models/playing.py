@@ -12,15 +12,24 @@ LONGEST_WITHOUT_LIMIT = 10_000  # steps of an episode, where the environment dec
 
 
 def play(actor: Actor, env: gym.Env, episodes: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The returns and lengths of greedy episodes. The same seed gives the same starts."""
+    """Play greedy episodes, and give their returns and lengths. The same seed gives the same starts."""
     has_limit = env.spec is not None and env.spec.max_episode_steps is not None
-    stepper = SerialStepper([env if has_limit else TimeLimit(env, LONGEST_WITHOUT_LIMIT)], seed)
-    returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
+    if not has_limit:
+        env = TimeLimit(env, LONGEST_WITHOUT_LIMIT)
+    stepper = SerialStepper([env], seed)
+
+    returns = np.zeros(episodes)
+    lengths = np.zeros(episodes, np.int64)
     for episode in range(episodes):
         stepper.restart()
-        while not (lengths[episode] and stepper.fresh[0]):
-            returns[episode] += stepper.step({"action": actor.greedy(stepper.state, stepper.fresh)})["reward"][0]
+        has_ended = False
+        while not has_ended:
+            action = actor.greedy(stepper.state, stepper.fresh)
+            outcome = stepper.step({"action": action})
+            returns[episode] += outcome["reward"][0]
             lengths[episode] += 1
+            has_ended = stepper.fresh[0]
+
     if not has_limit and lengths.max() == LONGEST_WITHOUT_LIMIT:
         notify(
             f"An evaluation episode was cut at {LONGEST_WITHOUT_LIMIT:,} steps. Set max_episode_steps to change that."

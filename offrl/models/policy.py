@@ -19,9 +19,9 @@ from offrl.runs.run import Run, open_folder
 
 
 class Policy:
-    """Takes raw observations, one or a batch, and answers in the environment's own actions. NumPy in and out.
+    """A trained policy. It takes raw observations, one or a batch, and answers in the environment's own actions.
 
-    It is not constructed directly: `load_policy` returns one.
+    Both are NumPy values. It is not constructed directly: `load_policy` returns one.
 
     If it was trained on a converted log, it also takes rows with the log's columns (a dict, a Series, a list of dicts
     or a DataFrame), and answers in the log's labels.
@@ -43,75 +43,95 @@ class Policy:
 
     @torch.no_grad()
     def act(self, obs: Any, action_mask: Any = None) -> Any:
-        """The greedy action. With `action_mask`, the best of the actions that are true there."""
+        """Return the greedy action. With `action_mask`, the best of the actions that are true there."""
         state, is_single = self._state(obs)
         if action_mask is not None:
-            state["action_mask"] = self._mask(action_mask, len(next(iter(state.values()))))
+            any_column = next(iter(state.values()))
+            state["action_mask"] = self._mask(action_mask, rows=len(any_column))
+
         codec = self._model.actions
-        actions = codec.to_env(codec.greedy(self._model(state).numpy()))
-        if encoding := self._model.schema.encoding:
+        scores = self._model(state).numpy()
+        actions = codec.to_env(codec.greedy(scores))
+        encoding = self._model.schema.encoding
+        if encoding:
             actions = encoding.logged_actions(actions)
         return actions[0] if is_single else actions
 
     @torch.no_grad()
     def q_values(self, obs: Any) -> np.ndarray:
-        """The estimated return of each discrete action."""
+        """Estimate the return of each discrete action."""
         state, is_single = self._state(obs)
-        if (values := self._model.learner.q_values(self._model.observe(state))) is None:
+        values = self._model.learner.q_values(self._model.observe(state))
+        if values is None:
             raise OffrlError(f"This {self._model.algorithm.name} policy has no value for each action. Use act().")
         if self._model.untrained:
             raise OffrlError("These values come from your own critic. Pass it to load_policy, as critic=...")
         return values.numpy()[0] if is_single else values.numpy()
 
     def _state(self, obs: Any) -> tuple[dict[str, torch.Tensor], bool]:
-        schema, stack = self._model.schema, self._model.settings.frame_stack
-        leaves, state, batches = schema.observed(), {}, set()
+        """Check `obs` and make the model's input of it. Also say whether it was a single observation."""
+        schema = self._model.schema
         if schema.encoding and _is_rows(obs, schema.observation_space):
             return self._state_of_rows(obs)
+
+        frame_stack = self._model.settings.frame_stack
+        leaves = schema.observed()
+        state = {}
+        batch_sizes = set()  # None stands for a single observation
         for name, given in spaces.flatten(schema.observation_space, obs, "obs").items():
-            values, shape = as_numbers(name, given), spaces.shape_of(leaves[name])
-            one = (stack, *shape) if stack > 1 else shape
-            if one not in (values.shape, values.shape[1:]):
-                raise OffrlError(f'"{name}" has the shape {values.shape}. Pass {one}, or a batch of that shape.')
-            batches.add(None if values.shape == one else len(values))
-            rows = values.reshape(-1, *shape)
-            rows = checked(schema, {name: rows}, np.arange(len(rows)) // stack)[name]
-            state[name] = torch.from_numpy(rows.reshape(-1, *one).astype(delivered_dtype(name, leaves[name])))
-        if len(batches) > 1:
+            values = as_numbers(name, given)
+            frame_shape = spaces.shape_of(leaves[name])
+            shape = (frame_stack, *frame_shape) if frame_stack > 1 else frame_shape
+            if shape not in (values.shape, values.shape[1:]):
+                raise OffrlError(f'"{name}" has the shape {values.shape}. Pass {shape}, or a batch of that shape.')
+            batch_sizes.add(None if values.shape == shape else len(values))
+
+            frames = values.reshape(-1, *frame_shape)
+            row_numbers = np.arange(len(frames)) // frame_stack
+            frames = checked(schema, {name: frames}, row_numbers)[name]
+            state[name] = torch.from_numpy(frames.reshape(-1, *shape).astype(delivered_dtype(name, leaves[name])))
+
+        if len(batch_sizes) > 1:
             raise OffrlError("The parts of obs have different numbers of rows.")
-        return state, batches == {None}
+        return state, batch_sizes == {None}
 
     def _state_of_rows(self, rows: Any) -> tuple[dict[str, torch.Tensor], bool]:
+        """Do as `_state` does, for rows with a log's columns."""
         from offrl.data.tables.raw_rows import encode_rows
 
         columns, is_single = encode_rows(self._model.schema, rows)
         state, is_one_stack = self._state(spaces.unflatten(self.observation_space, columns, "obs"))
         if "action_mask" in columns:
-            state["action_mask"] = torch.from_numpy(
-                columns["action_mask"][-1:] if is_one_stack else columns["action_mask"]
-            )
+            mask = columns["action_mask"]
+            if is_one_stack:  # the rows are the frames of one observation, and the newest has its mask
+                mask = mask[-1:]
+            state["action_mask"] = torch.from_numpy(mask)
         return state, is_single or is_one_stack
 
     def _mask(self, given: Any, rows: int) -> torch.Tensor:
-        mask, size = as_numbers("action_mask", given), self._model.actions.size
+        mask = as_numbers("action_mask", given)
+        size = self._model.actions.size
         if not self._model.learner.task.discrete or mask.shape not in ((size,), (rows, size)):
             raise OffrlError(f"action_mask has the shape {mask.shape}. It needs an entry for each discrete action.")
         return torch.from_numpy(np.broadcast_to(mask, (rows, size)) != 0)
 
 
 def _is_rows(obs: Any, space: Space) -> bool:
-    """Whether `obs` is in a log's terms, and not in those of the space."""
+    """Say whether `obs` is in a log's terms, and not in those of the space."""
     if isinstance(obs, Mapping):
         return not (isinstance(space, Dict) and obs.keys() == space.keys())
-    return hasattr(obs, "iloc") or (isinstance(obs, list) and bool(obs) and isinstance(obs[0], Mapping))
+    if hasattr(obs, "iloc"):  # a DataFrame or a Series, told without importing pandas
+        return True
+    return isinstance(obs, list) and len(obs) > 0 and isinstance(obs[0], Mapping)
 
 
 def model_of(policy: Policy) -> Model:
+    """Unwrap a public `Policy`."""
     return policy._model
 
 
 def load_policy(run: Run | PathLike, checkpoint: str | int = "last", **parts: Any) -> Policy:
-    """The policy of a run at `"last"`, `"best"` or a checkpoint's number. It needs no dataset or environment.
+    """Load the policy of a run at `"last"`, `"best"` or a checkpoint's number. It needs no dataset or environment.
 
     Code is never saved. If the run used your own modules, pass them again, as in `network=MyNetwork()`.
     """

@@ -2,9 +2,10 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Discrete, MultiDiscrete
@@ -12,6 +13,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from offrl import files
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
+from offrl.data.store.maps import MappedColumn
 from offrl.errors import OffrlError
 from offrl.models.model import Model
 from offrl.nets.preprocess import Normalizer
@@ -21,13 +23,18 @@ from offrl.runs.record import Record
 FILE = "checkpoints/features.json"
 MOST_FEATURES = 4096  # in one part of an observation; a larger part is not watched
 MOST_JOINT_FEATURES = 64
+FEWEST_ROWS_PER_JOINT_FEATURE = 20
 MOST_SAMPLED_VALUES = 1 << 20
 JOINT_MARGIN = 1.5  # times the distance of the farthest sampled row
+DEVIATIONS_WITHOUT_RANGES = 5  # to each side of the mean, for a run that saved no ranges
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """Each array has an entry for each value of the `leaves`, flattened and side by side."""
+    """The extent of the training observations: of each feature alone, and of some features jointly.
+
+    The features are the values of the `leaves`, flattened and side by side. The fields are the keys of `FILE`.
+    """
 
     leaves: list[str]
     low: np.ndarray
@@ -36,11 +43,11 @@ class Ranges:
     std: np.ndarray
     seen: dict[int, list[int]] = field(default_factory=dict)  # the ids that occur, by feature
     joint: list[int] = field(default_factory=list)  # the features that `precision` is about
-    precision: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
-    most_distance: float = 0.0
+    precision: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # their inverse covariance
+    most_distance: float = 0.0  # a greater Mahalanobis distance is far
 
     def offenders(self, columns: spaces.Columns) -> np.ndarray:
-        """For each row, the feature that takes it farthest from the data, or -1 if it is not far."""
+        """Find for each row the feature that takes it farthest from the data, or -1 if it is not far."""
         values = np.concatenate([_flat(columns[name]) for name in self.leaves], axis=1, dtype=np.float64)
         margin = np.maximum(self.std, 1e-6 * np.abs(self.mean) + 1e-12)  # a constant may be rounded differently
         excess = np.maximum(self.low - values, values - self.high) / margin
@@ -49,6 +56,7 @@ class Ranges:
         alone = np.where(excess.max(axis=1) > 1, excess.argmax(axis=1), -1)
         if not self.joint:
             return alone
+
         shares = _distance_shares((values - self.mean)[:, self.joint], self.precision)
         is_far = shares.sum(axis=1) > self.most_distance**2
         return np.where((alone < 0) & is_far, np.array(self.joint)[shares.argmax(axis=1)], alone)
@@ -59,55 +67,85 @@ def _flat(rows: np.ndarray) -> np.ndarray:
 
 
 def _distance_shares(centred: np.ndarray, precision: np.ndarray) -> np.ndarray:
-    """Each feature's term in the squared Mahalanobis distance."""
+    """Return each feature's term in the squared Mahalanobis distance."""
     return centred @ precision * centred
 
 
+class _ColumnScan(NamedTuple):
+    """What one pass over a column finds. Its features are counted from the column's first."""
+
+    low: np.ndarray
+    high: np.ndarray
+    ids: list[list[int]]  # those that occur, for each feature; empty for a column of amounts
+    sample: np.ndarray  # (rows, features)
+
+
+def _scan(column: MappedColumn, size: int, holds_ids: bool, stride: int) -> _ColumnScan:
+    """Read a column of `size` features block by block, and keep every `stride`th row as a sample."""
+    low = np.full(size, np.inf)
+    high = np.full(size, -np.inf)
+    seen: defaultdict[int, set[int]] = defaultdict(set)
+    sampled = []
+    done = 0
+    for rows in map(_flat, column.blocks()):
+        by_feature = np.ascontiguousarray(rows.T)  # NumPy reduces long rows many times faster than short ones
+        low = np.minimum(low, by_feature.min(axis=1))
+        high = np.maximum(high, by_feature.max(axis=1))
+        if holds_ids:
+            for place, ids in enumerate(by_feature):
+                seen[place].update(np.unique(ids).tolist())
+        first_sampled = -done % stride
+        sampled.append(rows[first_sampled::stride].astype(np.float64))
+        done += len(rows)
+    return _ColumnScan(low, high, [sorted(ids) for ids in seen.values()], np.concatenate(sampled))
+
+
 def _measure(schema: Schema, table: Table) -> Ranges | None:
-    """Ranges and ids come from every row, and moments from evenly spaced ones."""
+    """Measure a table's observations. Ranges and ids come from every row, and moments from evenly spaced ones."""
     leaves = spaces.leaves(schema.observation_space, "obs")
     sizes = {name: math.prod(spaces.shape_of(leaf)) for name, leaf in leaves.items() if not spaces.is_image(leaf)}
-    if not (sizes := {name: size for name, size in sizes.items() if 0 < size <= MOST_FEATURES}):
+    sizes = {name: size for name, size in sizes.items() if 0 < size <= MOST_FEATURES}
+    if not sizes:
         return None
+
     stride = math.ceil(len(table) * sum(sizes.values()) / MOST_SAMPLED_VALUES)
-    low, high = np.full(sum(sizes.values()), np.inf), np.full(sum(sizes.values()), -np.inf)
-    seen: dict[int, set[int]] = {}
-    samples, start = [], 0
+    scans = []
+    seen: dict[int, list[int]] = {}
+    features = 0
     for name, size in sizes.items():
-        own, taken, done = slice(start, start + size), [], 0
-        for rows in map(_flat, table.columns[name].blocks()):
-            by_feature = np.ascontiguousarray(rows.T)  # NumPy reduces long rows many times faster than short ones
-            low[own] = np.minimum(low[own], by_feature.min(axis=1))
-            high[own] = np.maximum(high[own], by_feature.max(axis=1))
-            if isinstance(leaves[name], Discrete | MultiDiscrete):
-                for place, ids in enumerate(by_feature, start):
-                    seen.setdefault(place, set()).update(np.unique(ids).tolist())
-            taken.append(rows[-done % stride :: stride].astype(np.float64))
-            done += len(rows)
-        samples.append(np.concatenate(taken))
-        start += size
-    sample = np.concatenate(samples, axis=1)
-    amounts = [place for place in range(start) if place not in seen and high[place] > low[place]]
-    ids_seen = {place: sorted(ids) for place, ids in seen.items()}
-    joint = _joint(sample, amounts, high - low)
-    return Ranges(list(sizes), low, high, sample.mean(axis=0), sample.std(axis=0), ids_seen, **joint)
+        holds_ids = isinstance(leaves[name], Discrete | MultiDiscrete)
+        scan = _scan(table.columns[name], size, holds_ids, stride)
+        scans.append(scan)
+        seen.update(enumerate(scan.ids, start=features))
+        features += size
+
+    low = np.concatenate([scan.low for scan in scans])
+    high = np.concatenate([scan.high for scan in scans])
+    sample = np.concatenate([scan.sample for scan in scans], axis=1)
+    ranges = Ranges(list(sizes), low, high, sample.mean(axis=0), sample.std(axis=0), seen)
+    return _with_joint(ranges, sample)
 
 
-def _joint(sample: np.ndarray, places: list[int], widths: np.ndarray) -> dict[str, Any]:
-    if not 2 <= len(places) <= min(MOST_JOINT_FEATURES, len(sample) // 20):
-        return {}
-    centred, widths = (sample - sample.mean(axis=0))[:, places], widths[places]
+def _with_joint(ranges: Ranges, sample: np.ndarray) -> Ranges:
+    """Add how the amounts that vary do so together, if they are few enough for the sample to tell."""
+    widths = ranges.high - ranges.low
+    places = [place for place, width in enumerate(widths) if place not in ranges.seen and width > 0]
+    if not 2 <= len(places) <= min(MOST_JOINT_FEATURES, len(sample) // FEWEST_ROWS_PER_JOINT_FEATURE):
+        return ranges
+
+    centred = (sample - ranges.mean)[:, places]
+    widths = widths[places]
     # As if each feature had noise of 1% of its range, so that an exact dependence does not make rounding look far.
     covariance = np.cov(centred / widths, rowvar=False) + 1e-4 * np.eye(len(places))
     precision = np.linalg.inv(covariance) / np.outer(widths, widths)
     farthest = math.sqrt(_distance_shares(centred, precision).sum(axis=1).max())
-    return {"joint": places, "precision": precision, "most_distance": JOINT_MARGIN * farthest}
+    return replace(ranges, joint=places, precision=precision, most_distance=JOINT_MARGIN * farthest)
 
 
 def _as_json(schema: Schema, table: Table) -> str | None:
     with np.errstate(all="ignore"):  # training has its own message for values that overflow
-        features = _measure(schema, table)
-    return None if features is None else json.dumps(vars(features), default=np.ndarray.tolist)
+        ranges = _measure(schema, table)
+    return None if ranges is None else json.dumps(vars(ranges), default=np.ndarray.tolist)
 
 
 def fit_normalizer(normalizer: Normalizer, table: Table, name: str) -> None:
@@ -124,7 +162,7 @@ def fit_normalizer(normalizer: Normalizer, table: Table, name: str) -> None:
 
 
 def ranges_content(record: Record, table: Table | None) -> bytes | None:
-    """What to save with a new run: the ranges of the run that it fine-tunes, or else those of its dataset."""
+    """Return what to save with a new run: the ranges of the run that it fine-tunes, or else those of its dataset."""
     if record.source:
         inherited = Path(record.source["run"]) / FILE
         if inherited.is_file():
@@ -142,21 +180,31 @@ def save_ranges(run: Path, content: bytes | None) -> None:
 
 
 def load_ranges(run: Path, model: Model) -> Ranges | None:
-    """As saved, or else as far as the normalisers know them."""
-    if not (path := run / FILE).is_file():
+    """Read a run's ranges. If it saved none, make them up from what its normalisers know."""
+    path = run / FILE
+    if not path.is_file():
         return _from_normalizers(model)
     try:
         content = json.loads(path.read_bytes())
-        content |= {name: np.array(content[name], float) for name in ("low", "high", "mean", "std", "precision")}
-        return Ranges(**content | {"seen": {int(place): ids for place, ids in content["seen"].items()}})
+        for name in ("low", "high", "mean", "std", "precision"):
+            content[name] = np.array(content[name], float)
+        content["seen"] = {int(place): ids for place, ids in content["seen"].items()}
+        return Ranges(**content)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise OffrlError(f"{path} is damaged ({error!r}). Restore it from a copy, or delete it.") from error
 
 
 def _from_normalizers(model: Model) -> Ranges | None:
-    moments = {name: _flat(part.moments.numpy()) for name, part in model.preprocess.normalizers()}
-    if not (moments := {name: part for name, part in moments.items() if part[0].all()}):
+    fitted = {}
+    for name, normalizer in model.preprocess.normalizers():
+        moments = _flat(normalizer.moments.numpy())
+        count = moments[0]
+        if count.all():
+            fitted[name] = moments
+    if not fitted:
         return None
-    _, mean, variance = np.concatenate(list(moments.values()), axis=1)
+
+    _, mean, variance = np.concatenate(list(fitted.values()), axis=1)
     std = np.sqrt(variance)
-    return Ranges(list(moments), mean - 5 * std, mean + 5 * std, mean, std)
+    reach = DEVIATIONS_WITHOUT_RANGES * std
+    return Ranges(list(fitted), mean - reach, mean + reach, mean, std)

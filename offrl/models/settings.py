@@ -22,10 +22,13 @@ OTHER_NAMES = {  # as other libraries call them
     "learning_starts": "warmup",
     "max_grad_norm": "clip_grad_norm",
 }
+COMMAND_OPTIONS = ("steps", "updates", "epochs", "seed", "env", "data", "out", "device", "engine", "threads")
 
 
 @dataclass(frozen=True)
 class ReplaySettings:
+    """How an off-policy learner gets its batches, from a dataset or a replay buffer."""
+
     n_step: int = setting(1, "Steps of reward in a target.", least=1)
     sampler: str = setting("uniform", "How rows are drawn. Offline, the default is shuffle.", choices=tuple(SAMPLERS))
     priority_alpha: float = setting(0.6, "How strongly prioritized sampling favours large errors.", most=1)
@@ -36,12 +39,14 @@ class ReplaySettings:
     train_every: int = setting(1, "Steps to take before running the updates that they earn.", least=1)
 
     def sampling(self, key: int, updates: int) -> Sampling:
-        """The sampler that these settings ask for, in a phase of so many `updates`."""
+        """Choose the sampler that these settings ask for, in a phase of so many `updates`."""
         return Sampling(self.sampler, key, self.priority_alpha, self.priority_beta, max(updates, 1))
 
 
 @dataclass(frozen=True)
 class RolloutSettings:
+    """How an on-policy learner gets its batches, from rollouts."""
+
     num_envs: int = setting(8, "Environments to step together.", least=1)
     rollout_steps: int = setting(128, "Steps of each environment between rounds of learning.", least=1)
     rollout_epochs: int = setting(10, "Passes over a rollout.", least=1)
@@ -49,7 +54,10 @@ class RolloutSettings:
 
 @dataclass(frozen=True)
 class LoopSettings:
-    """Intervals are on the run's clock: offline updates, and then environment steps."""
+    """When a run evaluates, saves, logs and stops.
+
+    Intervals are on the run's clock: offline updates, and then environment steps.
+    """
 
     eval_every: int | None = setting(None, "Clock between evaluations. 0: never. auto: 10 a phase.")
     eval_episodes: int = setting(10, "Episodes in an evaluation.", least=1)
@@ -66,6 +74,8 @@ class LoopSettings:
 
 @dataclass(frozen=True)
 class Settings:
+    """All of a run's settings, in three groups whose names do not overlap."""
+
     learner: LearnerSettings
     feed: ReplaySettings | RolloutSettings
     loop: LoopSettings
@@ -74,61 +84,94 @@ class Settings:
         return asdict(self.learner) | asdict(self.feed) | asdict(self.loop)
 
 
-def _groups(algorithm: Algorithm) -> list[type]:
-    return [algorithm.learner.Settings, RolloutSettings if algorithm.is_on_policy else ReplaySettings, LoopSettings]
+def _groups(algorithm: Algorithm) -> dict[str, type]:
+    """Return the class of each field of an algorithm's `Settings`."""
+    feed = RolloutSettings if algorithm.is_on_policy else ReplaySettings
+    return {"learner": algorithm.learner.Settings, "feed": feed, "loop": LoopSettings}
 
 
 def known_settings(algorithm: Algorithm) -> dict[str, Setting]:
-    known = {name: entry for group in _groups(algorithm) for name, entry in declared(group).items()}
-    return known | {name: replace(known[name], default=value) for name, value in algorithm.defaults.items()}
+    """Return every setting that an algorithm accepts, with its own defaults."""
+    known: dict[str, Setting] = {}
+    for group in _groups(algorithm).values():
+        known |= declared(group)
+    for name, value in algorithm.defaults.items():
+        known[name] = replace(known[name], default=value)
+    return known
 
 
 def list_settings(algo: AlgoLike) -> dict[str, dict[str, Any]]:
-    """Each setting of an algorithm, with its `default`, `meaning` and, where they are few, `choices`."""
+    """List each setting of an algorithm, with its `default`, `meaning` and, where they are few, `choices`."""
     algorithm = find_algorithm(algo)
     known = known_settings(algorithm)
     for name in algorithm.unused:
-        known[name] = replace(known.pop(name), meaning=f"No effect on {algorithm.name}.")
-    return {s.name: {"default": s.default, "meaning": s.meaning, "choices": list(s.choices)} for s in known.values()}
+        unused = known.pop(name)  # so that it is listed last
+        known[name] = replace(unused, meaning=f"No effect on {algorithm.name}.")
+    return {
+        entry.name: {"default": entry.default, "meaning": entry.meaning, "choices": list(entry.choices)}
+        for entry in known.values()
+    }
 
 
 def parse(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the names and values of the `given` settings, and convert each value to its setting's type."""
     known = known_settings(algorithm)
-    for name in given.keys() - known.keys():
-        if isinstance(given[name], dict):
-            raise OffrlError(f"Settings are not grouped. Remove the [{name}] heading.")
-        if name in ("steps", "updates", "epochs", "seed", "env", "data", "out", "device", "engine", "threads"):
-            raise OffrlError(f'"{name}" is not a setting. It has its own place in the command: --{name}.')
-        if owners := [other.name for other in ALGORITHMS.values() if name in known_settings(other)]:
-            raise OffrlError(f'Unknown setting "{name}" for {algorithm.name}. It belongs to: {", ".join(owners)}.')
-        remedy = f"`offrl settings {algorithm.name}` lists them." if algorithm.is_built_in else ""
-        raise unknown("setting", name, known, remedy, OTHER_NAMES.get(name.replace("-", "_")))
+    for name, value in given.items():
+        if name not in known:
+            raise _unknown_setting(algorithm, name, value)
     return {name: known[name].parse(value) for name, value in given.items()}
 
 
+def _unknown_setting(algorithm: Algorithm, name: str, value: Any) -> OffrlError:
+    """Make the error for a name that is no setting of the algorithm, with a guess at what was meant."""
+    if isinstance(value, dict):
+        return OffrlError(f"Settings are not grouped. Remove the [{name}] heading.")
+    if name in COMMAND_OPTIONS:
+        return OffrlError(f'"{name}" is not a setting. It has its own place in the command: --{name}.')
+    owners = [other.name for other in ALGORITHMS.values() if name in known_settings(other)]
+    if owners:
+        return OffrlError(f'Unknown setting "{name}" for {algorithm.name}. It belongs to: {", ".join(owners)}.')
+    remedy = f"`offrl settings {algorithm.name}` lists them." if algorithm.is_built_in else ""
+    return unknown("setting", name, known_settings(algorithm), remedy, OTHER_NAMES.get(name.replace("-", "_")))
+
+
 def resolve(algorithm: Algorithm, *layers: Mapping[str, Any]) -> Settings:
-    """The algorithm's defaults, overridden by each layer in turn."""
+    """Return the algorithm's defaults, overridden by each layer in turn."""
     values: dict[str, Any] = {}
     for layer in (algorithm.defaults, *layers):
         parsed = parse(algorithm, layer)
-        values |= algorithm.learner.implied(parsed) | parsed
-    return Settings(
-        *(group(**{name: values[name] for name in declared(group) if name in values}) for group in _groups(algorithm))
-    )
+        values |= algorithm.learner.implied(parsed)
+        values |= parsed
+
+    groups = {}
+    for field, group in _groups(algorithm).items():
+        own_values = {name: values[name] for name in declared(group) if name in values}
+        groups[field] = group(**own_values)
+    return Settings(**groups)
 
 
 def split_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Keyword arguments as settings, and as the user's own modules and functions."""
-    parts = {name: value for name, value in given.items() if name in algorithm.learner.PARTS and callable(value)}
-    for name in (given.keys() - parts.keys()) & set(algorithm.learner.PARTS):
-        if isinstance(given[name], torch.optim.Optimizer):
-            kind = type(given[name]).__name__
+    """Split keyword arguments into settings, and the user's own modules and functions."""
+    settings = {}
+    parts = {}
+    for name, value in given.items():
+        kind = type(value).__name__
+        if name not in algorithm.learner.PARTS:
+            settings[name] = value
+        elif callable(value):
+            parts[name] = value
+        elif isinstance(value, str) and name in known_settings(algorithm):  # a built-in part, as in loss="huber"
+            settings[name] = value
+        elif isinstance(value, torch.optim.Optimizer):
             raise OffrlError(f"{name} is an instance, bound to other weights. Pass the class, as in {name}={kind}.")
-        if name not in known_settings(algorithm) or not isinstance(given[name], str):
-            raise OffrlError(f"{name} must be a class, module or function, not {type(given[name]).__name__}.")
-    return {name: value for name, value in given.items() if name not in parts}, parts
+        else:
+            raise OffrlError(f"{name} must be a class, module or function, not {kind}.")
+    return settings, parts
 
 
 def find_preset(algorithm: Algorithm, env: str) -> dict[str, Any]:
+    """Return the settings that are tuned for an algorithm in an environment. Most pairs have none."""
+    if not algorithm.is_built_in:
+        return {}
     presets = read_config(Path(__file__).with_name("presets.toml"))
-    return dict(presets.get(algorithm.name, {}).get(env, {})) if algorithm.is_built_in else {}
+    return dict(presets.get(algorithm.name, {}).get(env, {}))

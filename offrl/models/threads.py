@@ -5,19 +5,22 @@ from threadpoolctl import ThreadpoolController
 
 
 class Threads:
-    """A context that can be entered many times, cheaply. It restores the caller's own limits."""
+    """A context that limits both to `count` threads, and restores the caller's own limits. It can be used again."""
+
+    # An agent enters it often, and threadpoolctl's `limit` would ask each library for its whole description each time.
 
     def __init__(self, count: int) -> None:
-        self._count, self._pools = count, ThreadpoolController().select(user_api="blas").lib_controllers
+        self._count = count
+        self._pools = ThreadpoolController().select(user_api="blas").lib_controllers
 
     def __enter__(self) -> None:
-        self._before = torch.get_num_threads(), [pool.get_num_threads() for pool in self._pools]
-        self._set(self._count, [self._count] * len(self._pools))
+        self._torch_before = torch.get_num_threads()
+        self._pools_before = [pool.get_num_threads() for pool in self._pools]
+        torch.set_num_threads(self._count)
+        for pool in self._pools:
+            pool.set_num_threads(self._count)
 
     def __exit__(self, *exception: object) -> None:
-        self._set(*self._before)
-
-    def _set(self, for_torch: int, for_pools: list[int]) -> None:
-        torch.set_num_threads(for_torch)
-        for pool, count in zip(self._pools, for_pools, strict=True):
+        torch.set_num_threads(self._torch_before)
+        for pool, count in zip(self._pools, self._pools_before, strict=True):
             pool.set_num_threads(count)

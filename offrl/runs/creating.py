@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from offrl import files
@@ -23,12 +23,16 @@ LEFTOVERS = (".draft", ".draft-journal", ".lock", ".replaced")  # of the hidden 
 
 
 def check_out(out: Path, overwrite: bool, save_data: PathLike | None = None) -> None:
-    """Only an empty folder may be written to, or with `overwrite` one that holds a run and at most `save_data`."""
+    """Refuse a folder that a new run may not be written to.
+
+    It must be missing or empty, or with `overwrite` hold a run and at most the store `save_data`.
+    """
     check_outside_stores(out)
     if Path.cwd().is_relative_to(out.resolve()):  # a run folder is put in place by renaming
         raise OffrlError(f"The run folder cannot be {out}, because you are working in it. Name a new folder.")
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
+
     if not overwrite:
         raise OffrlError(f"{out} exists. Choose another name, or pass --overwrite to replace it.")
     if not (out / "run.json").is_file():
@@ -40,6 +44,7 @@ def check_out(out: Path, overwrite: bool, save_data: PathLike | None = None) -> 
 
 
 def _is_replaceable(path: Path, store: Path | None) -> bool:
+    """Say whether `path` is a killed writer's leftover, `store` or its journal, or a folder with only those."""
     if path.name.startswith(".") and path.suffix in LEFTOVERS:
         return True
     if store is None:
@@ -51,41 +56,54 @@ def _is_replaceable(path: Path, store: Path | None) -> bool:
 
 
 @contextmanager
-def new_folder(plan: Record, out: Path, overwrite: bool) -> Iterator[None]:
+def new_folder(record: Record, out: Path, overwrite: bool) -> Iterator[None]:
     """Make `out`, whose sole writer the caller is.
 
     A run that was there waits under a hidden name until `drop_previous`, and an error before then puts it back.
     With no such run, an error before any progress leaves no folder.
     """
-    check_out(out, overwrite, plan.save_data["path"] if plan.save_data else None)
+    save_data = record.save_data["path"] if record.save_data else None
+    check_out(out, overwrite, save_data)
+
     out = out.resolve()
-    previous, draft = files.beside(out, "previous"), files.beside(out, "draft")
+    draft = files.beside(out, "draft")
     files.remove(draft)
     draft.mkdir()
-    plan.write(draft)
+    record.write(draft)
+
     drop_previous(out)
+    previous = files.beside(out, "previous")
     if (out / "run.json").exists() and not previous.exists():  # else a killed start has set one aside already
         out.rename(previous)
     try:
         files.publish(draft, out)
         yield
     except BaseException:
-        if not _has_trained(out) and (previous.exists() or not has_progress(out)):
-            files.discard(out)
-            if previous.exists():
-                previous.rename(out)
+        _undo_failed_start(out, previous)
         raise
 
 
+def _undo_failed_start(out: Path, previous: Path) -> None:
+    if _has_trained(out):
+        return
+    if previous.exists():
+        files.discard(out)
+        previous.rename(out)
+    elif not has_progress(out):
+        files.discard(out)
+
+
 def drop_previous(out: Path) -> None:
-    """Delete the run that `out` replaced, if `out` now has a checkpoint worth keeping."""
+    """Delete the run that `out` replaced, if `out` has a checkpoint worth keeping."""
     previous = files.beside(out.resolve(), "previous")
     if previous.exists() and _has_trained(out):
         files.discard(previous)
 
 
 def _has_trained(out: Path) -> bool:
-    with suppress(OffrlError):
+    """Say whether the run has finished, or has a checkpoint later than its start."""
+    try:
         index = Checkpoints(out).index()
-        return bool(index.get("last") or index.get("finished"))
-    return False
+    except OffrlError:
+        return False
+    return bool(index.get("last") or index.get("finished"))

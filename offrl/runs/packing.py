@@ -14,26 +14,36 @@ from offrl.errors import OffrlError
 
 
 def write_packed(stem: Path, state: Any) -> None:
+    """Write `state` to `stem.json`, in which each array is a reference into `stem.safetensors`."""
     arrays: dict[str, np.ndarray] = {}
 
-    def set_aside(array: Any) -> Any:
-        if not isinstance(array, np.ndarray):
-            return array.item()
-        arrays[key := str(len(arrays))] = np.ascontiguousarray(array)
+    def set_aside(value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value.item()  # a NumPy scalar
+        key = str(len(arrays))
+        arrays[key] = np.ascontiguousarray(value)
         return {"$array": key, "crc32": zlib.crc32(arrays[key].data)}
 
     text = json.dumps(state, default=set_aside)
-    safetensors.numpy.save_file(arrays, stem.with_suffix(".safetensors"))
-    files.sync(stem.with_suffix(".safetensors"))
-    files.write_file(stem.with_suffix(".json"), text.encode())
-    shutil.copymode(stem.with_suffix(".json"), stem.with_suffix(".safetensors"))  # safetensors keeps out other users
+
+    json_path = stem.with_suffix(".json")
+    arrays_path = stem.with_suffix(".safetensors")
+    safetensors.numpy.save_file(arrays, arrays_path)
+    files.sync(arrays_path)
+    files.write_file(json_path, text.encode())
+    shutil.copymode(json_path, arrays_path)  # safetensors keeps out other users
 
 
 def read_packed(stem: Path) -> Any:
+    """Read what `write_packed` wrote, and check each array against its checksum."""
+
     def put_back(entry: dict[str, Any]) -> Any:
-        if "$array" in entry and zlib.crc32(arrays[entry["$array"]].data) != entry["crc32"]:
+        if "$array" not in entry:
+            return entry
+        array = arrays[entry["$array"]]
+        if zlib.crc32(array.data) != entry["crc32"]:
             raise ValueError("an array fails its checksum")
-        return arrays[entry["$array"]] if "$array" in entry else entry
+        return array
 
     try:
         arrays = safetensors.numpy.load_file(stem.with_suffix(".safetensors"))

@@ -19,6 +19,8 @@ MOST_STEPS_UNRENEWED = 250  # parameter noise acts with a copy of the weights, w
 
 
 class Decision(NamedTuple):
+    """The actions of one step, with a row for each lane, and what they were chosen from."""
+
     seen: Columns
     """The model's input."""
     unclipped: np.ndarray
@@ -28,37 +30,56 @@ class Decision(NamedTuple):
 
 
 class Explorer:
+    """Chooses each lane's action by the learner's way of exploring, from a random stream of its own."""
+
     def __init__(self, model: Model, lanes: int, engine: str, seed: int) -> None:
-        self._model, self._learner, self._lanes = model, model.learner, lanes
+        self._model = model
+        self._learner = model.learner
+        self._lanes = lanes
         self.actor = Actor(model, lanes, engine, exploring=True)
         self._rng = np.random.default_rng(derive_seed(seed, "exploration"))
-        self._age = MOST_STEPS_UNRENEWED
+        self._steps_unrenewed = MOST_STEPS_UNRENEWED
 
     def decide(
         self, state: Columns, fresh: np.ndarray, progress: Progress, at_random: bool, recent: Callable[[], Batch | None]
     ) -> Decision:
-        learner, actions, rng = self._learner, self._model.actions, self._rng
-        if (fresh[0] or self._age >= MOST_STEPS_UNRENEWED) and not learner.ROLLOUT_INPUTS:
-            self._model.eval().learner.renew_exploration(recent, rng)
-            self._age = 0
-        self._age += 1
+        """Choose the actions of one step. With `at_random`, as in a warm-up, the policy is not asked.
+
+        `fresh` is true for the lanes whose episode begins, and `recent` gives the latest rows, if there are any.
+        """
+        learner = self._learner
+        codec = self._model.actions
+        rng = self._rng
+
+        is_renewal_due = fresh[0] or self._steps_unrenewed >= MOST_STEPS_UNRENEWED
+        if is_renewal_due and not learner.ROLLOUT_INPUTS:
+            self._model.eval()
+            learner.renew_exploration(recent, rng)
+            self._steps_unrenewed = 0
+        self._steps_unrenewed += 1
+
         seen = self.actor.see(state, fresh)
-        mask, shape = seen.get("action_mask"), (self._lanes, actions.size)
-        propensity: np.ndarray | None
+        mask = seen.get("action_mask")
+        propensity: np.ndarray | None = None
         if not at_random:
             action, propensity = learner.explore(self.actor.scores(seen), mask, progress, rng)
         elif learner.task.discrete:
-            action, propensity = draw(uniform(np.ones(shape) if mask is None else mask), rng)
+            allowed = np.ones((self._lanes, codec.size)) if mask is None else mask
+            action, propensity = draw(uniform(allowed), rng)
         else:
-            action, propensity = rng.uniform(-1, 1, shape), None
+            action = rng.uniform(-1, 1, (self._lanes, codec.size))
         if action.dtype.kind == "f" and not math.isfinite(action.sum()):
             raise DivergedError("the policy's actions are no longer finite")
-        known = {} if propensity is None else {"propensity": propensity}
-        return Decision(seen, action, {"action": actions.to_env(action), **known})
+
+        logged = {"action": codec.to_env(action)}
+        if propensity is not None:
+            logged["propensity"] = propensity
+        return Decision(seen, action, logged)
 
     def state(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state, "frames": self.actor.frames, "age": self._age}
+        return {"rng": self._rng.bit_generator.state, "frames": self.actor.frames, "age": self._steps_unrenewed}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._rng.bit_generator.state, self.actor.frames = state["rng"], state["frames"]
-        self._age = state["age"]
+        self._rng.bit_generator.state = state["rng"]
+        self.actor.frames = state["frames"]
+        self._steps_unrenewed = state["age"]
