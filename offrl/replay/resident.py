@@ -1,5 +1,6 @@
 """A store's table in a device's memory, and the windows of `windows.py` gathered there."""
 
+import math
 import os
 from collections.abc import Callable
 
@@ -18,55 +19,79 @@ Recode = Callable[[np.ndarray], np.ndarray]
 
 
 class Resident:
-    """Not for a ring buffer: it copies the table once, and relies on every episode having ended.
+    """Holds a copy of a table on a device, and gathers batches from it there.
 
-    `recode` changes the actions, row by row, on their way to the device.
+    It is not for a ring buffer: it copies the table once, and relies on every episode having ended. In the copy,
+    each episode's final observation follows all the rows. `recode` changes the actions, row by row, on their way
+    to the device.
     """
 
     def __init__(self, windows: Windows, device: torch.device, recode: Recode | None = None) -> None:
         table = windows.table
-        self._rows, self._device, self._uploader = len(table), device, Uploader(device)
+        self._rows = len(table)
+        self._device = device
+        self._uploader = Uploader(device)
+        self._observed = list(table.schema.observed())
+        self._actions = list(table.schema.actions())
         self._columns = {
-            name: _copy(table, name, dtype, device, recode if name in table.schema.actions() else None)
+            name: _copy(table, name, dtype, device, recode if name in self._actions else None)
             for name, dtype in _dtypes(table).items()
         }
-        self._observed, self._actions = list(table.schema.observed()), list(table.schema.actions())
-        self._bounds = torch.as_tensor(np.concatenate([[0], table.ends]).astype(np.int64), device=device)
-        longest = min(windows.n_step, int(np.diff(table.ends, prepend=0).max()))
-        powers = np.cumprod([1.0, *[windows.gamma] * longest])
-        self._factors = powers[:-1].tolist()
-        self._discounts = torch.as_tensor(powers.astype(np.float32), device=device)
-        self._back = torch.arange(windows.frame_stack - 1, -1, -1, device=device) if windows.frame_stack > 1 else None
+        self._episode_edges = torch.as_tensor(np.concatenate([[0], table.ends]).astype(np.int64), device=device)
+
+        longest_episode = int(np.diff(table.ends, prepend=0).max())
+        longest_window = min(windows.n_step, longest_episode)
+        powers = np.cumprod([1.0] + [windows.gamma] * longest_window)
+        self._reward_factors = powers[:-1].tolist()
+        self._discounts = torch.as_tensor(powers.astype(np.float32), device=device)  # by a window's length
+
+        self._frame_ages: Tensor | None = None  # how many steps back each stacked frame lies, oldest first
+        if windows.frame_stack > 1:
+            self._frame_ages = torch.arange(windows.frame_stack - 1, -1, -1, device=device)
 
     def read(self, index: np.ndarray, weight: np.ndarray) -> dict[str, Tensor]:
-        """The fields of a `Batch`, for the rows at these positions."""
+        """Gather the fields of a `Batch`, for the rows at these positions."""
         fields = self._uploader.send({"index": index, "weight": weight})
-        row, columns = fields["index"], self._columns
-        episode = torch.searchsorted(self._bounds, row, right=True) - 1
-        start, end = self._bounds[episode], self._bounds[episode + 1]
-        after = torch.minimum(row + len(self._factors), end)
-        last, goes_on, final = after - 1, after < end, self._rows + episode
+        columns = self._columns
+
+        # A window runs from `row` to `last`, within an episode that runs from `start` to before `end`.
+        row = fields["index"]
+        episode = torch.searchsorted(self._episode_edges, row, right=True) - 1
+        start = self._episode_edges[episode]
+        end = self._episode_edges[episode + 1]
+        after = torch.minimum(row + len(self._reward_factors), end)
+        last = after - 1
+        goes_on = after < end
+        final = self._rows + episode  # where the episode's final observation lies
 
         total = torch.zeros(len(row), dtype=torch.float64, device=self._device)
-        for k, factor in enumerate(self._factors):  # in the host's order, so that rounding is the same
+        for k, factor in enumerate(self._reward_factors):  # in the host's order, so that rounding is the same
             step = row + k
             total += torch.where(step < after, factor * columns["reward"][torch.minimum(step, last)], 0.0)
-        fields |= {"reward": total.float(), "has_next_action": goes_on, "truncated": columns["truncated"][last]}
+        fields["reward"] = total.float()
+        fields["has_next_action"] = goes_on
+        fields["truncated"] = columns["truncated"][last]
         fields["discount"] = self._discounts[after - row].masked_fill(columns["terminated"][last], 0.0)
 
-        states = frames = torch.stack([row, torch.where(goes_on, after, final)])
-        if self._back is not None:
-            frames = torch.maximum(torch.stack([row, after]).unsqueeze(2) - self._back, start.unsqueeze(1))
-            frames = torch.where(frames == end.unsqueeze(1), final.unsqueeze(1), frames)
-        acted = torch.stack([row, torch.where(goes_on, after, row)])
+        # Each of these is (2, B): the rows of a field, and those of its `next_` field.
+        state_rows = torch.stack([row, torch.where(goes_on, after, final)])
+        action_rows = torch.stack([row, torch.where(goes_on, after, row)])
+        frame_rows = state_rows
+        if self._frame_ages is not None:
+            frame_rows = torch.stack([row, after]).unsqueeze(2) - self._frame_ages  # (2, B, frames)
+            frame_rows = torch.maximum(frame_rows, start.unsqueeze(1))
+            frame_rows = torch.where(frame_rows == end.unsqueeze(1), final.unsqueeze(1), frame_rows)
+
         for name in self._observed:
-            fields[name], fields[f"next_{name}"] = columns[name][states if name == "action_mask" else frames].unbind()
+            rows = state_rows if name == "action_mask" else frame_rows
+            fields[name], fields[f"next_{name}"] = columns[name][rows].unbind()
         for name in self._actions:
-            fields[name], fields[f"next_{name}"] = columns[name][acted].unbind()
+            fields[name], fields[f"next_{name}"] = columns[name][action_rows].unbind()
         return fields
 
 
 def resident_if_it_fits(windows: Windows, device: torch.device, recode: Recode | None = None) -> Resident | None:
+    """Copy a table to `device`, if that is a GPU with room for it."""
     if not devices.is_cuda(device) or device_bytes(windows.table) > _room(device):
         return None
     try:
@@ -76,15 +101,19 @@ def resident_if_it_fits(windows: Windows, device: torch.device, recode: Recode |
 
 
 def device_bytes(table: Table) -> int:
-    return 8 * len(table.ends) + sum(
-        _length(table, name) * int(np.prod(table.columns[name].shape)) * dtype.itemsize
-        for name, dtype in _dtypes(table).items()
-    )
+    """Count the bytes that a table would take on a device."""
+    total = len(table.ends) * np.dtype(np.int64).itemsize
+    for name, dtype in _dtypes(table).items():
+        total += _length(table, name) * math.prod(table.columns[name].shape) * dtype.itemsize
+    return total
 
 
 def _room(device: torch.device) -> float:
-    if not (limit := os.environ.get("OFFRL_GPU_DATA_GB")):
-        return FREE_SHARE * torch.cuda.mem_get_info(device)[0]
+    """Return how many bytes a dataset may take on a GPU."""
+    limit = os.environ.get("OFFRL_GPU_DATA_GB")
+    if not limit:
+        free, _ = torch.cuda.mem_get_info(device)
+        return FREE_SHARE * free
     try:
         return float(limit) * 1e9
     except ValueError:
@@ -92,21 +121,31 @@ def _room(device: torch.device) -> float:
 
 
 def _dtypes(table: Table) -> dict[str, np.dtype]:
+    """Name the columns that go to the device, with the dtype that each has there."""
     leaves = table.schema.observed() | table.schema.actions()
-    flags = {"reward": np.dtype(np.float64), "terminated": np.dtype(bool), "truncated": np.dtype(bool)}
-    return {name: delivered_dtype(name, leaf) for name, leaf in leaves.items()} | flags
+    outcomes = {"reward": np.dtype(np.float64), "terminated": np.dtype(bool), "truncated": np.dtype(bool)}
+    return {name: delivered_dtype(name, leaf) for name, leaf in leaves.items()} | outcomes
 
 
 def _length(table: Table, name: str) -> int:
-    return len(table) + (len(table.ends) if name in table.schema.observed() else 0)
+    """Count a column's rows on the device, where final observations join it."""
+    if name in table.schema.observed():
+        return len(table) + len(table.ends)
+    return len(table)
 
 
 def _copy(table: Table, name: str, dtype: np.dtype, device: torch.device, recode: Recode | None) -> Tensor:
-    """A column and then its final observations, block by block, so that the host never holds it all."""
-    whole, done = None, 0
-    for part in (name, f"final_{name}") if name in table.schema.observed() else (name,):
-        for block in table.columns[part].blocks():
-            rows = torch.from_numpy(recode(block.astype(dtype)) if recode else block.astype(dtype))
+    """Copy a column and then its final observations, block by block, so that the host never holds it all."""
+    sources = [table.columns[name]]
+    if name in table.schema.observed():
+        sources.append(table.columns[f"final_{name}"])
+
+    whole = None  # its shape and dtype are known only once a block is recoded
+    done = 0
+    for source in sources:
+        for block in source.blocks():
+            values = block.astype(dtype)
+            rows = torch.from_numpy(recode(values) if recode else values)
             if whole is None:
                 whole = torch.empty((_length(table, name), *rows.shape[1:]), dtype=rows.dtype, device=device)
             whole[done : done + len(rows)].copy_(rows)

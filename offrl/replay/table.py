@@ -23,16 +23,17 @@ Value = TypeVar("Value")
 
 @dataclass
 class Table:
-    """Rows are numbered from the first that was ever added, and row `r` lies at place `r % slots`.
+    """The columns of a store or a ring buffer, as samplers and windows read them.
 
-    Samplers know it by its position, `r % capacity`.
+    Rows are numbered from the first that was ever added, and row `r` lies at place `r % slots`. Samplers know it by
+    its position, `r % capacity`.
     """
 
     schema: Schema
     columns: dict[str, MappedColumn]
     ends: np.ndarray  # the row after each episode's last, ascending, in step with the `final_` columns
-    capacity: int
-    slots: int
+    capacity: int  # the most rows that can be drawn from
+    slots: int  # the rows that the columns have room for
     stop: int  # the row after the newest
     store: Store | None = None  # None for a ring buffer
     exceeds_memory: bool = False
@@ -44,32 +45,49 @@ class Table:
         return sum(column.row_bytes for name, column in self.columns.items() if not name.startswith("final_"))
 
     def remembered(self, what: Any, compute: Callable[[], Value]) -> Value:
-        """A statistic of the rows, as plain values. That of a large store is computed once, and kept in the cache."""
+        """Compute a statistic of the rows, as plain values. That of a large store is kept in the cache under `what`."""
         if self.store is None or len(self) * self.row_bytes() < maps.FEWEST_BYTES_TO_REMEMBER:
             return compute()
-        return cache.remembered([what, self.store.header.fingerprint(), np.__version__], self.store.path, compute)
+        key = [what, self.store.header.fingerprint(), np.__version__]
+        return cache.remembered(key, self.store.path, compute)
 
 
 class Part:
     """Some episodes of a store's table, with their rows counted from 0."""
 
     def __init__(self, table: Table, episodes: np.ndarray) -> None:
-        self._ends = np.diff(table.ends, prepend=0)[episodes].cumsum()
+        lengths = np.diff(table.ends, prepend=0)[episodes]
+        self._ends = lengths.cumsum()
         self._shifts = table.ends[episodes] - self._ends
-        self.extent = replace(table, capacity=int(self._ends[-1]), stop=int(self._ends[-1]))
-        """For a sampler to take its size from."""
+        rows = int(self._ends[-1])
+        self.extent = replace(table, capacity=rows, stop=rows)
+        """A table of the part's length, for a sampler to take its size from."""
 
     def rows(self, index: np.ndarray) -> np.ndarray:
+        """Turn positions in the part into rows of the whole table."""
         return index + self._shifts[np.searchsorted(self._ends, index, side="right")]
 
 
 def map_store(store: Store) -> Table:
+    """Map a store's columns into memory, so that rows are read from the disk only when they are drawn."""
     header = store.header
     if header.rows == 0:
         raise OffrlError(f"{store.path} has no transitions. Add some with `offrl collect --append`.")
+
     columns = {name: map_column(store, name) for name in header.columns if name != "propensity"}
     ends = np.concatenate(columns.pop("episode_end").chunks)
     chunks = [chunk for column in columns.values() for chunk in column.chunks]
-    if exceeds_memory := sum(chunk.nbytes for chunk in chunks) > MOST_OF_MEMORY * available_memory():
+    exceeds_memory = sum(chunk.nbytes for chunk in chunks) > MOST_OF_MEMORY * available_memory()
+    if exceeds_memory:
         expect_random_reads(chunks)
-    return Table(header.schema, columns, ends, header.rows, header.rows, header.rows, store, exceeds_memory)
+
+    return Table(
+        schema=header.schema,
+        columns=columns,
+        ends=ends,
+        capacity=header.rows,
+        slots=header.rows,
+        stop=header.rows,
+        store=store,
+        exceeds_memory=exceeds_memory,
+    )
