@@ -92,6 +92,7 @@ def test_auto_picks_the_tape_and_it_agrees_with_eager(tmp_path, algo, world, opt
     assert tape.summary()["engine"] == "tape"
     torch.testing.assert_close(weights(tape), weights(eager), rtol=1e-3, atol=2e-5)
     logged = tape.metrics.filter(regex="loss|q_mean|entropy|ratio|kl|clip|norm|noise").columns
+    assert "loss" in logged
     np.testing.assert_allclose(tape.metrics[logged], eager.metrics[logged], rtol=1e-3, atol=1e-5)
 
 
@@ -257,7 +258,7 @@ def test_own_encoder_and_init_reach_every_network(tmp_path, algo):
     actions = BOUNDED if algo == "td3" else CHOICE
     run = train(algo, tmp_path / "run", lambda: Noise(actions=actions), encoder=nn.Linear(3, 7), init=init, lr=0)
     matrices = [tensor for name, tensor in weights(run).items() if name.endswith(".weight") and tensor.dim() == 2]
-    assert all((matrix == 0.25).all() for matrix in matrices)
+    assert matrices and all((matrix == 0.25).all() for matrix in matrices)
     assert sum(matrix.shape == (7, 3) for matrix in matrices) == len(matrices) / 3
 
 

@@ -43,7 +43,8 @@ def test_after_bc_the_actor_waits_for_its_new_critics(tmp_path):
         run = offrl.finetune(source, algo="td3", env=Drift(True), steps=50, out=tmp_path / "td3", progress=False)
     before, after = (safetensors.torch.load(weights_of(each)) for each in (source, run))
     assert run.summary()["updates"] == 46
-    assert all(torch.equal(before[name], after[name]) for name in before if name.startswith("learner.actor."))
+    actor = [name for name in before if name.startswith("learner.actor.")]
+    assert actor and all(torch.equal(before[name], after[name]) for name in actor)
 
 
 def test_a_learner_with_an_optimiser_that_checkpoints_would_miss_is_refused(tmp_path):
