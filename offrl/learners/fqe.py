@@ -62,7 +62,7 @@ class FQE(Learner):
 
         with torch.no_grad():
             kept = 1 - self.settings.weight_decay * inputs["lr_scale"]
-            matrices = [weight for weight in self.q.parameters() if weight.dim() > 1]
+            matrices: list[Tensor] = [weight for weight in self.q.parameters() if weight.dim() > 1]
             torch._foreach_mul_(matrices, kept)
         self.target_q.follow(self.q, self.settings.tau)
         return {"loss": loss}
