@@ -159,7 +159,7 @@ def drafting(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
-def comes_true(condition: Callable[[], bool]) -> bool:
+def wait_until(condition: Callable[[], bool]) -> bool:
     """Whether `condition` holds now or soon. A network file system is slow to show what another machine wrote."""
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while not condition():

@@ -17,7 +17,7 @@ def _describe(result: dict[str, Any]) -> str:
     footnotes = list(dict.fromkeys(warning for entry in [*estimates, behaviour] for warning in entry["warnings"]))
 
     best = estimates[0]
-    method = _ESTIMATORS[best["estimator"]]
+    method = _ESTIMATORS.get(best["estimator"], best["estimator"])
     lines = [
         f"Discounted return at gamma {result['gamma']:g}, from {result['episodes']:,} episodes: {method}.",
         _ranking_table(estimates, behaviour, footnotes),

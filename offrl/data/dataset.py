@@ -9,13 +9,13 @@ from gymnasium import Space
 from offrl import files
 from offrl.data.buckets.fetch import fetch
 from offrl.data.schema import spaces
+from offrl.data.schema.naming import MOST_TABLE_COLUMNS
 from offrl.data.store.reader import Store
 from offrl.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MOST_TABLE_COLUMNS = 256  # a wider array, such as an image, takes one table column and not one for each value
 _MOST_HISTOGRAM_BINS = 10
 
 
@@ -131,12 +131,7 @@ def _return_statistics(returns: np.ndarray) -> dict[str, float | None]:
     return {f"return_{name}": float(compute(returns)) if len(returns) else None for name, compute in statistics.items()}
 
 
-def summary(data: Dataset) -> dict[str, Any]:
-    """Describe a dataset in plain values, as `info` does."""
-    return store_summary(store_of(data))
-
-
-def store_summary(store: Store) -> dict[str, Any]:
+def summary(store: Store) -> dict[str, Any]:
     """Describe a store in plain values: its spaces, counts, returns and size, and how it was read."""
     header = store.header
     schema = header.schema

@@ -114,7 +114,7 @@ def info(data: Dataset | PathLike) -> dict[str, Any]:
     `reading` tells how converted data was read. `terminated` and `truncated` are None if a source does not say.
     """
     dataset, knows_endings = open_to_look(data)
-    facts = summary(dataset)
+    facts = summary(store_of(dataset))
     if not knows_endings:
         facts |= {"terminated": None, "truncated": None}
     return facts

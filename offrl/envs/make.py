@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -102,8 +103,9 @@ class Envs(ExitStack):
             envs.record = replace(envs.record, module=record.module)
         return envs
 
+    @cached_property
     def schema(self) -> Schema:
-        """Returns the spaces, and whether there are action masks, which takes a reset to find out."""
+        """The spaces, and whether there are action masks, which takes a reset to find out."""
         if self.vector:
             return VectorStepper(self.vector, seed=0).schema
         if not self._unused:

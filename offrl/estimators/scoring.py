@@ -64,7 +64,7 @@ class Scorer:
         return Score(
             estimators={name: interval for name, interval in intervals.items() if interval is not None},
             effective_episodes=weights.effective_episodes() if weights else None,
-            unsupported=self._support.lacking(decisions),
+            unsupported=self._support.unsupported_share(decisions),
             is_settled=fitted.is_settled,
             is_tabular=self._fitter.is_tabular(decisions.frame_stack),
         )

@@ -54,7 +54,7 @@ class Support:
                 self._nearby = (self._nearby[:, :, None] == np.arange(logged.action_count)).any(axis=1)
         self._masks = _read_states(logged, self._probes).get("action_mask")
 
-    def lacking(self, decisions: Decisions) -> float:
+    def unsupported_share(self, decisions: Decisions) -> float:
         """Returns the share of states in which nothing like the policy's action was logged nearby."""
         if self._logged.action_count:
             probabilities = decisions.probabilities(self._probes, self._masks, self._logged.action_count)

@@ -49,7 +49,7 @@ def evaluate(
     model = load_model(folder, number, parts)
 
     with Envs.chosen(env, env_args, record.env, folder.address) as envs, Threads(1):
-        check_match(record.schema, folder.address, envs.schema(), envs.name, record.inferred)
+        check_match(record.schema, folder.address, envs.schema, envs.name, record.inferred)
         seed = derive_seed(whole_number("seed", seed, 0), "evaluation")
 
         def remake_to_render() -> gym.Env:

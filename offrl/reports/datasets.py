@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from offrl.data.dataset import store_summary
+from offrl.data.dataset import summary
 from offrl.data.ingest.importing import describe_rows
 from offrl.data.store.reader import Store
 from offrl.reports.distributions import distribution, distributions
@@ -13,7 +13,7 @@ MOST_NAMES = 60
 
 def dataset_section(store: Store, warnings: list[str], knows_endings: bool) -> Section:
     """Describes a store, with the `warnings` that `check` had about it."""
-    info = store_summary(store)
+    info = summary(store)
     parts = [
         _summary(info, knows_endings),
         tag("h3", "Checks"),

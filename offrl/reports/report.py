@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from offrl import files
-from offrl.data.checks.check import check
+from offrl.data.checks.check import check_store
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.location import Location
 from offrl.data.open import find_location, open_to_look
@@ -53,8 +53,8 @@ def _sections(runs: list[Location], data: Iterable[Subject]) -> list[Section]:
         from offrl.reports.runs import run_sections  # imports torch, which datasets do not need
 
         sections += run_sections(runs, stores)
-    for store, (dataset, knows_endings) in zip(stores, datasets, strict=True):
-        warnings = [warning["message"] for warning in check(dataset)["warnings"]]
+    for store, (_, knows_endings) in zip(stores, datasets, strict=True):
+        warnings = [warning["message"] for warning in check_store(store)["warnings"]]
         sections.append(dataset_section(store, warnings, knows_endings))
     return sections
 

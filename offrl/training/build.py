@@ -93,7 +93,7 @@ def _experience(learning: Learning, envs: Envs | None) -> Experience:
         return ReplayExperience(record, learning.updater, feed, record.schema)
 
     feed = replace(feed, buffer_size=min(feed.buffer_size, record.steps))
-    experience = ReplayExperience(record, learning.updater, feed, envs.schema(), learning.table)
+    experience = ReplayExperience(record, learning.updater, feed, envs.schema, learning.table)
     if record.starts_trained and record.steps <= experience.wait:
         notify(f"{record.steps:,} steps do not fill a batch's {experience.wait} online rows, so none is learned from.")
     return experience

@@ -118,6 +118,6 @@ class Validation:
             return {}
         decisions = Decisions.of_model(self._model, self._logged)
         fitted = self._fitter(decisions)
-        if faults(self._logged, fitted.value, fitted.is_settled, self._support.lacking(decisions)):
+        if faults(self._logged, fitted.value, fitted.is_settled, self._support.unsupported_share(decisions)):
             return {}
         return {"estimate": fitted.value}

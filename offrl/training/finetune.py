@@ -76,7 +76,7 @@ def finetune(
         launcher_for(Path(out), progress, callback) as launcher,
         Envs.chosen(env, env_args, before.env, folder.path) as envs,
     ):
-        check_match(before.schema, folder.path, envs.schema(), envs.name, before.inferred)
+        check_match(before.schema, folder.path, envs.schema, envs.name, before.inferred)
         request = Request(
             out=Path(out),
             overwrite=overwrite,

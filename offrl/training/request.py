@@ -202,11 +202,11 @@ def schema_for(data: Store | None, envs: Envs | None) -> Schema:
     """The spaces to build a model for: the environment's if there is one, as a dataset's may be guessed."""
     if data is None:
         assert envs is not None
-        return envs.schema()
+        return envs.schema
     stored = data.header.schema
     if envs is None:
         return replace(stored, has_propensity=False)
-    schema = envs.schema()
+    schema = envs.schema
     check_match(stored, data.origin.path, schema, envs.name, data.header.inferred)
     return replace(schema, has_mask=schema.has_mask or stored.has_mask, encoding=stored.encoding)
 

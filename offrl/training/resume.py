@@ -54,7 +54,7 @@ def resume(
         envs = None
         if record.steps or record.evaluates:
             envs = stack.enter_context(Envs.chosen(env, None, record.env, folder.path))
-            check_match(record.schema, folder.path, envs.schema(), envs.name, record.inferred)
+            check_match(record.schema, folder.path, envs.schema, envs.name, record.inferred)
         launcher.resume(record, Resources(algorithm=algorithm, parts=own_parts, data=store, envs=envs))
     return Run(folder.path, own_parts | {"algo": algorithm.learner})
 

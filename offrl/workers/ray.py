@@ -249,7 +249,7 @@ class _Actor:
         node = f"The Ray node {socket.gethostname()}"
         if version("offrl") != expected_version:
             return f"{node} has offrl {version('offrl')}. Install {expected_version} there, as here."
-        if not files.comes_true(Path(token).exists):
+        if not files.wait_until(Path(token).exists):
             return f"{node} does not see {Path(token).parent}. Write to storage that every node mounts at that path."
         return None
 

@@ -160,7 +160,7 @@ def _check_appendable(out: Path, request: _Request) -> None:
     """Open the store as if to append. One that will not take the episodes must say so before they are collected."""
     with (
         Envs(request.env, request.env_args) as envs,
-        Writer(out, envs.schema(), source={}, expected_rows=1, env=envs.record, append=True),
+        Writer(out, envs.schema, source={}, expected_rows=1, env=envs.record, append=True),
     ):
         pass
 

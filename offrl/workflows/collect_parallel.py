@@ -141,7 +141,7 @@ def _count_rows(parts: list[Path]) -> int:
 def _await_part(job: Job) -> None:
     """Wait until this machine sees all rows of a finished job. Until then, its part must not be joined and deleted."""
     part = Path(job["path"])
-    if not files.comes_true(lambda: _count_rows([part]) == job["steps"]):
+    if not files.wait_until(lambda: _count_rows([part]) == job["steps"]):
         raise _PartNotVisibleError(f"A worker has finished {part}, and this machine does not see all of it.")
 
 

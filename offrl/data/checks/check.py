@@ -23,7 +23,10 @@ def check(data: Dataset | PathLike) -> dict[str, Any]:
     first thousand of the `rows`, `features` or `actions` that it is about. Rows are the dataset's, counted from 0.
     """
     dataset, _ = open_to_look(data)
-    store = store_of(dataset)
+    return check_store(store_of(dataset))
+
+
+def check_store(store: Store) -> dict[str, Any]:
     for name in store.header.columns:
         store.verify(name)
     return {

@@ -9,6 +9,8 @@ from offrl.data.schema import spaces
 from offrl.data.schema.encoding import Field, size_of
 from offrl.data.schema.schema import Schema
 
+MOST_TABLE_COLUMNS = 256  # a wider array, such as an image, takes one table column and not one for each value
+
 
 class _LogColumn(NamedTuple):
     """Where one stored value came from in a log."""

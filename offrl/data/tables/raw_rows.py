@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data.dataset import MOST_TABLE_COLUMNS
 from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.schema import spaces
 from offrl.data.schema.encoding import Encoding, Field, name_key
+from offrl.data.schema.naming import MOST_TABLE_COLUMNS
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.tables.batches import Rows, by_key, rows_of

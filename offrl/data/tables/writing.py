@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from offrl.data.dataset import MOST_TABLE_COLUMNS
 from offrl.data.ingest.actions import action_kind
 from offrl.data.ingest.incoming import EnvFacts
 from offrl.data.schema.encoding import Encoding, Field, name_key
+from offrl.data.schema.naming import MOST_TABLE_COLUMNS
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.header import Header

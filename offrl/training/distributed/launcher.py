@@ -149,7 +149,7 @@ def _check_shareable(record: Record, ranks: Ranks) -> None:
 def _check_visible(out: Path, ranks: Ranks) -> None:
     """Refuse unless every rank sees the leader's run folder, which it reads to resume the run and to return it."""
     written = ranks.gather(_mark(out))[0]
-    if not files.comes_true(lambda: _mark(out) == written):
+    if not files.wait_until(lambda: _mark(out) == written):
         raise OffrlError(f"Rank {ranks.rank} does not see the {out} of rank 0. Put it on storage that all share.")
 
 

@@ -249,7 +249,7 @@ def _is_on_shared_storage(folder: str, ranks: Ranks) -> bool:
                 own_token = stack.enter_context(tempfile.NamedTemporaryFile(dir=nearest_parent, prefix=".shared-")).name
 
         token = ranks.gather(own_token)[0]
-        is_missing = token is not None and not files.comes_true(Path(token).exists)
+        is_missing = token is not None and not files.wait_until(Path(token).exists)
         return not ranks.any(is_missing)
 
 

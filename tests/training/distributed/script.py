@@ -105,7 +105,7 @@ def only_on_rank_0():
 
 def on_own_disks():
     """Rank 1 stands for another machine, by not finding the token and not writing."""
-    with patch.object(files, "comes_true", lambda condition: RANK == 0), rendezvous("own-disk") as ranks:
+    with patch.object(files, "wait_until", lambda condition: RANK == 0), rendezvous("own-disk") as ranks:
         return ranks.size
 
 
