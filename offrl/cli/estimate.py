@@ -52,11 +52,15 @@ def _value_and_interval(entry: dict[str, Any]) -> tuple[str, str]:
 
 @click.command(epilog="Example: offrl estimate runs/a runs/b random --data test.zarr")
 @click.argument("runs", nargs=-1, required=True)
-@click.option("--data", required=True, metavar="DATA", help="The logged episodes to judge by.")
+@click.option("--data", required=True, metavar="DATA", help="The logged episodes to estimate from.")
 @click.option("--gamma", type=float, help="The discount. Default: the runs'.")
 @click.option("--checkpoint", metavar="last|best|all|N", help="Default: all of one run, or the last of several.")
 @click.option("--held-out", is_flag=True, help="Use only the episodes that the runs held out.")
-@click.option("--refits", type=int, help="Fits behind an FQE interval. Default: 10, or 200 for a table.")
+@click.option(
+    "--refits",
+    type=int,
+    help="Fits behind an FQE interval, at least 3. Fewer widen it. Default: 10, or 200 for a table.",
+)
 @click.option("--set", "fqe", multiple=True, metavar="K=V", callback=options.pairs, help="A setting of FQE's network.")
 @options.seed
 @options.quiet

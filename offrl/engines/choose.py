@@ -26,6 +26,16 @@ def choose_device(name: str | torch.device, engine: str, model: nn.Module, batch
     return devices.resolve_device(name)
 
 
+def checked_device(name: str | torch.device, engine: str) -> str:
+    """Return the device's full name, or "auto". Raises unless it is there and `engine` can run on it."""
+    if name == "auto":
+        check_runs_on(engine, devices.resolve_device("auto" if engine == "cuda-graph" else "cpu"))
+        return "auto"
+    device = devices.resolve_device(name)
+    check_runs_on(engine, device)
+    return str(device)
+
+
 def check_runs_on(name: str, device: torch.device) -> None:
     if name not in ENGINES:
         raise unknown("engine", name, ENGINES)

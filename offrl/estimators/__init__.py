@@ -1,7 +1,8 @@
 """Estimates what a policy is worth from logged episodes alone. `offrl.evaluation.estimate` ranks policies with this.
 
 To add an estimator, write a function from `Evidence` to an `Interval`, and list it in `ESTIMATORS`. Both go in
-`registry`, which has an example. Every result then shows it, and checks it against the headline estimate.
+`registry`, which has an example. Its figure then comes in each result's JSON, and a warning says when it disagrees
+with the headline estimate. To rank by it, change `Scorer.headline`.
 
 - `registry` lists the estimators, and says what each is given.
 - `scoring` runs them for one policy, chooses the headline that policies are ranked by, and words the warnings.

@@ -1,14 +1,17 @@
 """Lists the estimators. A new one is a function here and an entry in `ESTIMATORS`.
 
-For example, this one takes the mean return of the logged episodes, whatever the policy:
+For example, this one suits a log of single decisions. It takes the mean reward of the rows where the policy agrees:
 
     from offrl.estimators.intervals import bootstrap
 
-    def _logged_return(evidence: Evidence) -> Interval | None:
+    def _replay(evidence: Evidence) -> Interval | None:
         logged = evidence.logged
-        return bootstrap(logged, evidence.seed, lambda counts: np.average(logged.returns, weights=counts))
+        if not logged.choices or logged.lengths.max() > 1 or evidence.decisions.now is None:
+            return None
+        agrees = evidence.decisions.now == logged.action
+        return bootstrap(logged, evidence.seed, lambda counts: np.average(logged.reward, weights=counts * agrees))
 
-    "logged": Estimator("the logged return", _logged_return),
+    "replay": Estimator("replay", _replay),
 """
 
 from collections.abc import Callable

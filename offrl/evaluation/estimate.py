@@ -13,6 +13,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 from offrl import files
+from offrl.compiling import announce_compiling
 from offrl.data.dataset import Dataset
 from offrl.data.open import open_store
 from offrl.data.store.reader import Store
@@ -23,13 +24,12 @@ from offrl.evaluation.candidates import Candidate, find_candidates, held_out_by,
 from offrl.evaluation.ranking import rank
 from offrl.files import PathLike
 from offrl.learners.fqe import FQESettings
-from offrl.models.threads import Threads
+from offrl.models.threads import Threads, default_threads
 from offrl.progress import show_progress
 from offrl.replay.table import map_store
 from offrl.runs.folder import RunFolder
 from offrl.runs.run import Run
 from offrl.settings import declared
-from offrl.training.request import default_threads
 
 FQE_SETTINGS = ("hidden", "lr", "batch_size", "tau", "weight_decay", "activation", "layer_norm")
 FEWEST_REFITS = 3
@@ -72,7 +72,7 @@ def estimate(
         matched = match_to_runs(store, folders, Path(scratch))
 
     threads = default_threads(matched.header.schema, FQESettings(**settings))
-    with Threads(threads), torch.random.fork_rng(devices=[]):
+    with Threads(threads), torch.random.fork_rng(devices=[]), announce_compiling(progress):
         logged = Logged(map_store(matched), gamma, chosen)
         scorer = Scorer(logged, _propensities(matched, logged), seed, refits, settings)
         scores = _score_all(candidates, scorer, logged, parts, progress)

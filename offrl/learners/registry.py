@@ -43,6 +43,16 @@ class Algorithm:
     def is_built_in(self) -> bool:
         return self in ALGORITHMS.values()
 
+    def check_goes_online(self) -> None:
+        if self.can_explore:
+            return
+        if not self.fine_tuned_as:
+            raise OffrlError(f"{self.name} cannot train online. Define its explore(), or leave out steps.")
+        raise OffrlError(
+            f"{self.name} learns from data only. Train it without --steps, "
+            f"then go online with `offrl finetune RUN --algo {self.fine_tuned_as}`."
+        )
+
     def own_code(self, parts: Iterable[str]) -> list[str]:
         """Return the names of what the user supplied as code, and so must supply again to load the run."""
         names = list(parts)

@@ -6,7 +6,7 @@ from typing import Any
 from offrl.errors import unknown
 from offrl.learners.registry import Algorithm, find_algorithm
 from offrl.models.model import Model
-from offrl.models.settings import resolve
+from offrl.models.settings import recorded_settings, resolve
 from offrl.runs.folder import RunFolder
 
 TRAINING_ONLY_PARTS = ("optimizer", "loss", "init", "critic")
@@ -33,7 +33,7 @@ def load_model(run: RunFolder, checkpoint: str | int, given: Mapping[str, Any]) 
         wanted.add("critic")
 
     record = run.record
-    settings = resolve(algorithm, record.settings)
+    settings = resolve(algorithm, recorded_settings(algorithm, record.settings))
     model = Model(algorithm, record.schema, settings.learner, run.own_parts(given, wanted), record.seed)
     model.load(run.checkpoints.weights(run.checkpoints.find(checkpoint)), run.path)
     model.inferred = record.inferred

@@ -12,6 +12,7 @@ from offrl.errors import OffrlError, unknown
 from offrl.learners.learner import LearnerSettings
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
 from offrl.replay.samplers import SAMPLERS, Sampling
+from offrl.runs.migration import earlier_settings
 from offrl.settings import Setting, declared, read_config, setting
 
 OTHER_NAMES = {  # as other libraries call them
@@ -148,6 +149,11 @@ def resolve(algorithm: Algorithm, *layers: Mapping[str, Any]) -> Settings:
         own_values = {name: values[name] for name in declared(group) if name in values}
         groups[field] = group(**own_values)
     return Settings(**groups)
+
+
+def recorded_settings(algorithm: Algorithm, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's settings, with any that were added since at the values that keep its behaviour."""
+    return earlier_settings(_groups(algorithm).values()) | dict(recorded)
 
 
 def split_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

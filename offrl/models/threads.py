@@ -1,7 +1,15 @@
 """Limiting the threads of PyTorch, which the tape follows, and of NumPy's BLAS."""
 
+from itertools import pairwise
+
 import torch
 from threadpoolctl import ThreadpoolController
+
+from offrl.data.schema import spaces
+from offrl.data.schema.schema import Schema
+from offrl.learners.learner import LearnerSettings
+
+LEAST_WORK_FOR_TWO_THREADS = 1 << 23  # multiplications in the largest matrix product
 
 
 class Threads:
@@ -24,3 +32,13 @@ class Threads:
         torch.set_num_threads(self._torch_before)
         for pool, count in zip(self._pools, self._pools_before, strict=True):
             pool.set_num_threads(count)
+
+
+def default_threads(schema: Schema, settings: LearnerSettings) -> int:
+    """Every core for convolutions, and a second one for large matrix products."""
+    if any(map(spaces.is_image, schema.observed().values())):
+        return torch.get_num_threads()
+    largest_layer = max((inputs * outputs for inputs, outputs in pairwise(settings.hidden)), default=0)
+    if largest_layer * settings.batch_size >= LEAST_WORK_FOR_TWO_THREADS:
+        return min(2, torch.get_num_threads())
+    return 1

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,11 @@ from torch import Tensor
 
 from offrl.data.schema.spaces import Columns
 from offrl.engines.choose import choose_engine, undone
-from offrl.engines.eager import Eager
 from offrl.engines.engine import Engine, Job
 from offrl.errors import DivergedError, OffrlError, notify
 from offrl.models.model import Model
 from offrl.models.settings import ReplaySettings, Settings
-from offrl.models.totals import Totals
+from offrl.models.totals import OutOfSlotsError, Totals
 from offrl.replay.stream import Fields, Stream
 from offrl.seeds import derive_seed
 
@@ -26,6 +24,8 @@ MOST_UPDATES_AT_ONCE = 128
 
 
 class Updater:
+    """Runs a model's updates on the fastest engine that `engine` allows, and counts them."""
+
     def __init__(self, model: Model, settings: Settings, engine: str, seed: int) -> None:
         self.model = model
         self.updates = 0
@@ -84,6 +84,7 @@ class Updater:
         return None if errors is None else errors.ravel()
 
     def _draw(self, stream: Stream, batches: int) -> Fields:
+        """Draw the rows for so many batches. A subclass may read only a part of each."""
         return stream.draw(batches * stream.needs.rows)
 
     def _noise(self, count: int) -> np.ndarray:
@@ -109,34 +110,37 @@ class Updater:
 
     def _choose_engine(self, name: str, examples: Columns) -> Engine:
         model = self.model
-        job = Job(self._step, model.tensors(), examples, model.learner.VARIANTS, self.most_at_once)
-        if name != "eager":
-            needs_eager = self._needs_eager(job)
-            job = replace(job, state=[*model.tensors(), *self.totals.tensors()], needs_eager=needs_eager)
-        engine, reason = choose_engine(name, job, model.device)
+        buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
+        engine, reason = self._try_engines(name, examples, self._needs_eager())
+
+        # An engine knows tensors, not their names, so it would go on reading a buffer that a module has replaced.
+        if any(getattr(module, key) is not buffer for module, key, buffer in buffers):
+            for module, key, buffer in buffers:
+                setattr(module, key, buffer)
+            engine, reason = self._try_engines(name, examples, "it replaces a buffer instead of changing it in place")
         if reason:
             fast = "the tape" if model.device.type == "cpu" else "a CUDA graph"
             notify(f"Using the eager engine: {fast} cannot run this update, because {reason}.")
         return engine
 
-    def _needs_eager(self, job: Job) -> str | None:
-        """Why no fast engine will do, if that is so. Its trial of each variant also makes every metric's totals."""
-        model = self.model
-        if model.uses_torch_optim():
+    def _try_engines(self, name: str, examples: Columns, needs_eager: str | None) -> tuple[Engine, str | None]:
+        """Call `choose_engine`, with totals that have room for every metric that tracing turns up."""
+        state = [*self.model.tensors(), self.totals.tensor]
+        job = Job(self._step, state, examples, self._learner.VARIANTS, self.most_at_once, needs_eager)
+        self.totals.is_traced = True
+        try:
+            return choose_engine(name, job, self.model.device)
+        except OutOfSlotsError:
+            self.totals.grow()
+            return self._try_engines(name, examples, needs_eager)
+        finally:
+            self.totals.is_traced = False
+
+    def _needs_eager(self) -> str | None:
+        """Return why no fast engine will do, if that is known beforehand."""
+        if self.model.uses_torch_optim():
             return "it uses a torch.optim optimiser, which keeps state in Python"
-
-        buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
-        eager = Eager(job, model.device)
-        with undone(job.state):
-            for variant in job.variants:
-                eager.run({name: values[:1].copy() for name, values in job.examples.items()}, [variant])
-        self.totals.clear()
-
-        # An engine knows tensors, not their names, so it would go on reading a buffer that a module has replaced.
-        replaced = [(module, name, buffer) for module, name, buffer in buffers if getattr(module, name) is not buffer]
-        for module, name, buffer in replaced:
-            setattr(module, name, buffer)
-        return "it replaces a buffer instead of changing it in place" if replaced else None
+        return None
 
     # Measuring
 

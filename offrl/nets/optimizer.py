@@ -65,7 +65,8 @@ class Optimizer(nn.Module):
         """One step down the gradient of `loss`. Returns its unclipped norm in each `measured` set of modules."""
         found = self._average(torch.autograd.grad(loss, self._trained, materialize_grads=True))
         with torch.no_grad():
-            gradients, norms = [_laid_out_as(*pair) for pair in zip(found, self._trained, strict=True)], {}
+            gradients = [_laid_out_as(*pair) for pair in zip(found, self._trained, strict=True)]
+            norms = {}
             for name, modules in (measured or {}).items():
                 members = {weight for module in modules for weight in module.parameters()}
                 norms[name] = _norm(

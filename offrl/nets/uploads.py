@@ -36,6 +36,8 @@ class Uploader:
         if self._stream is None:
             tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
             return tensors if self._is_cpu else {name: tensor.to(self._device) for name, tensor in tensors.items()}
+        if all(isinstance(values, Tensor) for values in fields.values()):
+            return dict(fields)
         self._slots.reverse()
         slot, previous = self._slots
         current = torch.cuda.current_stream(self._device)

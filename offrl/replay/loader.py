@@ -1,6 +1,7 @@
 """Batches for a PyTorch loop."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -59,27 +60,22 @@ class Loader(IterableDataset[Batch]):
                 raise OffrlError(f"{name} must be between 0 and 1, not {value}.")
         if whole_number("frame_stack", frame_stack) > MOST_FRAMES:
             raise OffrlError(f"frame_stack must be at most {MOST_FRAMES}, not {frame_stack}.")
-        data = data if isinstance(data, RingBuffer) else as_dataset(data)
-        self._arguments: dict[str, Any] = {
-            "data": data,
-            "batch_size": whole_number("batch_size", batch_size),
-            "n_step": whole_number("n_step", n_step),
-            "gamma": float(gamma),
-            "sampler": sampler,
-            "device": resolve_device(device),
-            "seed": whole_number("seed", seed, 0),
-            "frame_stack": int(frame_stack),
-            "alpha": float(alpha),
-            "beta": float(beta),
-            "beta_batches": whole_number("beta_batches", beta_batches),
-        }
-        self._data = data
-        self._device: torch.device = self._arguments["device"]
-        self._uploader = Uploader(self._device)
+        self._batch_size = whole_number("batch_size", batch_size)
+        self._device = resolve_device(device)
+        self._seed = whole_number("seed", seed, 0)
+        needs = Needs(
+            rows=self._batch_size,
+            n_step=whole_number("n_step", n_step),
+            gamma=float(gamma),
+            frame_stack=int(frame_stack),
+        )
+        key = derive_seed(self._seed, "sampler")
+        self._sampling = Sampling(sampler, key, float(alpha), float(beta), whole_number("beta_batches", beta_batches))
+
+        self._data = data = data if isinstance(data, RingBuffer) else as_dataset(data)
         self._table = table_of(data) if isinstance(data, RingBuffer) else map_store(store_of(data))
-        self._batch_size = int(batch_size)
-        needs = Needs(rows=self._batch_size, n_step=int(n_step), gamma=float(gamma), frame_stack=int(frame_stack))
-        self._stream = Stream(self._table, needs, self._sampling(sampler, "sampler"), device=self._device)
+        self._stream = Stream(self._table, needs, self._sampling, device=self._device)
+        self._uploader = Uploader(self._device)
 
         # Reading ahead spreads the cost of a call, but would miss new rows and new priorities.
         is_fixed = not isinstance(data, RingBuffer) and sampler != "prioritized"
@@ -89,29 +85,26 @@ class Loader(IterableDataset[Batch]):
         self._worker: Any = None  # of a DataLoader, if this copy runs in one
         self._worker_passes = 0
 
-    def _sampling(self, name: str, *purpose: str | int) -> Sampling:
-        given = self._arguments
-        key = derive_seed(given["seed"], *purpose)
-        return Sampling(name, key, given["alpha"], given["beta"], given["beta_batches"])
-
     def __getstate__(self) -> dict[str, Any]:
-        """A store travels as its path, and is mapped again."""
+        """Pickle it as its arguments and its place in the stream. Users' checkpoints hold this layout."""
+        needs = self._stream.needs
+        sampling = self._sampling
+        positional = (self._data, needs.rows, needs.n_step, needs.gamma, sampling.name, self._device, self._seed)
+        keywords = {name: getattr(sampling, name) for name in ("alpha", "beta", "beta_batches")}
         return {
-            "arguments": self._arguments,
+            "arguments": (positional, keywords | {"frame_stack": needs.frame_stack}),
             "fingerprint": self._data.fingerprint if isinstance(self._data, Dataset) else None,
-            "sampler": self._stream.sampler.state(),
-            "epochs": self._epochs,
-            "ready": self._ready,
+            "place": (self._stream.sampler.state(), self._epochs, self._ready),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        data = state["arguments"]["data"]
+        positional, keywords = state["arguments"]
+        data = positional[0]
         if isinstance(data, Dataset) and data.fingerprint != state["fingerprint"]:
             raise OffrlError(f"{data.path} has changed since its loader was made. Make a new loader.")
-        Loader.__init__(self, **state["arguments"])
-        self._stream.sampler.restore(state["sampler"])
-        self._epochs = state["epochs"]
-        self._ready = state["ready"]
+        Loader.__init__(self, *positional, **keywords)
+        sampler, self._epochs, self._ready = state["place"]
+        self._stream.sampler.restore(sampler)
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
@@ -141,8 +134,8 @@ class Loader(IterableDataset[Batch]):
         purpose: list[str | int] = ["epoch", self._epochs]
         if self._worker is not None:
             purpose.append(self._worker.seed - self._worker.id)
-        name = "blocks" if self._arguments["sampler"] == "blocks" else "shuffle"
-        stream = self._stream.resampled(self._sampling(name, *purpose))
+        name = "blocks" if self._sampling.name == "blocks" else "shuffle"
+        stream = self._stream.resampled(Sampling(name, derive_seed(self._seed, *purpose)))
         rows = len(self._table)
         at_once = self._rows_at_once()
         for start in range(0, rows, at_once):
@@ -181,8 +174,8 @@ class Loader(IterableDataset[Batch]):
         self._worker = get_worker_info()
         self._worker_passes += 1
         shared_seed = self._worker.seed - self._worker.id
-        sampling = self._sampling(self._arguments["sampler"], "workers", shared_seed, self._worker_passes)
-        self._stream = self._stream.resampled(sampling)
+        key = derive_seed(self._seed, "workers", shared_seed, self._worker_passes)
+        self._stream = self._stream.resampled(replace(self._sampling, key=key))
         self._ready = []
 
     def _rows_at_once(self) -> int:

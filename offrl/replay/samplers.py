@@ -23,7 +23,11 @@ WINDOW_BLOCKS = 512
 
 
 class Sampler(Protocol):
-    """What a stream of batches needs of a sampler."""
+    """What a stream of batches needs of a sampler.
+
+    Its draws follow from its key, and differ between keys. Only a `Prioritized` one is told the TD errors, and
+    `prefetching.py` reads ahead only for the classes that it names.
+    """
 
     def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return `count` positions in the table, and their importance weights."""

@@ -4,25 +4,19 @@ A new field of `Record`, or a new setting, gets an entry here with the value tha
 existed. Its default for new runs is then free to be a better one. tests/promises/ fails until the entry is made.
 """
 
-from typing import Any, NamedTuple
-
-
-class AddedSetting(NamedTuple):
-    name: str
-    earlier_value: Any
-    algos: tuple[str, ...] | None = None
-    """The algorithms that have it. None: every learner, users' own included."""
-
+from collections.abc import Iterable
+from typing import Any
 
 ADDED_FIELDS: dict[str, Any] = {"ranks": 1}
-ADDED_SETTINGS: list[AddedSetting] = []
+ADDED_SETTINGS: dict[str, dict[str, Any]] = {}
+"""By the class that declares them, as in `"TD3Settings": {"critics": 2}`. Its subclasses have them too."""
 
 
-def migrate(content: dict[str, Any]) -> dict[str, Any]:
-    """Fill in whatever `content` lacks because it was written before that existed."""
-    lacking = {
-        added.name: added.earlier_value
-        for added in ADDED_SETTINGS
-        if added.name not in content["settings"] and (added.algos is None or content["algo"] in added.algos)
-    }
-    return ADDED_FIELDS | content | {"settings": content["settings"] | lacking}
+def earlier_settings(groups: Iterable[type]) -> dict[str, Any]:
+    """Return the added settings of these classes, with the values that runs had before they were added."""
+    earlier: dict[str, Any] = {}
+    for group in groups:
+        for ancestor in reversed(group.__mro__):
+            if ancestor.__module__.startswith("offrl."):  # a user's copy of a learner has the name, and not the setting
+                earlier |= ADDED_SETTINGS.get(ancestor.__name__, {})
+    return earlier

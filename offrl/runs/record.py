@@ -13,7 +13,7 @@ from offrl import files
 from offrl.data.edit import draw_episodes
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.errors import OffrlError
-from offrl.runs.migration import migrate
+from offrl.runs.migration import ADDED_FIELDS
 from offrl.seeds import derive_seed
 
 FORMAT_VERSION = 1
@@ -94,7 +94,7 @@ class Record:
         try:
             content = json.loads(path.read_bytes())
             if content["format_version"] <= FORMAT_VERSION:
-                return _from_json(migrate(content))
+                return _from_json(ADDED_FIELDS | content)
         except (KeyError, TypeError, ValueError) as error:
             raise OffrlError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
         raise OffrlError(

@@ -21,13 +21,14 @@ class Run:
     def __init__(self, path: PathLike, parts: Mapping[str, Any] | None = None) -> None:
         self._folder = RunFolder(path, parts)
         self.path = self._folder.path  # in the cache, if it was opened by URL
+        self._absolute = self._folder.location.url or self.path.absolute()
 
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def __reduce__(self) -> tuple[type["Run"], tuple[str, dict[str, Any]]]:
+    def __reduce__(self) -> tuple[type["Run"], tuple[PathLike, dict[str, Any]]]:
         """Pickle it as its path or URL."""
-        return Run, (self._folder.address, self._folder.parts)
+        return Run, (self._absolute, self._folder.parts)
 
     def __repr__(self) -> str:
         record = self._folder.record

@@ -14,15 +14,16 @@ from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError, as_numbers, checked
+from offrl.engines.choose import checked_device
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.learners.learner import Progress
 from offrl.learners.registry import AlgoLike, find_algorithm
 from offrl.models.actor import Actor
-from offrl.models.model import action_kind
+from offrl.models.model import action_kind, check_action_space
 from offrl.models.ranges import ranges_content, save_ranges
 from offrl.models.settings import Settings, resolve, split_parts
-from offrl.models.threads import Threads
+from offrl.models.threads import Threads, default_threads
 from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.creating import drop_previous, new_folder
 from offrl.runs.metrics import MetricsFile
@@ -31,7 +32,6 @@ from offrl.runs.run import Run, open_folder
 from offrl.training.build import Resources, build
 from offrl.training.experience import ReplayExperience
 from offrl.training.explorer import Decision
-from offrl.training.request import check_engine, check_goes_online, default_threads
 from offrl.training.warm_start import warm_start
 
 STEPS_BETWEEN_CHECKS = 100  # for divergence
@@ -71,10 +71,11 @@ class Agent:
         **settings: Any,
     ) -> None:
         algorithm = find_algorithm(algo)
-        check_goes_online(algorithm)
+        algorithm.check_goes_online()
         if not (isinstance(observation_space, Space) and isinstance(action_space, Space)):
             raise OffrlError("An Agent takes two Gymnasium spaces, such as env.observation_space and env.action_space.")
         given, parts = split_parts(algorithm, settings)
+        check_action_space(algorithm, action_space)
         if masks and action_kind(action_space) != "discrete":
             raise OffrlError("masks=True needs a Discrete action space.")
         resources = Resources(algorithm=algorithm, parts=parts)
@@ -210,19 +211,19 @@ class Agent:
         metrics = self._metrics()
         counts = {"updates": self._updater.updates, "steps": self._steps}
         checkpoints = Checkpoints(folder)
-        table = MetricsFile(folder)
+        metrics_file = MetricsFile(folder)
         with files.sole_writer(folder), ExitStack() as stack:
             if _identity(folder) in self._own_folders:
-                table.reopen()
+                metrics_file.reopen()
             else:
                 stack.enter_context(new_folder(self._record, Path(out), overwrite))
                 save_ranges(folder, self._ranges)
-                table.restore(None)
+                metrics_file.restore(None)
             clock = max(self._first_clock + self._steps, checkpoints.index().get("last", -1) + 1)
             details = counts | {"eval_return": None}
             checkpoints.save(clock, self._model.state_dict(), details, None, last=clock, finished=True)
             checkpoints.rotate(checkpoints.numbers(), self._record.settings["keep_checkpoints"], pinned=clock)
-            table.append({"clock": clock, "phase": "online", **counts, **metrics})
+            metrics_file.append({"clock": clock, "phase": "online", **counts, **metrics})
             self._own_folders.append(_identity(folder))
             drop_previous(folder)
         return Run(out, self._parts | {"algo": self._model.algorithm.learner})
@@ -312,7 +313,6 @@ def _make_record(
 ) -> Record:
     if settings.loop.tensorboard or settings.loop.stop_return is not None or settings.loop.eval_every:
         notify("An Agent has no loop of its own, so it ignores tensorboard, stop_return and eval_every.")
-    check_engine(engine, device)
     return Record(
         algo=resources.algorithm.name,
         mode="agent",
@@ -321,7 +321,7 @@ def _make_record(
         settings=settings.flat(),
         parts=resources.algorithm.own_code(resources.parts),
         schema=schema,
-        device=str(device),
+        device=checked_device(device, engine),
         engine=engine,
         threads=default_threads(schema, settings.learner),
     )

@@ -12,7 +12,7 @@ from offrl.errors import notify
 from offrl.learners.registry import Algorithm
 from offrl.models.model import Model
 from offrl.models.ranges import fit_normalizer
-from offrl.models.settings import RolloutSettings, Settings, resolve
+from offrl.models.settings import RolloutSettings, Settings, recorded_settings, resolve
 from offrl.models.updater import Updater
 from offrl.replay.table import Table, map_store
 from offrl.runs.checkpoints import Checkpoints
@@ -53,9 +53,10 @@ def build(
     make_updater: Callable[[Model, Settings, str, int], Updater] = Updater,
 ) -> Learning:
     """Build the model, its engine and its online experience. `resumed` is the run and checkpoint to go on from."""
-    settings = resolve(resources.algorithm, record.settings)
+    algorithm = resources.algorithm
+    settings = resolve(algorithm, recorded_settings(algorithm, record.settings))
     table = None if resources.data is None else map_store(resources.data)
-    model = Model(resources.algorithm, record.schema, settings.learner, resources.parts, record.seed)
+    model = Model(algorithm, record.schema, settings.learner, resources.parts, record.seed)
     if resumed:
         _load_weights(model, *resumed, exactly=True)
     elif record.source:
@@ -82,16 +83,17 @@ def _load_weights(model: Model, run: Path, checkpoint: int, *, exactly: bool) ->
 
 
 def _experience(learning: Learning, envs: Envs | None) -> Experience:
-    """Without `envs`, the user's own loop gives the steps: from one environment, and for as long as it likes."""
+    """Make the experience. An agent gets its steps from one environment, and for as long as its user likes."""
     record = learning.record
     feed = learning.settings.feed
     if isinstance(feed, RolloutSettings):
-        if envs is None:  # one lane has to gather what several would
+        if record.mode == "agent":  # one lane has to gather what several would
             feed = replace(feed, num_envs=1, rollout_steps=feed.rollout_steps * feed.num_envs)
         return RolloutExperience(record, learning.updater, feed)
-    if envs is None:
+    if record.mode == "agent":
         return ReplayExperience(record, learning.updater, feed, record.schema)
 
+    assert envs is not None
     feed = replace(feed, buffer_size=min(feed.buffer_size, record.steps))
     experience = ReplayExperience(record, learning.updater, feed, envs.schema, learning.table)
     if record.starts_trained and record.steps <= experience.wait:

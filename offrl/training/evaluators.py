@@ -31,8 +31,8 @@ class Evaluator(Protocol):
     """The metric that is its score. Higher is better."""
     headline: tuple[str, ...]
     """The metrics to show beside the progress bar."""
-    has_own_rows: bool
-    """Whether it runs on a schedule of its own, from before the first update. If not, it joins rows that are logged."""
+    plays: bool
+    """Whether it needs the environment. If so, it runs from before the first update and logs rows of its own."""
 
     def __call__(self) -> dict[str, float]:
         """The model's metrics, as it is now."""
@@ -60,7 +60,7 @@ class Playing:
     criterion = "return"
     score = "eval_return"
     headline: tuple[str, ...] = ("eval_return",)
-    has_own_rows = True
+    plays = True
 
     def __init__(self, learning: Learning, envs: Envs) -> None:
         self._actor = Actor(learning.model, 1, learning.record.engine)
@@ -79,7 +79,7 @@ class Validation:
     criterion = "estimate"
     score = "val_estimate"
     headline: tuple[str, ...] = ("val_loss", "val_estimate")
-    has_own_rows = False
+    plays = False
 
     def __init__(self, learning: Learning, episodes: np.ndarray) -> None:
         assert learning.table is not None and isinstance(learning.settings.feed, ReplaySettings)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from offrl import files
+from offrl.compiling import announce_compiling
 from offrl.errors import notify
 from offrl.models.model import Model
 from offrl.models.ranges import ranges_content, save_ranges
@@ -23,15 +24,18 @@ from offrl.runs.creating import new_folder
 from offrl.runs.record import Record
 from offrl.seeds import derive_seed
 from offrl.training.build import Learning, Resources, build
-from offrl.training.evaluators import Evaluator, Playing, make_evaluators
+from offrl.training.evaluators import Evaluator, make_evaluators
 from offrl.training.loop import Loop
 from offrl.training.phases import Offline, Online, Phase
 from offrl.training.request import Request, make_record
-from offrl.training.trackers import Tracker, announce_compiling, tensorboard
+from offrl.training.trackers import Tracker, tensorboard
 
 
 class Launcher:
-    """Starts or resumes the run in the folder `out`. `callback` gets each row of metrics."""
+    """Starts or resumes the run in the folder `out`. `callback` gets each row of metrics.
+
+    Each step that writes a file or makes the updater or the loop is a method, for `distributed/` to override.
+    """
 
     processes = 1
 
@@ -67,7 +71,7 @@ class Launcher:
     ) -> tuple[Learning, list[Phase], list[Evaluator]]:
         """Build everything. The threads and the random state are the run's until `stack` closes."""
         self._say(f"Preparing {record.algo}.")
-        stack.enter_context(announce_compiling(self._say))
+        stack.enter_context(announce_compiling(self._progress))
         stack.enter_context(Threads(record.threads))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(derive_seed(record.seed, "torch"))
@@ -76,7 +80,7 @@ class Launcher:
         learning = build(record, resources, resumed=resumed, make_updater=self._make_updater)
         held_out = None if learning.table is None else record.held_out(len(learning.table.ends))
         evaluators = make_evaluators(learning, resources.envs, held_out)
-        plays = any(isinstance(evaluator, Playing) for evaluator in evaluators)
+        plays = any(evaluator.plays for evaluator in evaluators)
         learning = replace(learning, record=replace(learning.record, evaluates=plays))
         if held_out is not None:
             self._say(f"Holding out {held_out.sum():,} of {len(held_out):,} episodes (--set holdout=0 trains on all).")

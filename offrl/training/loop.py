@@ -25,7 +25,8 @@ from offrl.training.trackers import Tracker
 class Loop:
     """Runs the phases in turn, and logs, evaluates and saves a checkpoint whenever one is due.
 
-    Its clock counts offline updates, and then environment steps.
+    Its clock counts offline updates, and then environment steps. `distributed/` overrides `_pause`, `_interrupts` and
+    `_open_metrics`.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Loop:
                 if state:
                     self._restore(state)
                 else:
-                    evaluate = any(evaluator.has_own_rows for evaluator in self._evaluators)
+                    evaluate = any(evaluator.plays for evaluator in self._evaluators)
                     self._pause(self._phases[0], Due(evaluate=evaluate, checkpoint=True))
                 for phase in self._phases:
                     if phase.done < phase.total and not self._is_finished:

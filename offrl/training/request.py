@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +10,17 @@ import torch
 
 from offrl.data.dataset import Dataset
 from offrl.data.open import as_dataset, find_location, is_store
-from offrl.data.schema import spaces
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.store.reader import Store
 from offrl.data.store.writer import check_destination
-from offrl.engines.choose import check_runs_on
+from offrl.engines.choose import checked_device
 from offrl.envs.make import EnvLike, Envs, facts_about
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
-from offrl.learners.learner import LearnerSettings
-from offrl.learners.registry import Algorithm
 from offrl.models.matching import check_match
 from offrl.models.model import check_action_space
 from offrl.models.settings import ReplaySettings, RolloutSettings, Settings
-from offrl.nets.devices import resolve_device
+from offrl.models.threads import default_threads
 from offrl.runs.creating import check_out
 from offrl.runs.data import describe_data
 from offrl.runs.record import Record, SavedDataRecord, SourceRecord
@@ -35,7 +31,6 @@ FEWEST_TO_HOLD_OUT = 50  # episodes; a smaller log needs all that it has
 HOLDOUT = 0.1
 HOLDOUT_TO_ESTIMATE = 0.3  # a value is fitted to these episodes alone
 OFFLINE_FRACTION = 0.5
-LEAST_WORK_FOR_TWO_THREADS = 1 << 23  # multiplications in the largest matrix product
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +63,7 @@ def make_record(request: Request, resources: Resources) -> Record:
     if data is not None:
         _check_data(data, request.out)
     check_out(request.out, request.overwrite, request.save_data)
-    check_engine(request.engine, request.device)
+    device = checked_device(request.device, request.engine)
     offline_fraction = _offline_fraction(request, data)
     settings = _final_settings(request, resources)
     threads = default_threads(request.schema, settings.learner) if request.threads is None else request.threads
@@ -89,7 +84,7 @@ def make_record(request: Request, resources: Resources) -> Record:
         offline_fraction=offline_fraction,
         source=request.source,
         save_data=_saved_data(request, data),
-        device=str(request.device),
+        device=device,
         engine=request.engine,
         threads=whole_number("threads", threads),
     )
@@ -168,26 +163,6 @@ def _is_within(path: Path, folder: Path) -> bool:
     return path.resolve().is_relative_to(folder.resolve())
 
 
-# What the entry points share before they have a request
-
-
-def check_goes_online(algorithm: Algorithm) -> None:
-    if algorithm.can_explore:
-        return
-    if not algorithm.fine_tuned_as:
-        raise OffrlError(f"{algorithm.name} cannot train online. Define its explore(), or leave out steps.")
-    raise OffrlError(
-        f"{algorithm.name} learns from data only. Train it without --steps, "
-        f"then go online with `offrl finetune RUN --algo {algorithm.fine_tuned_as}`."
-    )
-
-
-def check_engine(name: str, device: str | torch.device) -> None:
-    if device == "auto" and name != "cuda-graph":
-        device = "cpu"
-    check_runs_on(name, resolve_device(device))
-
-
 def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> Dataset:
     """Open data to train on. A file that is not a store is read with the spaces and time limit of `env`."""
     if isinstance(data, Dataset):
@@ -209,13 +184,3 @@ def schema_for(data: Store | None, envs: Envs | None) -> Schema:
     schema = envs.schema
     check_match(stored, data.origin.path, schema, envs.name, data.header.inferred)
     return replace(schema, has_mask=schema.has_mask or stored.has_mask, encoding=stored.encoding)
-
-
-def default_threads(schema: Schema, settings: LearnerSettings) -> int:
-    """Every core for convolutions, and a second one for large matrix products."""
-    if any(map(spaces.is_image, schema.observed().values())):
-        return torch.get_num_threads()
-    largest_layer = max((inputs * outputs for inputs, outputs in pairwise(settings.hidden)), default=0)
-    if largest_layer * settings.batch_size >= LEAST_WORK_FOR_TWO_THREADS:
-        return min(2, torch.get_num_threads())
-    return 1

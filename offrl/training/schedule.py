@@ -52,7 +52,7 @@ def make_schedule(settings: LoopSettings, total: int, evaluators: Sequence[Evalu
     eval_every = _interval(settings.eval_every, total, EVALUATIONS_IN_A_PHASE)
     if not evaluators:
         eval_every = total
-    elif settings.eval_every is None and not any(evaluator.has_own_rows for evaluator in evaluators):
+    elif settings.eval_every is None and not any(evaluator.plays for evaluator in evaluators):
         eval_every = math.ceil(eval_every / log_every) * log_every
     checkpoint_every = _interval(settings.checkpoint_every, total, CHECKPOINTS_IN_A_PHASE)
     return Schedule(total=total, log_every=log_every, eval_every=eval_every, checkpoint_every=checkpoint_every)

@@ -19,7 +19,7 @@ from offrl.runs.run import Run
 from offrl.settings import read_config
 from offrl.training.build import Resources
 from offrl.training.distributed.launcher import launcher_for
-from offrl.training.request import Request, check_goes_online, open_data, schema_for
+from offrl.training.request import Request, open_data, schema_for
 from offrl.training.trackers import Tracker
 
 MODES = ("online", "offline", "offline-online")
@@ -170,5 +170,5 @@ def _mode(
         needs = {"online": "--steps and no --data", "offline": "--data and no --steps"}
         raise OffrlError(f"--mode {asked} takes {needs.get(asked, '--data and --steps')}.")
     if steps is not None:
-        check_goes_online(algorithm)
+        algorithm.check_goes_online()
     return mode

@@ -7,9 +7,8 @@ from offrl.errors import OffrlError, notify
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
 from offrl.models.loading import algorithm_of
 from offrl.models.model import action_kind, check_action_space
-from offrl.models.settings import Settings, known_settings, parse, resolve, split_parts
+from offrl.models.settings import Settings, known_settings, parse, recorded_settings, resolve, split_parts
 from offrl.runs.folder import RunFolder
-from offrl.training.request import check_goes_online
 
 NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return", "actor_warmup", "holdout", "best_by")
 POLICY_PARTS = ("network", "actor", "encoder")
@@ -22,13 +21,17 @@ class WarmStart(NamedTuple):
 
 
 def warm_start(
-    run: RunFolder, checkpoint: int, algo: AlgoLike | None, arguments: Mapping[str, Any], *overrides: Mapping[str, Any]
+    run: RunFolder,
+    checkpoint: int,
+    algo: AlgoLike | None,
+    arguments: Mapping[str, Any],
+    overrides: Mapping[str, Any] = {},
 ) -> WarmStart:
-    """How a run goes on online. The caller's `arguments` come before `overrides`, and those before what it had."""
+    """How a run goes on online. `overrides` replace the run's settings, and the caller's `arguments` replace both."""
     source = algorithm_of(run, {"algo": algo} if isinstance(algo, type) else {})
     algo = algo or source.fine_tuned_as
     algorithm = find_algorithm(algo) if algo else source
-    check_goes_online(algorithm)
+    algorithm.check_goes_online()
     check_action_space(algorithm, run.record.schema.action_space)
     _check_can_follow(source, algorithm, action_kind(run.record.schema.action_space))
 
@@ -38,11 +41,12 @@ def warm_start(
     wanted = [name for name in carried if name in algorithm.learner.PARTS and name not in given]
     parts = run.own_parts(new_parts, wanted) | new_parts
 
-    inherited = _inherited(source, run.record.settings, algorithm, given)
+    inherited = _inherited(source, recorded_settings(source, run.record.settings), algorithm, given)
+    weights = run.checkpoints.weights(checkpoint)
     for network, defaults in algorithm.learner.WARM_START_WITHOUT.items():
-        if not any(name.startswith(f"learner.{network}.") for name in run.checkpoints.weights(checkpoint)):
+        if not any(name.startswith(f"learner.{network}.") for name in weights):
             inherited |= defaults
-    settings = resolve(algorithm, algorithm.learner.WARM_START, inherited, *overrides, given)
+    settings = resolve(algorithm, algorithm.learner.WARM_START, inherited, overrides, given)
     return WarmStart(algorithm, settings, parts)
 
 

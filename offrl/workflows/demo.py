@@ -1,5 +1,6 @@
 """The demo does the main job in under a minute: it collects, trains offline, and fine-tunes online."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,11 @@ def demo(
             raise OffrlError(f"{path} exists. Choose another --out, or pass --overwrite to replace it.")
 
     options: dict[str, Any] = {"seed": seed, "overwrite": overwrite, "progress": progress}
+    _say(progress, f"1/3: collecting {ROWS:,} random steps of {ENV}.")
     data = collect(ENV, data_path, ROWS, num_envs=32, **options)
+    _say(progress, "2/3: training offline. The loss grows as the values do, so watch eval_return.")
     offline = train("cql", data=data, updates=UPDATES, hidden=(64, 64), out=offline_path, **options)
+    _say(progress, "3/3: fine-tuning online.")
     finetuned = finetune(offline, steps=STEPS, offline_fraction=0.25, train_every=8, out=finetuned_path, **options)
 
     returns = {
@@ -45,6 +49,11 @@ def demo(
     }
     _draw_learning_curves(picture_path, returns["data_return"], offline, finetuned)
     return returns | {"picture": str(picture_path)}
+
+
+def _say(progress: bool, message: str) -> None:
+    if progress:
+        print(message, file=sys.stderr)
 
 
 def _draw_learning_curves(path: Path, data_return: float, offline: Run, finetuned: Run) -> None:

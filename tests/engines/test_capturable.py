@@ -50,7 +50,7 @@ def test_updating_and_acting_never_need_the_host(case, monkeypatch):
             with Capturable(META):
                 job.step(inputs, variant)
     # The check above saw whole updates: each reported its metrics, and Adam was given every trained weight.
-    assert learning.totals.tensors()
+    assert "loss" in learning.totals._slots
     assert ({id(weight) for weight in trained} if settings.learner.optimizer == "adam" else set()) == STEPPED
 
 

@@ -110,8 +110,8 @@ def interface():
 
 def test_no_public_name_is_gone_and_none_is_added_by_accident():
     promised, offered = set((HERE / "interface.txt").read_text().splitlines()), set(interface())
-    assert not promised - offered, "released programs may use these"
-    assert not offered - promised, "if these are meant to stay for good, run this file to add them"
+    assert sorted(promised - offered) == [], "released programs may use these"
+    assert sorted(offered - promised) == [], "if these are meant to stay for good, run this file to add them"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+import pickle
 import signal
 
 import numpy as np
@@ -10,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import nn
 
 import offrl
+from offrl.nets import devices
 from tests.counting import Counting
 from tests.toys import SMALL, Walk, one_step_data, snapshot, weights_of
 
@@ -204,3 +206,17 @@ def test_a_warning_points_at_the_caller_s_line(train):
 def test_a_policy_in_place_of_a_run_is_told_what_to_pass(train, data):
     with pytest.raises(offrl.OffrlError, match="a Run or a run folder's path, not Policy"):
         offrl.evaluate(offrl.load_policy(train(data=data, updates=1, engine="eager")))
+
+
+def test_a_device_may_be_given_by_its_number(train, data, monkeypatch):
+    resolve = devices.resolve_device
+    monkeypatch.setattr(devices, "resolve_device", lambda name: resolve("cpu" if name == 0 else name))
+    assert train(data=data, updates=1, engine="eager", device=0).summary()["device"] == "cpu"
+
+
+def test_a_run_can_be_unpickled_in_another_folder(train, data, tmp_path, monkeypatch):
+    train(data=data, updates=1, engine="eager")
+    monkeypatch.chdir(tmp_path)
+    saved = pickle.dumps(offrl.open_run("run"))
+    monkeypatch.chdir(tmp_path.parent)
+    assert pickle.loads(saved).summary()["updates"] == 1

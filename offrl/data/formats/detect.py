@@ -1,7 +1,9 @@
 """Lists the formats of other tools, and finds out which of them a path is in.
 
 To add a format, write one file in this folder with a `read`, and a `write` if offrl is to export it, and give it one
-entry in `FORMATS`. `d3rlpy.py` is a short example of both. Tables, such as CSV, are read in `offrl/data/tables/`.
+entry in `FORMATS`, with `matches` or `hdf5_names` so that it is recognised. For arrays with a row for each transition,
+`flat.read` does nearly all the work: see `npz.py`, and `d4rl.py` for a `write`. Tables, such as CSV, are read in
+`offrl/data/tables/`.
 """
 
 from collections.abc import Callable

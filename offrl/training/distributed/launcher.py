@@ -43,6 +43,8 @@ def launcher_for(out: Path, progress: bool, callback: Tracker | None) -> Iterato
 
 
 class SharedLauncher(Launcher):
+    """One rank's launcher. It checks that all ranks mean the same run, and leaves the files to the leader."""
+
     def __init__(self, out: Path, progress: bool, callback: Tracker | None, ranks: Ranks) -> None:
         super().__init__(out, progress and ranks.leads, callback)
         self.processes = ranks.size
@@ -94,6 +96,8 @@ class SharedLauncher(Launcher):
 
 
 class SharedLoop(Loop):
+    """One rank's loop. All ranks pause and stop at the same update."""
+
     _updater: SharedUpdater
 
     def __init__(self, ranks: Ranks, **arguments: Any) -> None:

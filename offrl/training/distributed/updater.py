@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.engines.engine import Job
 from offrl.errors import OffrlError
 from offrl.learners.learner import Learner
 from offrl.models.model import Model
@@ -42,7 +41,7 @@ class SharedUpdater(Updater):
             if isinstance(module, Learner | Optimizer):
                 module._average = ranks.mean
 
-    def _needs_eager(self, job: Job) -> str:
+    def _needs_eager(self) -> str:
         return "it exchanges gradients with other ranks"
 
     def _draw(self, stream: Stream, batches: int) -> Fields:

@@ -14,7 +14,7 @@ from offrl.data.formats.detect import find_reader
 
 
 @pytest.fixture
-def unsupported_share(save, flat):
+def lacking(save, flat):
     """A D4RL file, open for the test to add its observations."""
     with h5py.File(save("in.hdf5", flat | {"observations": None}), "r+") as file:
         yield file
