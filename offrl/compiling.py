@@ -8,7 +8,7 @@ from numba.core import event
 
 
 def announce_compiling(progress: bool) -> AbstractContextManager[object]:
-    """Within this context, and if showing `progress`, say when Numba compiles offrl's code rather than load it."""
+    """Say when Numba compiles offrl's code rather than load it, within this context and if showing `progress`."""
     return event.install_listener("numba:compile", _CompileListener()) if progress else nullcontext()
 
 
@@ -23,4 +23,4 @@ class _CompileListener(event.Listener):
             self._has_said = True
 
     def on_end(self, compiling: Any) -> None:
-        """Numba requires this method."""
+        """Do nothing. Numba requires this method."""

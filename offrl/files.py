@@ -25,7 +25,7 @@ _SCHEMES = "s3|s3a|gs|gcs|az|abfss?|hf|https?"
 
 
 def is_url(given: object) -> bool:
-    """Whether `given` is a URL, or what `Path` makes of one, which has a single slash."""
+    """Say whether `given` is a URL, or what `Path` makes of one, which has a single slash."""
     text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
     return bool(re.match(rf"[a-z][a-z\d+]+://|({_SCHEMES}):/", text, re.IGNORECASE))
 
@@ -61,7 +61,7 @@ def sync(path: Path) -> None:
 
 
 def start_syncing(descriptor: int, offset: int, length: int) -> None:
-    """On Linux, begin to write these bytes to the disk, so that `sync` has less to wait for. Length 0 is all."""
+    """Begin to write these bytes to the disk, on Linux, so that `sync` has less to wait for. Length 0 is all."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
 
@@ -160,7 +160,7 @@ def drafting(path: Path) -> Iterator[Path]:
 
 
 def wait_until(condition: Callable[[], bool]) -> bool:
-    """Whether `condition` holds now or soon. A network file system is slow to show what another machine wrote."""
+    """Say whether `condition` holds now or soon. A network file system is slow to show what another machine wrote."""
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while not condition():
         if time.monotonic() >= deadline:
@@ -177,7 +177,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 def overlap(one: PathLike, other: PathLike) -> bool:
-    """Whether two paths are the same place, or one lies within the other."""
+    """Say whether two paths are the same place, or one lies within the other."""
     one = Path(one).resolve()
     other = Path(other).resolve()
     return one.is_relative_to(other) or other.is_relative_to(one)
@@ -229,7 +229,7 @@ def file_lock(path: Path, mode: int) -> Iterator[None]:
 
 
 def _is_at(descriptor: int, path: Path) -> bool:
-    """Whether an open file is still the one that `path` names."""
+    """Say whether an open file is still the one that `path` names."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except OSError as error:

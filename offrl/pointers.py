@@ -22,13 +22,13 @@ _DATA_CACHE = 1
 
 @cache
 def _digest(folder: Path) -> str:
-    """Returns a checksum of this file and of the modules in `folder`."""
+    """Return a checksum of this file and of the modules in `folder`."""
     sources = (path.read_bytes() for path in [Path(__file__), *sorted(folder.glob("*.py"))])
     return f"{zlib.crc32(b''.join(sources)):08x}"
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Compiles a function on first use, and keeps the result on disk if there is a writable place for it."""
+    """Compile a function on first use, and keep the result on disk if there is a writable place for it."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         # Numba notices changes only to a function's own file, and not to the neighbours whose code it takes in.
@@ -42,7 +42,7 @@ def compiled(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 
 def _pointer_to(element: Any) -> Any:
-    """Makes an intrinsic that turns an address into a pointer, which is indexed as an array of `element` is."""
+    """Make an intrinsic that turns an address into a pointer, which is indexed as an array of `element` is."""
 
     @intrinsic
     def cast(typing_context: Any, address: Any) -> Any:
@@ -62,7 +62,7 @@ as_float64 = _pointer_to(types.float64)
 
 @intrinsic
 def copy_bytes(typing_context: Any, destination: Any, source: Any, count: Any) -> Any:
-    """Copies `count` bytes between addresses. The two ranges must not overlap."""
+    """Copy `count` bytes between addresses. The two ranges must not overlap."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         destination = builder.inttoptr(args[0], cgutils.voidptr_t)
@@ -75,7 +75,7 @@ def copy_bytes(typing_context: Any, destination: Any, source: Any, count: Any) -
 
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
-    """Starts loading a cache line, so that many random reads wait for memory together."""
+    """Start loading a cache line, so that many random reads wait for memory together."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         int32 = ir.IntType(32)
@@ -89,7 +89,7 @@ def prefetch(typing_context: Any, address: Any) -> Any:
 
 
 def _atomic(operation: str) -> Any:
-    """Makes an intrinsic that changes an int64 that threads share, and returns its earlier value."""
+    """Make an intrinsic that changes an int64 that threads share, and returns its earlier value."""
 
     @intrinsic
     def change(typing_context: Any, address: Any, value: Any) -> Any:
@@ -108,7 +108,7 @@ atomic_store = _atomic("xchg")
 
 @intrinsic
 def atomic_load(typing_context: Any, address: Any) -> Any:
-    """Reads an int64 that threads share. What was written before it was last changed can then be seen too."""
+    """Read an int64 that threads share. What was written before it was last changed can then be seen too."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load_atomic(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), "acquire", 8)
@@ -118,7 +118,7 @@ def atomic_load(typing_context: Any, address: Any) -> Any:
 
 @intrinsic
 def float_from_bits(typing_context: Any, bits: Any) -> Any:
-    """Reads the bits of an int32 as a float32."""
+    """Read the bits of an int32 as a float32."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], ir.FloatType())

@@ -13,7 +13,10 @@ TABLES = {"parquet": (".parquet",), "csv": (".csv", ".csv.gz", ".csv.bz2")}
 
 
 def format_for(path: Path, asked: str | None) -> str | None:
-    """Return the foreign format to write: the one `asked` for, or else that of the path's suffix. None for a store."""
+    """Return the foreign format to write: the one `asked` for, or else that of the path's suffix.
+
+    Return None for a store.
+    """
     known = [*STORES, *TABLES, *exporters()]
     if asked is not None and asked not in known:
         raise unknown("format", asked, known)

@@ -99,7 +99,7 @@ def _feature_names(encoding: Encoding) -> str:
 
 
 def _text_action_columns(encoding: Encoding) -> list[bool] | None:
-    """Tell for each action column whether it holds text. None if there is no table of choices."""
+    """Tell for each action column whether it holds text. Return None if there is no table of choices."""
     if not encoding.choices:
         return None
     return [isinstance(value, str) for value in encoding.choices[0]]
@@ -131,7 +131,7 @@ def _merge_spaces(part: str, one: Space, other: Space, declared: list[Space]) ->
 
 
 def _holds_observations(declared: Space, wide: Space) -> bool:
-    """Whether the observations of `wide` can be stored as those of `declared`.
+    """Say whether the observations of `wide` can be stored as those of `declared`.
 
     Observations are never held to a Box's bounds, and inferred ones have none. A narrower dtype would round them.
     """
@@ -143,7 +143,7 @@ def _holds_observations(declared: Space, wide: Space) -> bool:
 
 
 def _widened(one: Any, other: Any) -> Space | None:
-    """Find the smallest space that holds the values of both. None if they differ in kind or shape."""
+    """Find the smallest space that holds the values of both. Return None if they differ in kind or shape."""
     if one == other:
         return one
     if type(one) is not type(other) or one.shape != other.shape:

@@ -17,7 +17,10 @@ LEAST_GPU_WORK = 5_000_000  # trained weights x rows in a batch; below it, launc
 
 
 def choose_device(name: str | torch.device, engine: str, model: nn.Module, batch_size: int) -> torch.device:
-    """The device to train on. "auto" takes a GPU for a large update, or for convolutions, which the tape lacks."""
+    """Choose the device to train on.
+
+    "auto" takes a GPU for a large update, or for convolutions, which the tape lacks.
+    """
     if name == "auto" and engine != "cuda-graph":
         work = batch_size * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         convolves = any(isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in model.modules())
@@ -27,7 +30,7 @@ def choose_device(name: str | torch.device, engine: str, model: nn.Module, batch
 
 
 def checked_device(name: str | torch.device, engine: str) -> str:
-    """Return the device's full name, or "auto". Raises unless it is there and `engine` can run on it."""
+    """Return the device's full name, or "auto". Raise unless it is there and `engine` can run on it."""
     if name == "auto":
         check_runs_on(engine, devices.resolve_device("auto" if engine == "cuda-graph" else "cpu"))
         return "auto"
@@ -47,7 +50,7 @@ def check_runs_on(name: str, device: torch.device) -> None:
 
 
 def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, str | None]:
-    """The engine, and the reason if "auto" had to settle for eager. The job's state is unchanged."""
+    """Return the engine, and the reason if "auto" had to settle for eager. The job's state is unchanged."""
     check_runs_on(name, device)
     eager = Eager(job, device)
     if name == "eager" or not (devices.is_cuda(device) or device.type == "cpu"):
@@ -90,7 +93,7 @@ def undone(state: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _trial(engine: Engine, job: Job, variant: Hashable) -> list[Tensor]:
-    """The state, and then any result, after one step on inputs that the engine was not built with."""
+    """Return the state, and then any result, after one step on inputs that the engine was not built with."""
     with undone(job.state):
         result = engine.run({name: values[1:].copy() for name, values in job.examples.items()}, [variant])
         after = [tensor.detach().clone() for tensor in job.state]
@@ -98,7 +101,7 @@ def _trial(engine: Engine, job: Job, variant: Hashable) -> list[Tensor]:
 
 
 def _agree(before: Sequence[Tensor], expected: list[Tensor], found: list[Tensor]) -> bool:
-    """Whether two trials from the state `before` came to the same end.
+    """Say whether two trials from the state `before` came to the same end.
 
     Buffers, which hold the gradients' moments, and results must match closely. Weights are counted together and a
     few may differ, because Adam gives a full-size step to a gradient that is only rounding noise.

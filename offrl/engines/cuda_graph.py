@@ -54,7 +54,7 @@ class CudaGraph:
             raise UnsupportedError("it gives a parameter or buffer new memory, as assigning to .data does")
 
     def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
-        """The host waits for the steps only if they have a result."""
+        """Run a step for each variant given. The host waits for the steps only if they have a result."""
         steps = len(variants)
         if steps > self._job.most_steps:  # the cursor would leave the block
             raise ValueError(f"This engine runs at most {self._job.most_steps} steps a call, not {steps}.")
@@ -65,7 +65,7 @@ class CudaGraph:
         return None if self._results is None else self._results[:steps].cpu().numpy()
 
     def _unpack(self, rows: Tensor) -> dict[str, Tensor]:
-        """Each input as a view of the bytes in `rows` of the block."""
+        """Return each input as a view of the bytes in `rows` of the block."""
         views = {}
         for name, values in self._job.examples.items():
             part = rows.narrow(-1, self._offsets[name], values[:1].nbytes).view(self._dtypes[name])
@@ -104,7 +104,10 @@ class CudaGraph:
         return graphs
 
     def _warm_up(self, variant: Hashable) -> None:
-        """The first step makes the libraries' handles and workspaces. The others look for what cannot be captured."""
+        """Run some steps before the capture.
+
+        The first step makes the libraries' handles and workspaces. The others look for what cannot be captured.
+        """
         self._cursor.zero_()
         self._step(variant)
         for check in (Capturable(self._device), no_synchronizing()):
@@ -128,7 +131,7 @@ def _side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
 
 @contextmanager
 def no_synchronizing() -> Iterator[None]:
-    """Within this context, an operation that makes the host wait for the GPU raises RuntimeError."""
+    """Make an operation that has the host wait for the GPU raise RuntimeError, within this context."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")

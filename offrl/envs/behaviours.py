@@ -66,7 +66,7 @@ class RandomBehaviour:
 
 
 def _count_actions(leaves: Iterable[Leaf]) -> float:
-    """Returns how many different actions there are, which is infinity if any part is a Box."""
+    """Return how many different actions there are, which is infinity if any part is a Box."""
     counts = []
     for leaf in leaves:
         ids = spaces.id_range(leaf)
@@ -78,7 +78,7 @@ def _count_actions(leaves: Iterable[Leaf]) -> float:
 
 
 def function_behaviour(function: Callable[..., Any], schema: Schema) -> Behaviour:
-    """Makes a behaviour that calls the user's function for each lane. See `collect` for what that takes and returns."""
+    """Make a behaviour that calls the user's function for each lane. See `collect` for what that takes and returns."""
     takes_mask = schema.has_mask and _takes_mask(function)
     space = schema.action_space
     shapes = {name: shape for name, (_, shape) in schema.row_types().items()}
@@ -120,7 +120,7 @@ def _takes_mask(function: Callable[..., Any]) -> bool:
 
 
 def _probability_table(probabilities: dict[int, Any], action: np.ndarray, count: int) -> np.ndarray:
-    """Turns what the policy said in each lane into a column for each action, with NaN where it did not say."""
+    """Turn what the policy said in each lane into a column for each action, with NaN where it did not say."""
     table = np.full((len(action), count), np.nan)
     for lane, said in probabilities.items():
         given = np.asarray(said)
@@ -139,7 +139,7 @@ def _probability_table(probabilities: dict[int, Any], action: np.ndarray, count:
 
 
 def exploring(behaviour: Behaviour, schema: Schema, lanes: int, epsilon: float, noise: float, seed: int) -> Behaviour:
-    """Adds Gaussian noise to `behaviour`, and takes a random action instead with probability `epsilon`.
+    """Add Gaussian noise to `behaviour`, and take a random action instead with probability `epsilon`.
 
     The propensities are those of the action that is logged in the end.
     """

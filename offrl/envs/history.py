@@ -21,7 +21,7 @@ class History:
         self._propensities: list[list[float]] = [[] for _ in range(stepper.lanes)]
 
     def add(self, step: Columns) -> list[float]:
-        """Notes a step, and gives back the returns of the episodes that it ends."""
+        """Note a step, and give back the returns of the episodes that it ends."""
         finished = []
         actions = step["action"].tolist()
         propensity = step.get("propensity")
@@ -53,7 +53,7 @@ class History:
         }
 
     def restore(self, state: dict[str, Any]) -> tuple[list[Columns], np.ndarray]:
-        """Brings each lane back to where it was. Returns the steps that took, and which lanes had to start afresh."""
+        """Bring each lane back to where it was. Return the steps that took, and which lanes had to start afresh."""
         stepper = self._stepper
         lost = np.ones(stepper.lanes, bool)
         if not isinstance(stepper, SerialStepper) or state["episodes"] is None:
@@ -75,7 +75,7 @@ class History:
     def _replay(
         self, stepper: SerialStepper, lane: int, actions: np.ndarray, propensities: np.ndarray
     ) -> list[Columns]:
-        """Takes the actions in one lane alone, until they run out or its episode ends."""
+        """Take the actions in one lane alone, until they run out or its episode ends."""
         only_this_lane = np.arange(stepper.lanes) == lane
         steps = []
         for action, propensity in zip(actions, propensities, strict=True):
@@ -88,7 +88,7 @@ class History:
         return steps
 
     def _is_as_saved(self, lane: int, state: dict[str, Any]) -> bool:
-        """Tells whether a replay led to the saved state. It may not, if the environment does not follow its seed."""
+        """Tell whether a replay led to the saved state. It may not, if the environment does not follow its seed."""
         is_open = len(self._actions[lane]) == len(state["actions"][lane])
         observed = self._stepper.state
         sees_the_same = all(np.array_equal(observed[name][lane], state["observed"][name][lane]) for name in observed)

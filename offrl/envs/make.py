@@ -29,7 +29,7 @@ UNRECORDED_ARGS = {"render_mode", "num_envs", "vectorization_mode", "vector_kwar
 
 
 def import_named(module: str) -> ModuleType:
-    """Imports a module that the caller named, looking in the current folder too, as `python -m` does."""
+    """Import a module that the caller named, looking in the current folder too, as `python -m` does."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -84,7 +84,7 @@ class Envs(ExitStack):
 
     @staticmethod
     def chosen(env: EnvLike | None, args: Mapping[str, Any] | None, record: EnvRecord | None, owner: object) -> "Envs":
-        """Returns the caller's environment, or else the one that the file `owner` records.
+        """Return the caller's environment, or else the one that the file `owner` records.
 
         That one is only looked up in the registry: a file never gets code imported.
         """
@@ -113,11 +113,11 @@ class Envs(ExitStack):
         return SerialStepper(self._unused[:1], seed=0).schema
 
     def take(self, count: int) -> list[gym.Env]:
-        """Returns instances that nothing else uses. Take all that you need before stepping any."""
+        """Return instances that nothing else uses. Take all that you need before stepping any."""
         return [self._unused.pop() if self._unused else self._make() for _ in range(count)]
 
     def native_vector(self, count: int) -> VectorEnv | None:
-        """Makes the environment's own vectorised form, if it has one."""
+        """Make the environment's own vectorised form, if it has one."""
         if not isinstance(self._given, str) or gym.spec(self._given).vector_entry_point is None:
             return None
         try:
@@ -149,7 +149,7 @@ class Envs(ExitStack):
 
 
 def facts_about(env: EnvLike | None, args: Mapping[str, Any] | None) -> EnvFacts | None:
-    """Returns the spaces, time limit and record of an environment, if one is given."""
+    """Return the spaces, time limit and record of an environment, if one is given."""
     if env is None:
         if args:
             raise OffrlError("--env-arg goes with --env. Pass that too.")
@@ -160,7 +160,7 @@ def facts_about(env: EnvLike | None, args: Mapping[str, Any] | None) -> EnvFacts
 
 @contextmanager
 def _explained(what: str, remedy: str) -> Iterator[None]:
-    """Turns whatever the environment's own code raises into a message for the user."""
+    """Turn whatever the environment's own code raises into a message for the user."""
     try:
         yield
     except Exception as error:
@@ -178,7 +178,7 @@ def _time_limit(env: gym.Env | VectorEnv) -> int | None:
 
 
 def _registered(name: str) -> str:
-    """Returns the id as the registry has it. One without a version means the newest."""
+    """Return the id as the registry has it. One without a version means the newest."""
     try:
         namespace, base, version = parse_env_id(name)
         if version is None:
@@ -192,7 +192,7 @@ def _registered(name: str) -> str:
 
 
 def _record(name: str, args: dict[str, Any], module: str | None = None) -> EnvRecord | None:
-    """Returns a record of an id and its arguments, or None if those cannot be saved.
+    """Return a record of an id and its arguments, or None if those cannot be saved.
 
     The id alone would name another environment.
     """
@@ -204,7 +204,7 @@ def _record(name: str, args: dict[str, Any], module: str | None = None) -> EnvRe
 
 
 def has_text_keys(value: Any) -> bool:
-    """Tells whether every mapping in `value` has only text for keys. JSON silently makes text of any other key."""
+    """Tell whether every mapping in `value` has only text for keys. JSON silently makes text of any other key."""
     if isinstance(value, Mapping):
         return all(isinstance(key, str) and has_text_keys(part) for key, part in value.items())
     if isinstance(value, list | tuple):
@@ -213,7 +213,7 @@ def has_text_keys(value: Any) -> bool:
 
 
 def _record_of(env: gym.Env | VectorEnv) -> EnvRecord | None:
-    """Returns an instance's record, or None if no id and arguments would make it again, as when it has wrappers."""
+    """Return an instance's record, or None if no id and arguments would make it again, as when it has wrappers."""
     spec = env.spec
     if spec is None or spec.id not in gym.registry or spec.additional_wrappers:
         return None

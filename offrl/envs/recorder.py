@@ -52,7 +52,7 @@ class Recorder:
             self.catch_up()
 
     def hold(self, step: Columns) -> None:
-        """Does the part of `add` that stays in memory. Call `catch_up` before the next step, if it `is_due`."""
+        """Do the part of `add` that stays in memory. Call `catch_up` before the next step, if it `is_due`."""
         filled = self._filled
         for name, buffer in self._buffer.items():
             buffer[filled] = step.get(name, np.nan)  # only a propensity can be missing
@@ -60,19 +60,19 @@ class Recorder:
 
     @property
     def is_due(self) -> bool:
-        """Tells whether it is time to flush or to commit."""
+        """Whether it is time to flush or to commit."""
         waiting = (self._filled - self._flushed) * self._lanes
         return self._filled == self._length or waiting >= ROWS_BETWEEN_FLUSHES or time.monotonic() >= self._commit_at
 
     def catch_up(self) -> None:
-        """Commits or flushes, if either is due."""
+        """Commit or flush, if either is due."""
         if time.monotonic() >= self._commit_at:
             self.commit()
         elif self.is_due:
             self._flush()
 
     def commit(self) -> int:
-        """Makes the finished episodes durable. Returns how many rows that makes since recording first began."""
+        """Make the finished episodes durable. Return how many rows that makes since recording first began."""
         if self._is_consistent:
             self._flush()
             self._commit_written()
@@ -80,7 +80,7 @@ class Recorder:
         return self._writer.header.rows - self._repeats
 
     def resume(self, open_steps: list[Columns], rows: int | None) -> None:
-        """Goes on from where `commit` returned `rows`. What the store gained since will come again, and is skipped.
+        """Go on from where `commit` returned `rows`. What the store gained since will come again, and is skipped.
 
         Pass None if the steps to come will not be the same ones.
         """
@@ -96,7 +96,7 @@ class Recorder:
             self._writer.commit()
 
     def finish(self) -> None:
-        """Commits everything, with unfinished episodes as truncated."""
+        """Commit everything, with unfinished episodes as truncated."""
         if not self._is_consistent:
             return
         self._flush()
@@ -104,7 +104,7 @@ class Recorder:
         self.commit()
 
     def cut(self) -> None:
-        """Ends every lane's open episode, as truncated."""
+        """End every lane's open episode, as truncated."""
         buffer = self._buffer
         for lane, start in enumerate(self._starts.tolist()):
             last = self._filled - 1
@@ -131,7 +131,7 @@ class Recorder:
         self._is_consistent = True
 
     def _finished_episodes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the lane, start and stop of each finished episode that is not yet written, in the order of ending."""
+        """Return the lane, start and stop of each finished episode that is not yet written, in the order of ending."""
         buffer = self._buffer
         filled = self._filled
         ended = (buffer["terminated"][:filled] | buffer["truncated"][:filled]) & buffer["valid"][:filled]
@@ -147,14 +147,14 @@ class Recorder:
         return lanes, starts, stops
 
     def _episodes_begun_on_disk(self, lanes: np.ndarray) -> list[int]:
-        """Given the finished episodes' lanes, returns which episodes are the first in a lane that has spilled."""
+        """Return which of the finished episodes, given their lanes, are the first in a lane that has spilled."""
         if not self._spilled:
             return []
         _, firsts = np.unique(lanes, return_index=True)
         return sorted(episode for episode in firsts.tolist() if lanes[episode] in self._spilled)
 
     def _rows(self, lanes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Columns:
-        """Returns the valid rows of these stretches of the buffer, one after another."""
+        """Return the valid rows of these stretches of the buffer, one after another."""
         lengths = stops - starts
         times = np.arange(lengths.sum()) + np.repeat(stops - lengths.cumsum(), lengths)
         flat = times * self._lanes + np.repeat(lanes, lengths)
@@ -162,7 +162,7 @@ class Recorder:
         return {name: part.reshape(-1, *part.shape[2:]).take(flat, axis=0) for name, part in self._buffer.items()}
 
     def _write(self, rows: Columns) -> None:
-        """Appends rows to the store. At a bad value, it commits the episodes before that one, and raises."""
+        """Append rows to the store. At a bad value, commit the episodes before that one, and raise."""
         skipped = min(self._repeats, len(rows["reward"]))
         if skipped:
             rows = {name: part[skipped:] for name, part in rows.items()}
@@ -182,7 +182,7 @@ class Recorder:
             ) from error
 
     def _make_room(self) -> None:
-        """Moves the open episodes to the front of the buffer. If they would fill over half of it, they are spilled."""
+        """Move the open episodes to the front of the buffer. If they would fill over half of it, they are spilled."""
         keep_from = int(self._starts.min())
         if self._filled - keep_from > self._length // 2:
             keep_from = self._filled - 2  # `cut` must find each lane's last valid row here
@@ -196,7 +196,7 @@ class Recorder:
         self._filled = self._flushed = kept
 
     def _spill(self, lane: int, stop: int) -> None:
-        """Appends a lane's open episode, up to the step `stop`, to its temporary file."""
+        """Append a lane's open episode, up to the step `stop`, to its temporary file."""
         rows = self._rows(np.array([lane]), self._starts[lane : lane + 1], np.array([stop]))
         records = np.empty(len(rows["reward"]), self._row)
         for name, part in rows.items():
@@ -206,7 +206,7 @@ class Recorder:
         self._spilled[lane].write(records.tobytes())
 
     def _unspill(self, lane: int) -> Iterator[Columns]:
-        """Yields what a lane has spilled, in pieces much smaller than the buffer, and deletes its file."""
+        """Yield what a lane has spilled, in pieces much smaller than the buffer, and delete its file."""
         rows_at_once = max(1, BUFFER_BYTES // 8 // self._row.itemsize)
         with self._spilled.pop(lane) as file:
             file.seek(0)

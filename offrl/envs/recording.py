@@ -77,7 +77,10 @@ class RecordDataset(gym.Wrapper):
     def step(
         self, action: Any, propensity: float | None = None
     ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        """A store has propensities if its first step gives one. NaN, or none at a later step, is an unknown one."""
+        """Take a step, and record it.
+
+        A store has propensities if its first step gives one. NaN, or none at a later step, is an unknown one.
+        """
         self._recording.check_open()
         if self._lane is None or not self._in_episode:
             raise OffrlError("No episode is under way: the last has ended, or none has begun. Call reset() first.")
@@ -114,7 +117,7 @@ class _Lane(Stepper):
         return state
 
     def action_columns(self, action: Any, propensity: float | None) -> Columns:
-        """Checks an action and its propensity, and returns them as columns."""
+        """Check an action and its propensity, and return them as columns."""
         columns = {}
         parts = spaces.flatten(self.schema.action_space, action, "action")
         for name, leaf in spaces.leaves(self.schema.action_space, "action").items():
@@ -140,7 +143,7 @@ class _Lane(Stepper):
         return columns
 
     def advance(self, chosen: Columns, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Columns:
-        """Returns the whole step, given its action columns and what the environment answered."""
+        """Return the whole step, given its action columns and what the environment answered."""
         successor = self.observe(obs, info)
         outcome = {"reward": np.asarray(reward).item(), "terminated": bool(terminated), "truncated": bool(truncated)}
         step = self._transition(chosen, successor, valid=self._all_lanes, **outcome)
@@ -168,7 +171,7 @@ class _Recording:
             raise OffrlError(f"The recording to {self._path} has ended. Wrap the environment again, with append=True.")
 
     def prepare(self, schema: Schema, has_propensity: bool) -> None:
-        """Makes ready for a step. The first one opens the store, as only that tells which columns it has."""
+        """Make ready for a step. The first one opens the store, as only that tells which columns it has."""
         if self._recorder is None:
             with _signals_held():
                 writer = Writer(
@@ -195,7 +198,7 @@ class _Recording:
                 self._recorder.catch_up()
 
     def cut(self, commit: bool = False) -> None:
-        """Ends the open episode, if there is one, as truncated."""
+        """End the open episode, if there is one, as truncated."""
         if self._recorder is not None:
             self._recorder.cut()
             if commit or self._recorder.is_due:
@@ -210,7 +213,7 @@ class _Recording:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """Guards a write: signals wait for it, and a failure ends the recording."""
+        """Guard a write: signals wait for it, and a failure ends the recording."""
         with _signals_held():
             try:
                 yield
@@ -223,7 +226,7 @@ class _Recording:
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """Delivers Ctrl-C and SIGTERM after the block, to the handlers that the caller's program has."""
+    """Deliver Ctrl-C and SIGTERM after the block, to the handlers that the caller's program has."""
     previous = {}
     if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
         for number in (signal.SIGINT, signal.SIGTERM):

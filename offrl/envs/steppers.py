@@ -32,7 +32,7 @@ class Stepper:
     """Whether that is the first observation of an episode."""
 
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, lanes: int, mask: Any) -> None:
-        """`mask` is one lane's `info["action_mask"]` from the first reset, or None."""
+        """Set up the lanes. `mask` is one lane's `info["action_mask"]` from the first reset, or None."""
         has_mask = isinstance(action_space, Discrete) and mask is not None and np.shape(mask) == (action_space.n,)
         self.schema = Schema(observation_space, action_space, has_mask)
         self.lanes = lanes
@@ -48,11 +48,11 @@ class Stepper:
         self._no_lanes = np.zeros(lanes, bool)
 
     def step(self, actions: Columns) -> Columns:
-        """Takes an action in each lane, and returns the step's columns."""
+        """Take an action in each lane, and return the step's columns."""
         raise NotImplementedError
 
     def restart(self) -> None:
-        """Begins new episodes in the lanes where the last step ended one. Call it before using `state`.
+        """Begin new episodes in the lanes where the last step ended one. Call it before using `state`.
 
         It is apart from `step` so that a finished episode can be saved before a reset has the chance to fail.
         """
@@ -61,7 +61,7 @@ class Stepper:
         return {name: np.empty(shape, dtype) for name, (shape, dtype) in self._types.items()}
 
     def _put(self, state: Columns, lanes: Any, obs: Any, info: Any) -> None:
-        """Copies observations into one lane of `state`, or a slice of them: an environment may reuse its arrays."""
+        """Copy observations into one lane of `state`, or a slice of them: an environment may reuse its arrays."""
         try:
             if type(obs) is np.ndarray and obs.shape == self._plain_shape and type(lanes) is int:  # the usual case
                 state["obs"][lanes] = obs
@@ -80,7 +80,7 @@ class Stepper:
             raise OffrlError(f"The environment gave an observation that is not in {space}: {error}") from error
 
     def _transition(self, actions: Columns, successor: Columns, **outcome: np.ndarray) -> Columns:
-        """Joins the columns of a step from the present state."""
+        """Join the columns of a step from the present state."""
         for name, part in successor.items():
             outcome[self._next_names[name]] = part
         return {**self.state, **actions, **outcome}
@@ -115,7 +115,7 @@ class SerialStepper(Stepper):
         return spaces.unflatten(self.schema.action_space, parts, "action")
 
     def step(self, actions: Columns, valid: np.ndarray | None = None) -> Columns:
-        """Steps every lane, or only those that are `valid`."""
+        """Step every lane, or only those that are `valid`."""
         successor = self._blank() if valid is None else {name: part.copy() for name, part in self.state.items()}
         reward = np.zeros(self.lanes)
         terminated = truncated = self._no_lanes  # copied only if an episode ends
@@ -154,7 +154,7 @@ class SerialStepper(Stepper):
             self._put(self.state, lane, obs, info)
 
     def jump(self, lane: int, episode: int) -> None:
-        """Puts a lane at the start of its episode with this number."""
+        """Put a lane at the start of its episode with this number."""
         self.episodes[lane] = episode - 1
         self._ended = [lane]
         self.restart()
@@ -180,7 +180,7 @@ class VectorStepper(Stepper):
         return state
 
     def _masks(self, info: dict[str, Any]) -> np.ndarray:
-        """Returns each lane's action mask. A lane that gave none may take any action."""
+        """Return each lane's action mask. A lane that gave none may take any action."""
         shape, dtype = self._types["action_mask"]
         masks = np.ones(shape, dtype)
         if "action_mask" in info:
@@ -213,7 +213,7 @@ class VectorStepper(Stepper):
         return step
 
     def _finals(self, state: Columns, lanes: np.ndarray, info: dict[str, Any]) -> Columns:
-        """Returns `state` with the final observations of the `lanes` that have just been reset."""
+        """Return `state` with the final observations of the `lanes` that have just been reset."""
         if "final_obs" not in info:
             raise OffrlError('The vector environment resets in the same step, but gives no info["final_obs"].')
         successor = {name: part.copy() for name, part in state.items()}
@@ -265,14 +265,14 @@ def _step(env: gym.Env | VectorEnv, action: Any) -> tuple[Any, Any, Any, Any, di
 
 
 def limit_to_budget(step: Columns, budget: int) -> int:
-    """Marks the lanes beyond the first `budget` transitions of a step as not valid, and counts the others."""
+    """Mark the lanes beyond the first `budget` transitions of a step as not valid, and count the others."""
     if budget < len(step["valid"]):
         step["valid"] = step["valid"] & (step["valid"].cumsum() <= budget)
     return step["valid"].tobytes().count(1)  # for a few lanes, faster than NumPy's sum
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    """Finds how `env` resets its lanes. The attribute comes first, as instances may share one `metadata` dict."""
+    """Find how `env` resets its lanes. The attribute comes first, as instances may share one `metadata` dict."""
     layer: Any = env
     while not hasattr(layer, "autoreset_mode") and hasattr(layer, "env"):
         layer = layer.env

@@ -23,7 +23,7 @@ class Decisions:
 
     @staticmethod
     def of_model(model: Model, logged: Logged) -> "Decisions":
-        """Runs a policy as it is deployed: greedy, with its own normalisers and bounds, and within the log's masks."""
+        """Run a policy as it is deployed: greedy, with its own normalisers and bounds, and within the log's masks."""
         frame_stack = model.settings.frame_stack
         to_logged = _to_logged_actions(model, logged)
 
@@ -39,13 +39,13 @@ class Decisions:
 
     @staticmethod
     def of_log(logged: Logged) -> "Decisions":
-        """Returns the logging policy's own decisions."""
+        """Return the logging policy's own decisions."""
         return Decisions(logged.action, np.roll(logged.action, -1, axis=0), stops_at_cuts=True)
 
     def probabilities(
         self, rows: np.ndarray, mask: np.ndarray | None, action_count: int, *, at_next: bool = False
     ) -> np.ndarray:
-        """Returns the probability of each discrete action, at these rows' states or at their successors."""
+        """Return the probability of each discrete action, at these rows' states or at their successors."""
         actions = self.next_action if at_next else self.action
         if actions is not None:
             return (actions[rows, None] == np.arange(action_count)).astype(np.float64)  # (rows, action_count)
@@ -54,7 +54,7 @@ class Decisions:
 
 
 def _to_logged_actions(model: Model, logged: Logged) -> Callable[[np.ndarray], np.ndarray]:
-    """Returns what turns a learner's actions into the log's ids, or into its units."""
+    """Return what turns a learner's actions into the log's ids, or into its units."""
     if not logged.action_count:
         return model.actions.to_env
     logged_ids = {choice: index for index, choice in enumerate(logged.schema.choices())}

@@ -20,7 +20,7 @@ LEAST_FITTED_PROPENSITY = 0.01  # as a share of the uniform policy's
 
 
 def fitted_propensities(logged: Logged, seed: int) -> np.ndarray:
-    """Returns the probability of each logged action under a clone of the logging policy.
+    """Return the probability of each logged action under a clone of the logging policy.
 
     The clone trains too briefly to learn rows by heart.
     """
@@ -62,7 +62,7 @@ class Weights:
         return len(self._rows) == 0
 
     def effective_episodes(self) -> float:
-        """Returns how many of the policy's own episodes would be as informative as the log.
+        """Return how many of the policy's own episodes would be as informative as the log.
 
         At step t, a share `alive` of them would still be going, and the log shows those with an effective size of
         `(sum w)^2 / sum w^2`. The result is the harmonic mean of `size / alive` over the discounted steps. Once the log
@@ -80,7 +80,7 @@ class Weights:
         return float(1 / np.average(alive / size, weights=mass))
 
     def estimate(self, per_row: np.ndarray, per_episode: np.ndarray) -> Interval:
-        """Estimates the mean of `per_episode` plus the policy's discounted sum of `per_row`."""
+        """Estimate the mean of `per_episode` plus the policy's discounted sum of `per_row`."""
         per_weighted_row = per_row[self._rows]
 
         def statistic(counts: np.ndarray) -> float:
@@ -89,7 +89,7 @@ class Weights:
         return bootstrap(self._logged, self._seed, statistic)
 
     def _discounted_sum(self, values: np.ndarray, counts: np.ndarray) -> float:
-        """Sums each step's weighted mean, discounted. An episode that is over keeps its weight, and adds 0."""
+        """Sum each step's weighted mean, discounted. An episode that is over keeps its weight, and adds 0."""
         weight = self._weight * counts[self._episode]
         over = np.append(0, self._sum_by_step(weight * self._is_last).cumsum()[:-1])
         totals = self._sum_by_step(weight) + over
@@ -110,20 +110,20 @@ def _probability_of_logged_actions(logged: Logged, decisions: Decisions) -> np.n
 
 
 def _sum_so_far(logged: Logged, values: np.ndarray) -> np.ndarray:
-    """Returns the running sum of the rows' values, which starts again with each episode."""
+    """Return the running sum of the rows' values, which starts again with each episode."""
     total = values.cumsum()
     before_episode = (total - values)[logged.firsts]
     return total - before_episode[logged.episode]
 
 
 def importance_sampling(logged: Logged, weights: Weights, fitted: RowValues) -> Interval:
-    """Sums the weighted rewards. It trusts the fit only for what follows an episode that was cut off."""
+    """Sum the weighted rewards. It trusts the fit only for what follows an episode that was cut off."""
     rewards = logged.reward.copy()
     rewards[logged.cuts] += logged.gamma * fitted.next_state[logged.cuts]
     return weights.estimate(rewards, np.zeros(logged.episodes))
 
 
 def doubly_robust(logged: Logged, weights: Weights, fitted: RowValues) -> Interval:
-    """Corrects the fitted value by the weighted errors of the fit."""
+    """Correct the fitted value by the weighted errors of the fit."""
     td_errors = logged.reward + logged.discount * fitted.next_state - fitted.action
     return weights.estimate(td_errors, fitted.state[logged.firsts])

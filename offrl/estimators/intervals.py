@@ -42,7 +42,7 @@ class Interval:
         return low <= other_high and other_low <= high
 
     def exceeds(self, other: "Interval") -> bool:
-        """Says whether it is clearly higher, going by the differences on the same resamples where there are such."""
+        """Say whether it is clearly higher, going by the differences on the same resamples where there are such."""
         if len(self.draws) == len(other.draws):
             least_difference, _ = Interval(self.value - other.value, self.draws - other.draws).bounds
             return least_difference > 0
@@ -57,7 +57,7 @@ class Interval:
 
 
 def bootstrap(logged: Logged, seed: int, statistic: Callable[[np.ndarray], float]) -> Interval:
-    """Computes a statistic on the log and on resamples of it. The statistic takes how often each episode counts.
+    """Compute a statistic on the log and on resamples of it. The statistic takes how often each episode counts.
 
     One seed gives every statistic the same resamples, so that their differences are paired.
     """

@@ -66,7 +66,7 @@ class Logged:
     def states(
         self, rows: np.ndarray, frame_stack: int = 1, *, at_next: bool = False
     ) -> Iterator[tuple[np.ndarray, Columns]]:
-        """Yields blocks of `rows`, each with its observations and masks, or with those of its successors."""
+        """Yield blocks of `rows`, each with its observations and masks, or with those of its successors."""
         observed = self.schema.observed()
         row_bytes = frame_stack * sum(self.table.columns[name].row_bytes for name in observed)
         size = min(limits.block_rows(row_bytes), MOST_BLOCK_ROWS)
@@ -80,7 +80,7 @@ class Logged:
         return np.add.reduceat(values, self.firsts)
 
     def resample(self, rng: np.random.Generator) -> np.ndarray:
-        """Draws as many episodes as there are, with replacement, and returns how often each was drawn."""
+        """Draw as many episodes as there are, with replacement, and return how often each was drawn."""
         return np.bincount(rng.integers(self.episodes, size=self.episodes), minlength=self.episodes)
 
     @cached_property
@@ -132,13 +132,13 @@ class Logged:
         return float(min(extremes)), float(max(extremes))
 
     def _value_for_ever(self, reward: float) -> float:
-        """Returns the value of getting this reward at every step."""
+        """Return the value of getting this reward at every step."""
         if self.gamma < 1:
             return reward / (1 - self.gamma)
         return np.sign(reward) * np.inf if reward else 0
 
     def is_impossible(self, value: float) -> bool:
-        """Says whether a value is outside `value_bounds` by more than the error of a good fit."""
+        """Say whether a value is outside `value_bounds` by more than the error of a good fit."""
         low, high = self.value_bounds
         scale = high - low if 0 < high - low < np.inf else self.typical_value.spread
         slack = FIT_ERROR * scale

@@ -59,7 +59,7 @@ class LearnerFitter:
         self._updater = Updater(self.model, resolved, "auto", 0)
 
     def reset(self, seed: int) -> None:
-        """Puts new weights into the tensors that the engine knows."""
+        """Put new weights into the tensors that the engine knows."""
         fresh = Model(self._algorithm, self._logged.schema, self.model.settings, {}, seed)
         self.model.learner.load_state_dict(fresh.learner.state_dict())
 
@@ -72,7 +72,7 @@ class LearnerFitter:
         anneals: bool,
         next_actions: Callable[[np.ndarray, Columns], np.ndarray] | None = None,
     ) -> None:
-        """Trains on batches drawn from `rows`. The learning rate stays as it is, or if it `anneals` falls to its end.
+        """Train on batches drawn from `rows`. The learning rate stays as it is, or if it `anneals` falls to its end.
 
         `next_actions` takes the drawn rows and their fields, and returns what replaces the logged next actions.
         """
@@ -88,7 +88,7 @@ class LearnerFitter:
             self._updater.run(fields, progress)
 
     def to_learner(self, actions: np.ndarray) -> np.ndarray:
-        """Codes actions, as `Logged` has them, for the learner."""
+        """Code actions, as `Logged` has them, for the learner."""
         if self._logged.action_count:
             return actions.astype(np.int64)  # they are ids from 0 already
         return self.model.actions.to_learner(actions)
@@ -110,7 +110,7 @@ class NetworkFit:
         self._updates_per_reading = math.ceil(updates_per_cover / READINGS)
 
     def fit(self, decisions: Decisions, counts: np.ndarray, seed: int) -> bool:
-        """Fits the policy's values to each episode taken `counts` times, and returns whether they settled."""
+        """Fit the policy's values to each episode taken `counts` times, and return whether they settled."""
         logged = self._logged
         rng = np.random.default_rng(seed)
         self._decisions = decisions
@@ -145,11 +145,11 @@ class NetworkFit:
         return is_settled
 
     def values(self, rows: np.ndarray, *, at_next: bool = False) -> np.ndarray:
-        """Returns the policy's values, from these rows' states or from their successors."""
+        """Return the policy's values, from these rows' states or from their successors."""
         return self._values(self._decisions, rows, at_next=at_next)
 
     def logged_values(self, rows: np.ndarray) -> np.ndarray:
-        """Returns the values of the logged actions, with the policy acting after them."""
+        """Return the values of the logged actions, with the policy acting after them."""
         return self._values(Decisions(self._logged.action), rows, at_next=False)
 
     @torch.no_grad()
@@ -172,7 +172,7 @@ class NetworkFit:
 
 
 def _horizon(logged: Logged) -> float:
-    """Returns how many steps ahead a fit must look."""
+    """Return how many steps ahead a fit must look."""
     longest_episode = LONGEST_EPISODE_FACTOR * logged.lengths.max()
     if logged.gamma == 1:
         return longest_episode
@@ -181,7 +181,7 @@ def _horizon(logged: Logged) -> float:
 
 
 def _has_settled(readings: list[float], spread: float) -> bool:
-    """Says whether the horizon has been covered once, and the value has stopped moving."""
+    """Say whether the horizon has been covered once, and the value has stopped moving."""
     if len(readings) < READINGS:
         return False
     latest = np.mean(readings[-DRIFT_READINGS:])

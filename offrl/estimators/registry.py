@@ -50,7 +50,7 @@ def _fitted_q(evidence: Evidence) -> Interval:
 
 
 def _weighted(method: Callable[[Logged, Weights, RowValues], Interval]) -> Callable[[Evidence], Interval | None]:
-    """Adapts a method that needs importance weights, and so discrete actions and an episode that begins alike."""
+    """Adapt a method that needs importance weights, and so discrete actions and an episode that begins alike."""
 
     def estimate(evidence: Evidence) -> Interval | None:
         fitted = evidence.fitted

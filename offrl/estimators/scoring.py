@@ -55,7 +55,7 @@ class Scorer:
         return np.where(np.isnan(known), fitted_propensities(self._logged, self._seed), known)
 
     def score(self, decisions: Decisions) -> Score:
-        """Runs every estimator that applies to the policy."""
+        """Run every estimator that applies to the policy."""
         is_discrete = bool(self._logged.action_count)
         fitted = self._fitter(decisions, with_rows=is_discrete)
         weights = Weights(self._logged, decisions, self._propensity, self._seed) if is_discrete else None
@@ -70,19 +70,19 @@ class Scorer:
         )
 
     def headline(self, scores: list[Score]) -> str:
-        """Chooses the estimator to rank by. It is one for all policies, so that their values compare."""
+        """Choose the estimator to rank by. It is one for all policies, so that their values compare."""
         if any(score.is_tabular or (score.effective_episodes or 0) < ENOUGH_EPISODES for score in scores):
             return "fqe"
         shows_whole_episodes = self._logged.beyond_cuts <= MOST_BEYOND_CUTS
         return "dr" if self._knows_propensities and shows_whole_episodes else "fqe"
 
     def faults(self, score: Score, headline: str) -> list[str]:
-        """Returns the reasons why the headline estimate means nothing."""
+        """Return the reasons why the headline estimate means nothing."""
         is_settled = score.is_settled or headline != "fqe"
         return faults(self._logged, score.estimators[headline].value, is_settled, score.unsupported)
 
     def warnings(self, score: Score, headline: str) -> list[str]:
-        """Returns the reasons to doubt the headline estimate, short of discarding it."""
+        """Return the reasons to doubt the headline estimate, short of discarding it."""
         warnings = []
         if score.unsupported > MOST_UNSUPPORTED:
             warnings.append(
@@ -134,7 +134,7 @@ class Scorer:
         return []
 
     def behaviour(self) -> dict[str, Any]:
-        """Returns what the logging policy was seen to earn. `continued` adds the fitted value beyond the cuts."""
+        """Return what the logging policy was seen to earn. `continued` adds the fitted value beyond the cuts."""
         logged = self._logged
         observed = bootstrap(logged, self._seed, lambda counts: np.average(logged.returns, weights=counts))
         continued = None
@@ -150,7 +150,7 @@ class Scorer:
 
 
 def _disagreement(intervals: dict[str, Interval], headline: str) -> list[str]:
-    """Returns a warning if any estimator's interval misses the headline's."""
+    """Return a warning if any estimator's interval misses the headline's."""
     apart = [name for name, interval in intervals.items() if not interval.overlaps(intervals[headline])]
     if not apart:
         return []

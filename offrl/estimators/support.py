@@ -23,7 +23,7 @@ NEAR_HIGHEST = 0.02  # of the range of possible values
 
 
 def faults(logged: Logged, value: float, is_settled: bool, unsupported: float) -> list[str]:
-    """Returns the reasons why an estimate means nothing."""
+    """Return the reasons why an estimate means nothing."""
     low, high = logged.value_bounds
     is_near_highest = 0 < high - low < np.inf and value >= high - NEAR_HIGHEST * (high - low)
     found = []
@@ -55,7 +55,7 @@ class Support:
         self._masks = _read_states(logged, self._probes).get("action_mask")
 
     def unsupported_share(self, decisions: Decisions) -> float:
-        """Returns the share of states in which nothing like the policy's action was logged nearby."""
+        """Return the share of states in which nothing like the policy's action was logged nearby."""
         if self._logged.action_count:
             probabilities = decisions.probabilities(self._probes, self._masks, self._logged.action_count)
             return float(np.where(self._nearby, 0, probabilities).sum(axis=1).mean())
@@ -74,7 +74,7 @@ def _read_states(logged: Logged, rows: np.ndarray) -> spaces.Columns:
 
 
 def _tried_in_same_state(logged: Logged, probes: np.ndarray) -> np.ndarray:
-    """Says, for each probe and each action, whether any row with the probe's state id has that action."""
+    """Say, for each probe and each action, whether any row with the probe's state id has that action."""
     assert logged.action_count
     ids = _read_states(logged, np.arange(len(logged)))["obs"]
     distinct, state = np.unique(ids, return_inverse=True)
@@ -84,7 +84,7 @@ def _tried_in_same_state(logged: Logged, probes: np.ndarray) -> np.ndarray:
 
 
 def _neighbours(logged: Logged, shuffled: np.ndarray) -> np.ndarray:
-    """Finds the nearest rows to each of the first `PROBES`, among as many as fit, by standardised features."""
+    """Find the nearest rows to each of the first `PROBES`, among as many as fit, by standardised features."""
     space = logged.schema.observation_space
     preprocess = Preprocess(space, 1, normalize=True)
     width = sum(part[0].numel() for part in tensors_of(preprocess.example()))

@@ -18,7 +18,7 @@ MOST_DENSE_STATES = 1500
 def _solve(
     moves: sparse.csr_array, reward: np.ndarray, unseen: np.ndarray, visit_share: np.ndarray
 ) -> tuple[np.ndarray, bool]:
-    """Returns the values that equal `reward + moves @ values`, and whether they were found.
+    """Return the values that equal `reward + moves @ values`, and whether they were found.
 
     An `unseen` state takes the mean of all values, weighted by each state's share of the visits.
     """
@@ -51,7 +51,7 @@ class TableFit:
         self._decisions: Decisions | None = None
 
     def fit(self, decisions: Decisions, counts: np.ndarray, seed: int) -> bool:
-        """Fits the policy's values to each episode taken `counts` times, and returns whether they settled."""
+        """Fit the policy's values to each episode taken `counts` times, and return whether they settled."""
         if decisions is not self._decisions:
             self._decisions = decisions
             self._policy = self._policy_of(decisions)
@@ -77,16 +77,16 @@ class TableFit:
         return is_solved
 
     def values(self, rows: np.ndarray, *, at_next: bool = False) -> np.ndarray:
-        """Returns the policy's values, from these rows' states or from their successors."""
+        """Return the policy's values, from these rows' states or from their successors."""
         states = self._next_state if at_next else self._state
         return self._value[states[rows]]
 
     def logged_values(self, rows: np.ndarray) -> np.ndarray:
-        """Returns the values of the logged actions, with the policy acting after them."""
+        """Return the values of the logged actions, with the policy acting after them."""
         return self._q[self._state[rows], self._logged.action[rows]]
 
     def _policy_of(self, decisions: Decisions) -> np.ndarray:
-        """Returns the probability of each action in each state, as a mean over the state's visits."""
+        """Return the probability of each action in each state, as a mean over the state's visits."""
         logged = self._logged
         total = np.zeros((self._state_count, self._action_count))
 
@@ -102,12 +102,12 @@ class TableFit:
         return total / np.maximum(total.sum(axis=1, keepdims=True), 1)
 
     def _sum_by_pair(self, pair: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Adds the rows' values up into a table of states by actions."""
+        """Add the rows' values up into a table of states by actions."""
         sums = np.bincount(pair, values, self._state_count * self._action_count)
         return sums.reshape(self._state_count, self._action_count)
 
     def _markov_chain(self, share: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
-        """Returns the discounted moves between states, and each state's reward, where each row has this `share`."""
+        """Return the discounted moves between states, and each state's reward, where each row has this `share`."""
         used = np.flatnonzero(share)
         state = self._state[used]
         next_state = self._next_state[used]

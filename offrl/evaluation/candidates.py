@@ -37,7 +37,7 @@ class Candidate:
         return f"{self.run.address} at {self.checkpoint}" if self.run else "random"
 
     def decisions(self, logged: Logged, parts: Mapping[str, Any]) -> Decisions:
-        """Loads the policy, and runs it on the logged states."""
+        """Load the policy, and run it on the logged states."""
         if self.run is None:
             return Decisions()
         assert self.checkpoint is not None
@@ -48,7 +48,7 @@ class Candidate:
         return decisions
 
     def trained_on(self, store: Store) -> bool:
-        """Says whether the policy was trained on this store, on what it was cut from, or on a part of it."""
+        """Say whether the policy was trained on this store, on what it was cut from, or on a part of it."""
         data = self.run.record.data if self.run else None
         if data is None:
             return False
@@ -58,7 +58,7 @@ class Candidate:
 
 
 def find_candidates(runs: Any, checkpoint: str | int | None) -> list[Candidate]:
-    """Opens the runs that `estimate` was given, and lists the checkpoints that it asks for."""
+    """Open the runs that `estimate` was given, and list the checkpoints that it asks for."""
     given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if not given:
         raise OffrlError("There is nothing to estimate. Name a run, or random.")
@@ -83,7 +83,7 @@ def runs_of(candidates: Sequence[Candidate]) -> list[RunFolder]:
 
 
 def shared_gamma(runs: Sequence[RunFolder]) -> float:
-    """Returns the discount that all the runs were trained with, or raises if they differ."""
+    """Return the discount that all the runs were trained with, or raise if they differ."""
     if not runs:
         return GAMMA_WITHOUT_RUNS
     gammas = {run.record.settings["gamma"] for run in runs}
@@ -93,7 +93,7 @@ def shared_gamma(runs: Sequence[RunFolder]) -> float:
 
 
 def match_to_runs(store: Store, runs: Sequence[RunFolder], scratch: Path) -> Store:
-    """Returns the data with the runs' ids for labels, and with an id for every action of the log or of a run.
+    """Return the data with the runs' ids for labels, and with an id for every action of the log or of a run.
 
     That is the store itself, or else a copy in the folder `scratch`.
     """
@@ -115,7 +115,7 @@ def match_to_runs(store: Store, runs: Sequence[RunFolder], scratch: Path) -> Sto
 
 
 def _united_choices(store: Store, runs: Sequence[RunFolder]) -> list[tuple[Any, ...]]:
-    """Returns the discrete actions of the log and of all runs together, or none if their spaces must match as they are.
+    """Return the discrete actions of the log and of all runs together, or none if their spaces must match as they are.
 
     They are united where a space was inferred from the actions that some log happened to have.
     """
@@ -136,7 +136,7 @@ def _united_choices(store: Store, runs: Sequence[RunFolder]) -> list[tuple[Any, 
 
 
 def _with_choices(schema: Schema, choices: list[tuple[Any, ...]]) -> Schema:
-    """Returns the schema with these sorted discrete actions in place of its own."""
+    """Return the schema with these sorted discrete actions in place of its own."""
     are_ids = choices == [(index,) for index in range(len(choices))]
     if schema.encoding is not None and not are_ids:
         labelled = replace(schema.encoding, choices=tuple(choices))
@@ -149,7 +149,7 @@ def _with_choices(schema: Schema, choices: list[tuple[Any, ...]]) -> Schema:
 
 
 def held_out_by(runs: Sequence[RunFolder], store: Store) -> np.ndarray:
-    """Says of each episode whether all the runs held it out."""
+    """Say of each episode whether all the runs held it out."""
     chosen = np.ones(store.header.episodes, bool)
     for run in runs:
         record = run.record

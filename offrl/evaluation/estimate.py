@@ -54,7 +54,7 @@ def estimate(
     default is all of a single run and the last of several. `gamma` defaults to the runs'. With `held_out`, only the
     episodes count that the runs held out. `fqe` has the fitted network's settings; `parts` are as for `load_policy`.
 
-    Returns `estimates`, best first, and the logging policy's `behaviour`. An estimate that is not `usable` ranks last.
+    Return `estimates`, best first, and the logging policy's `behaviour`. An estimate that is not `usable` ranks last.
     Each run's folder keeps its estimates, for `report`, unless the run was opened by URL.
     """
     candidates = find_candidates(runs, checkpoint)
@@ -102,7 +102,7 @@ def _check_estimable(store: Store, candidates: list[Candidate]) -> None:
 
 
 def _propensities(store: Store, logged: Logged) -> np.ndarray:
-    """Returns each logged row's propensity, which is NaN where the store has none."""
+    """Return each logged row's propensity, which is NaN where the store has none."""
     if store.header.schema.has_propensity:
         return store.read("propensity")[logged.table_rows]
     return np.full(len(logged), np.nan)
@@ -111,7 +111,7 @@ def _propensities(store: Store, logged: Logged) -> np.ndarray:
 def _score_all(
     candidates: list[Candidate], scorer: Scorer, logged: Logged, parts: dict[str, Any], progress: bool
 ) -> list[Score]:
-    """Scores each candidate. Checkpoints often act alike, and those that do share one score."""
+    """Score each candidate. Checkpoints often act alike, and those that do share one score."""
     scores = []
     known: dict[tuple[int, ...], Score] = {}
     with show_progress("estimate", len(candidates), progress) as report:
@@ -127,7 +127,7 @@ def _score_all(
 
 
 def _save(folder: RunFolder, entries: list[dict[str, Any]]) -> None:
-    """Keeps estimates in a run's folder, in place of earlier ones of the same checkpoints on the same data."""
+    """Keep estimates in a run's folder, in place of earlier ones of the same checkpoints on the same data."""
     url = folder.location.url
     if url:
         notify(f"{url} is read-only, so reports will lack these estimates. To keep them, estimate before publishing.")

@@ -34,7 +34,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Play greedy episodes, from starts that no training run sees. `env` defaults to the run's.
 
-    Returns `return_mean`, `return_std`, `length_mean`, each episode's return in `returns`, and `checkpoint`.
+    Return `return_mean`, `return_std`, `length_mean`, each episode's return in `returns`, and `checkpoint`.
     `video` is a .gif or .mp4 to save the first episode in, and then is in the result too.
     `parts` are your own modules, as for `load_policy`.
     """

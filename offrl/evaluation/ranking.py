@@ -20,7 +20,7 @@ class _Scored:
 
 
 def rank(candidates: list[Candidate], scores: list[Score], scorer: Scorer, store: Store | None) -> list[dict[str, Any]]:
-    """Returns an entry for each candidate, best first, with those that are not usable last.
+    """Return an entry for each candidate, best first, with those that are not usable last.
 
     `store` is what the policies may have been trained on, or None if only held-out episodes were used.
     """
@@ -53,7 +53,7 @@ def _training_data_warning(candidate: Candidate, store: Store | None) -> list[st
 
 
 def _tie_warning(policy: _Scored, best: _Scored, tied: list[_Scored]) -> list[str]:
-    """Warns the best policy and those that are `tied` with it of each other."""
+    """Warn the best policy and those that are `tied` with it of each other."""
     if policy in tied:
         return [f"It cannot be told apart from {best.candidate.name}."]
     if policy is best and tied:

@@ -26,7 +26,7 @@ Encoder: TypeAlias = Generator[None, Image.Image | None, None]
 
 
 def check_video(path: Path, overwrite: bool) -> None:
-    """Raises unless a video can be saved as `path`."""
+    """Raise unless a video can be saved as `path`."""
     if path.suffix.lower() not in (".gif", ".mp4") or path.is_dir():
         raise OffrlError(f"Cannot save a video as {path}. Pass a file name that ends in .gif or .mp4.")
     check_outside_stores(path)
@@ -36,7 +36,7 @@ def check_video(path: Path, overwrite: bool) -> None:
 
 
 def able_to_render(env: gym.Env, name: str, remake: Callable[[], gym.Env] | None) -> gym.Env:
-    """Returns `env` if it draws pictures, or else one from `remake`. A trial frame brings out any problem early."""
+    """Return `env` if it draws pictures, or else one from `remake`. A trial frame brings out any problem early."""
     if env.render_mode != "rgb_array":
         if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise OffrlError(f'Cannot film {name}: it has no "rgb_array" among its render_modes. Leave out --video.')
@@ -52,7 +52,7 @@ def able_to_render(env: gym.Env, name: str, remake: Callable[[], gym.Env] | None
 
 @contextmanager
 def filming(env: gym.Env, name: str, path: Path, overwrite: bool) -> Iterator[gym.Env]:
-    """Yields `env`, wrapped so that all it goes through in the block ends up in `path`."""
+    """Yield `env`, wrapped so that all it goes through in the block ends up in `path`."""
     encode = _gif if path.suffix.lower() == ".gif" else _mp4
     fps = env.metadata.get("render_fps") or DEFAULT_FPS
     with files.sole_writer(path):
@@ -111,7 +111,7 @@ def _frame(env: gym.Env, name: str) -> Image.Image:
 
 
 def _gif(path: Path, fps: float) -> Encoder:
-    """Writes a GIF frame by frame, where `Image.save` would hold every frame until the end."""
+    """Write a GIF frame by frame, where `Image.save` would hold every frame until the end."""
     stride = int(np.ceil(fps / FASTEST_GIF))
     milliseconds = 10 * round(100 * stride / fps)  # a GIF counts in hundredths of a second
     count = 0
@@ -130,7 +130,7 @@ def _gif(path: Path, fps: float) -> Encoder:
 
 
 def _mp4(path: Path, fps: float) -> Encoder:
-    """Pipes raw frames to ffmpeg. imageio-ffmpeg's own writer ignores ffmpeg's exit status."""
+    """Pipe raw frames to ffmpeg. imageio-ffmpeg's own writer ignores ffmpeg's exit status."""
     frame = yield
     assert frame is not None
     source = f"-f rawvideo -pix_fmt rgb24 -s {frame.width}x{frame.height} -r {fps} -i -"
@@ -149,7 +149,7 @@ def _mp4(path: Path, fps: float) -> Encoder:
 
 
 def _ffmpeg() -> str:
-    """Returns the path of the ffmpeg program."""
+    """Return the path of the ffmpeg program."""
     try:
         import imageio_ffmpeg
 

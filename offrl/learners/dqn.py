@@ -72,7 +72,10 @@ class DQN(Learner):
 
     @staticmethod
     def implied(given: Mapping[str, Any]) -> dict[str, Any]:
-        """`tau` alone means Polyak averaging at every update, and `target_interval` alone means copies."""
+        """Return the settings that follow from those given.
+
+        `tau` alone means Polyak averaging at every update, and `target_interval` alone means copies.
+        """
         if "tau" in given:
             return {"target_interval": 1 if given["tau"] < 1 else DQNSettings.target_interval}
         return {"tau": 1.0} if "target_interval" in given else {}

@@ -13,7 +13,7 @@ TRAINING_ONLY_PARTS = ("optimizer", "loss", "init", "critic")
 
 
 def algorithm_of(run: RunFolder, given: Mapping[str, Any]) -> Algorithm:
-    """A run's algorithm. A user's own learner class must be among the parts `given`, as `algo`."""
+    """Return a run's algorithm. A user's own learner class must be among the parts `given`, as `algo`."""
     own = run.own_parts(given, ["algo"])
     return find_algorithm(own.get("algo", run.record.algo))
 
@@ -25,7 +25,7 @@ def check_parts(algorithm: Algorithm, given: Mapping[str, Any]) -> None:
 
 
 def load_model(run: RunFolder, checkpoint: str | int, given: Mapping[str, Any]) -> Model:
-    """The model at a checkpoint, for acting. `given` are the user's own parts, of which it needs the policy's."""
+    """Load the model at a checkpoint, for acting. `given` are the user's own parts, of which it needs the policy's."""
     algorithm = algorithm_of(run, given)
     check_parts(algorithm, given)
     wanted = set(algorithm.learner.PARTS) - set(TRAINING_ONLY_PARTS)

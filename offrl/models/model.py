@@ -27,7 +27,7 @@ from offrl.seeds import derive_seed
 
 
 def action_kind(space: Space) -> str | None:
-    """Name a space's actions as `Learner.ACTIONS` does. None if no learner can take them."""
+    """Name a space's actions as `Learner.ACTIONS` does. Return None if no learner can take them."""
     if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
         return "continuous" if space.is_bounded() else "unbounded"
     return "discrete" if isinstance(space, Discrete) else None

@@ -35,7 +35,7 @@ class Threads:
 
 
 def default_threads(schema: Schema, settings: LearnerSettings) -> int:
-    """Every core for convolutions, and a second one for large matrix products."""
+    """Choose how many threads to use: every core for convolutions, and a second one for large matrix products."""
     if any(map(spaces.is_image, schema.observed().values())):
         return torch.get_num_threads()
     largest_layer = max((inputs * outputs for inputs, outputs in pairwise(settings.hidden)), default=0)

@@ -91,7 +91,7 @@ class Updater:
         return self._rng.standard_normal((count, self.model.settings.batch_size, self.model.actions.size), np.float32)
 
     def _step(self, inputs: dict[str, Tensor], variant: Hashable) -> Tensor | None:
-        """One update. This is the function that the engine traces or calls."""
+        """Run one update. This is the function that the engine traces or calls."""
         model = self.model
         if not model.training:
             model.train()
@@ -145,7 +145,7 @@ class Updater:
     # Measuring
 
     def rehearse(self, batches: list[Fields]) -> dict[str, float]:
-        """The mean metrics of an update on each batch, with nothing changed by it."""
+        """Return the mean metrics of an update on each batch, with nothing changed by it."""
         model = self.model
         if model.uses_torch_optim():  # its state could not be put back
             return {}
@@ -162,7 +162,7 @@ class Updater:
         return means
 
     def healthy_means(self, largest_reward: float) -> dict[str, float]:
-        """Each metric's mean since the totals were cleared. Raises if they, or the weights, show divergence."""
+        """Return each metric's mean since the totals were cleared. Raise if they, or the weights, show divergence."""
         means = self.totals.means()
         for name, value in means.items():
             if not math.isfinite(value):
@@ -185,7 +185,7 @@ class Updater:
 
 
 def example_inputs(model: Model) -> Columns:
-    """Made-up inputs for two updates, to trace and try engines with before there are real ones."""
+    """Make up inputs for two updates, to trace and try engines with before there are real ones."""
     rng = np.random.default_rng(0)
     shape = (2, model.settings.batch_size)
     size = model.actions.size

@@ -6,7 +6,10 @@ from offrl.errors import OffrlError
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
-    """The device of this name. "auto" is a GPU if there is one, and a GPU gets its number, so it stays the same."""
+    """Return the device of this name.
+
+    "auto" is a GPU if there is one, and a GPU gets its number, so it stays the same.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -20,5 +23,5 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 
 def is_cuda(device: torch.device) -> bool:
-    """Whether to take the GPU path. Call it through the module: tests replace it, to use a scripted device."""
+    """Say whether to take the GPU path. Call it through the module: tests replace it, to use a scripted device."""
     return device.type == "cuda"

@@ -27,7 +27,7 @@ class Categorical(nn.Module):
         return boltzmann(scores, 1.0, rng)
 
     def constrain(self) -> None:
-        """It has no parameters to keep in bounds."""
+        """Do nothing, as it has no parameters to keep in bounds."""
 
 
 class Gaussian(nn.Module):

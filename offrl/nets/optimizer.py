@@ -62,7 +62,7 @@ class Optimizer(nn.Module):
     def minimize(
         self, loss: Tensor, lr_scale: Tensor | None = None, measured: Mapping[str, Iterable[nn.Module]] | None = None
     ) -> dict[str, Tensor]:
-        """One step down the gradient of `loss`. Returns its unclipped norm in each `measured` set of modules."""
+        """Take one step down the gradient of `loss`. Return its unclipped norm in each `measured` set of modules."""
         found = self._average(torch.autograd.grad(loss, self._trained, materialize_grads=True))
         with torch.no_grad():
             gradients = [_laid_out_as(*pair) for pair in zip(found, self._trained, strict=True)]
@@ -145,7 +145,7 @@ class Optimizer(nn.Module):
 
 
 def _laid_out_as(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """The gradient with the parameter's strides, because fused Adam pairs values by their place in memory."""
+    """Return the gradient with the parameter's strides, because fused Adam pairs values by their place in memory."""
     return gradient.contiguous() if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
 
 

@@ -29,7 +29,7 @@ class Uploader:
         self._slots = [_Slot(), _Slot()] if self._stream is not None else []
 
     def send(self, fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Tensors of the same types, for use on the current stream, which last as long as they are kept.
+        """Return tensors of the same types, for use on the current stream, which last as long as they are kept.
 
         `fields` are arrays or, for a GPU, also tensors that are there already.
         """

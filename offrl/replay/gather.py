@@ -36,7 +36,7 @@ ADDRESSES, SHIFT, ROW_BYTES, FINAL_ADDRESSES, FINAL_SHIFT, CAST, OUT_BYTES, ROLE
 
 
 def describe(column: MappedColumn, finals: MappedColumn, dtype: np.dtype) -> tuple[Description, np.dtype]:
-    """Returns a column's description, and the dtype that `gather` gives: `dtype` if it can, or else the column's."""
+    """Return a column's description, and the dtype that `gather` gives: `dtype` if it can, or else the column's."""
     if column.dtype == np.float64 and dtype == np.float32:
         cast = NARROW
     elif column.dtype.kind == "i" and column.dtype.itemsize < 8 and dtype == np.int64:
@@ -58,20 +58,20 @@ def describe(column: MappedColumn, finals: MappedColumn, dtype: np.dtype) -> tup
 
 @compiled(inline="always")
 def rows_of(columns: np.ndarray, which: int) -> tuple[int, int, int]:
-    """Returns what `address` needs to know of one of the described columns."""
+    """Return what `address` needs to know of one of the described columns."""
     return columns[which, ADDRESSES], columns[which, SHIFT], columns[which, ROW_BYTES]
 
 
 @compiled(inline="always")
 def address(rows: tuple[int, int, int], slot: int) -> int:
-    """Returns the address of the row in this slot."""
+    """Return the address of the row in this slot."""
     addresses, shift, row_bytes = rows
     return as_int64(addresses)[slot >> shift] + (slot & ((1 << shift) - 1)) * row_bytes
 
 
 @compiled(inline="always")
 def _copy_row(out: int, source: int, size: int, cast: int) -> None:
-    """Copies a row of `size` bytes, with the cast."""
+    """Copy a row of `size` bytes, with the cast."""
     if cast == COPY:
         if PIECE <= size <= LONGEST_IN_PIECES:
             for start in range(0, size - PIECE, PIECE):
@@ -92,7 +92,7 @@ def _copy_row(out: int, source: int, size: int, cast: int) -> None:
 
 @compiled()
 def gather(columns: np.ndarray, which: int, first: np.ndarray, second: np.ndarray, out: int) -> None:
-    """Writes a column's rows at the `first` places to the address `out`, followed by those at the `second`.
+    """Write a column's rows at the `first` places to the address `out`, followed by those at the `second`.
 
     The two rows of a pair are read together, because they usually lie together.
     """

@@ -107,7 +107,7 @@ class Loader(IterableDataset[Batch]):
         self._stream.sampler.restore(sampler)
 
     def __len__(self) -> int:
-        """The number of batches in an epoch."""
+        """Return the number of batches in an epoch."""
         return -(-len(self._table) // self._batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -117,7 +117,7 @@ class Loader(IterableDataset[Batch]):
             yield self.sample()
 
     def sample(self) -> Batch:
-        """The sampler's next batch. It is always full: with `"shuffle"` it may span two epochs."""
+        """Draw the sampler's next batch. It is always full: with `"shuffle"` it may span two epochs."""
         if get_worker_info() is not self._worker:
             self._begin_in_worker()
         if not self._ready:
@@ -127,7 +127,7 @@ class Loader(IterableDataset[Batch]):
         return self._ready.pop()
 
     def epoch(self) -> Iterator[Batch]:
-        """Each row once, in a fresh random order, whatever the sampler. The last batch may be short."""
+        """Yield each row once, in a fresh random order, whatever the sampler. The last batch may be short."""
         if get_worker_info() is not self._worker:
             self._begin_in_worker()
         self._epochs += 1
@@ -183,7 +183,7 @@ class Loader(IterableDataset[Batch]):
         return self._batches_ahead * self._batch_size * workers
 
     def _draw(self, stream: Stream, count: int) -> list[Batch]:
-        """The next `count` rows as batches. A DataLoader's workers take the batches in turn."""
+        """Draw the next `count` rows as batches. A DataLoader's workers take the batches in turn."""
         own = None
         if self._worker is not None:
             own = np.arange(count) // self._batch_size % self._worker.num_workers == self._worker.id

@@ -80,7 +80,7 @@ class Ring:
         self._hold_finals(self.table.ends, {name: self._arrays[name][:0] for name in self._observed})
 
     def push(self, step: spaces.Columns, row: int = 0) -> None:
-        """Adds a transition that is known to be valid and to continue the stream."""
+        """Add a transition that is known to be valid and to continue the stream."""
         table = self.table
         slot = table.stop % table.slots
         for name, array in self._arrays.items():
@@ -93,7 +93,7 @@ class Ring:
             self._end_episode()
 
     def extend(self, steps: spaces.Columns) -> None:
-        """Adds valid transitions, which need not continue the stream."""
+        """Add valid transitions, which need not continue the stream."""
         for row in range(len(steps["reward"])):
             slot = self.table.stop % self.table.slots
             continues = all(np.array_equal(self._arrays[name][slot], steps[name][row]) for name in self._observed)
@@ -102,14 +102,14 @@ class Ring:
             self.push(steps, row)
 
     def cut(self) -> None:
-        """Ends the open episode, if there is one, as truncated."""
+        """End the open episode, if there is one, as truncated."""
         newest = (self.table.stop - 1) % self.table.slots
         if not (self._arrays["terminated"][newest] or self._arrays["truncated"][newest]):
             self._arrays["truncated"][newest] = True
             self._end_episode()
 
     def _end_episode(self) -> None:
-        """Notes that an episode ends with the newest row, and keeps its final observation."""
+        """Note that an episode ends with the newest row, and keep its final observation."""
         table = self.table
         if len(table.ends) == len(self._ends):  # full, so drop the episodes that have been overwritten
             live = table.ends > table.stop - table.capacity
@@ -122,7 +122,7 @@ class Ring:
         table.ends = self._ends[: count + 1]
 
     def _hold_finals(self, ends: np.ndarray, finals: spaces.Columns) -> None:
-        """Keeps these episodes' ends and final observations, with room for as many again."""
+        """Keep these episodes' ends and final observations, with room for as many again."""
 
         def with_room(values: np.ndarray) -> np.ndarray:
             room = np.zeros((len(values) + SPARE_EPISODES, *values.shape[1:]), values.dtype)
@@ -134,7 +134,7 @@ class Ring:
         self.table.columns |= {f"final_{name}": MappedColumn.over([final]) for name, final in self._finals.items()}
 
     def newest(self, name: str, count: int) -> np.ndarray:
-        """Returns a column's newest `count` rows, or all if there are fewer, with the oldest of them first."""
+        """Return a column's newest `count` rows, or all if there are fewer, with the oldest of them first."""
         table = self.table
         rows = np.arange(table.stop - min(count, len(table)), table.stop)
         return self._arrays[name][rows % table.slots]

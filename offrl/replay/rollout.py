@@ -26,7 +26,7 @@ class Rollout:
         return len(self._steps)
 
     def add(self, step: Columns, seen: Columns, action: np.ndarray) -> None:
-        """Adds a stepper's `step`. `seen` is what the policy was shown, with its frames stacked."""
+        """Add a stepper's `step`. `seen` is what the policy was shown, with its frames stacked."""
         row = {name: step[name] for name in ("reward", "terminated", "truncated", "valid")}
         row["action"] = action
         for name, part in seen.items():
@@ -38,14 +38,14 @@ class Rollout:
         self._steps.append(row)
 
     def cut(self, lanes: np.ndarray) -> None:
-        """Ends the open episodes of these lanes, as truncated."""
+        """End the open episodes of these lanes, as truncated."""
         if self._steps:
             self._steps[-1]["truncated"] = self._steps[-1]["truncated"] | lanes
         else:
             self._carried = np.where(lanes, 0.0, self._carried)
 
     def take(self) -> tuple[Columns, np.ndarray]:
-        """Empties the rollout. Returns a `Batch`'s fields, step after step, and each row's discounted return so far."""
+        """Empty the rollout. Return a `Batch`'s fields, step after step, and each row's discounted return so far."""
         steps = self._stacked()  # (steps, lanes, ...)
         self._steps = []
         valid = steps.pop("valid")
@@ -63,7 +63,7 @@ class Rollout:
         return fields, so_far.ravel()
 
     def _returns_so_far(self, reward: np.ndarray, decay: np.ndarray) -> np.ndarray:
-        """Sums each episode's rewards up to each step. `decay` is the share of a sum that goes on to the next step."""
+        """Sum each episode's rewards up to each step. `decay` is the share of a sum that goes on to the next step."""
         decay_before = np.concatenate([np.ones_like(decay[:1]), decay[:-1]])  # what is carried in has decayed already
         so_far = decayed_sums(reward, decay_before, self._carried)
         self._carried = so_far[-1] * decay[-1]
@@ -84,7 +84,7 @@ class Rollout:
 
 
 def minibatches(fields: Columns, size: int, at_once: int, rng: np.random.Generator) -> Iterator[Columns]:
-    """Yields one shuffled pass over the rows that have weight, `at_once` batches at a time. Weight 0 pads the last."""
+    """Yield one shuffled pass over the rows that have weight, `at_once` batches at a time. Weight 0 pads the last."""
     rows = rng.permutation(np.flatnonzero(fields["weight"]))
     batches = math.ceil(len(rows) / size)
     padded = np.resize(rows, batches * size)

@@ -67,17 +67,17 @@ class Stream:
         """The positions of the latest draw, counted within the chosen episodes."""
 
     def resampled(self, sampling: Callable[[Table], Sampler]) -> "Stream":
-        """A stream of the same rows in another order. It shares any copy on the GPU."""
+        """Make a stream of the same rows in another order. It shares any copy on the GPU."""
         other = copy.copy(self)
         other._begin(sampling)
         return other
 
     def batches_at_once(self) -> int:
-        """How many batches are best drawn in one call."""
+        """Return how many batches are best drawn in one call."""
         return self._windows.batches_at_once(self.needs.rows)
 
     def draw(self, count: int, only: slice | np.ndarray | None = None) -> Fields:
-        """The next `count` rows. Where processes share a stream, each reads `only` its own among them."""
+        """Draw the next `count` rows. Where processes share a stream, each reads `only` its own among them."""
         self._prefetcher.expect(count)
         index, weight = self.sampler.draw(count)
         self.drawn = index
@@ -87,7 +87,7 @@ class Stream:
         return self.read(self._part.rows(index) if self._part else index, weight)
 
     def read(self, index: np.ndarray, weight: np.ndarray) -> Fields:
-        """The rows at these positions of the table."""
+        """Read the rows at these positions of the table."""
         needs = self.needs
         fields: Fields
         if self._resident:

@@ -42,7 +42,7 @@ def _follow(
     places: np.ndarray,
     out: int,
 ) -> None:
-    """Walks forward from each row to the end of its window, and fills in the window's `places`.
+    """Walk forward from each row to the end of its window, and fill in the window's `places`.
 
     At the address `out` it writes four arrays in turn: reward and discount (float32), has_next_action and truncated.
     """
@@ -100,7 +100,7 @@ def _follow(
 
 @compiled()
 def _look_back(places: np.ndarray, slots: int, ends: np.ndarray, columns: np.ndarray, depth: int) -> np.ndarray:
-    """Returns the places of the `depth` frames up to each place. An episode's first frame fills what is missing."""
+    """Return the places of the `depth` frames up to each place. An episode's first frame fills what is missing."""
     terminated = rows_of(columns, TERMINATED)
     truncated = rows_of(columns, TRUNCATED)
     stacks = np.empty(len(places) * depth, np.int64)
@@ -132,7 +132,7 @@ def _read(
     small: np.ndarray,
     large: np.ndarray,
 ) -> None:
-    """Fills the two buffers with the windows at the positions `index`, as `_Layout` lays them out."""
+    """Fill the two buffers with the windows at the positions `index`, as `_Layout` lays them out."""
     rows = np.empty(len(index), np.int64)
     places = np.empty((3, len(index)), np.int64)
     oldest = stop - capacity
@@ -156,7 +156,7 @@ def _read(
 
 
 def delivered_dtype(name: str, leaf: Leaf) -> np.dtype:
-    """Returns the dtype that PyTorch code expects: float32, int64 for ids, bool for masks, bytes as they are."""
+    """Return the dtype that PyTorch code expects: float32, int64 for ids, bool for masks, bytes as they are."""
     dtype = np.dtype(leaf.dtype)
     if name == "action_mask":
         return np.dtype(bool)
@@ -197,7 +197,7 @@ class _Layout:
         self.columns = np.array(descriptions, np.int64)
 
     def _add_column(self, table: Table, name: str, leaf: Leaf, role: int, frame_stack: int) -> Description:
-        """Makes room for a column's two fields, `name` and `next_name`, one after the other."""
+        """Make room for a column's two fields, `name` and `next_name`, one after the other."""
         column = table.columns[name]
         wanted = delivered_dtype(name, leaf)
         description, dtype = describe(column, table.columns.get(f"final_{name}", column), wanted)
@@ -227,18 +227,18 @@ class Windows:
         self._layout: _Layout | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves out the layout, which holds addresses."""
+        """Leave out the layout, which holds addresses."""
         return Windows, (self.table, self.n_step, self.gamma, self.frame_stack)
 
     def batches_at_once(self, batch_size: int) -> int:
-        """Returns how many batches to read in a call: enough to spread its cost, and few enough to stay cached."""
+        """Return how many batches to read in a call: enough to spread its cost, and few enough to stay cached."""
         schema = self.table.schema
         row_bytes = sum(self.table.columns[name].row_bytes for name in schema.observed() | schema.actions())
         batch_bytes = 2 * batch_size * row_bytes * self.frame_stack  # every field has a `next_` one
         return min(max(BYTES_AT_ONCE // batch_bytes, 1), MOST_BATCHES_AT_ONCE)
 
     def read(self, index: np.ndarray) -> Columns:
-        """Returns the fields of a `Batch`, except `weight`, for the rows at these positions."""
+        """Return the fields of a `Batch`, except `weight`, for the rows at these positions."""
         table = self.table
         layout = self._layout
         if layout is None or layout.count != len(index):

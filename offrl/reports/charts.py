@@ -49,7 +49,7 @@ _STYLE: dict[Any, Any] = {
 
 
 def chart(draw: Callable[[Axes], None], size: tuple[float, float], left: float = 0.6) -> Html:
-    """Returns what `draw` puts on new axes. `size` and the `left` margin are in inches."""
+    """Return what `draw` puts on new axes. `size` and the `left` margin are in inches."""
     width, height = size
     svg = io.StringIO()
     with matplotlib.rc_context():

@@ -20,7 +20,7 @@ _RESOURCES = ("seconds", "updates_per_second", "steps_per_second", "peak_memory_
 
 
 def across_seeds(curves: Sequence[pd.Series]) -> pd.DataFrame:
-    """Returns the `mean`, `min` and `max` at each clock, over the runs that got that far.
+    """Return the `mean`, `min` and `max` at each clock, over the runs that got that far.
 
     Neighbouring clocks are pooled where there are more than `MOST_POINTS`.
     """
@@ -38,7 +38,7 @@ def across_seeds(curves: Sequence[pd.Series]) -> pd.DataFrame:
 
 
 def learning_curves(groups: Sequence[Group], data_returns: Mapping[str, float]) -> Html:
-    """Plots the evaluated returns of at most as many groups as there are colours, and marks the datasets' returns."""
+    """Plot the evaluated returns of at most as many groups as there are colours, and mark the datasets' returns."""
 
     def draw(axes: Axes) -> None:
         _draw_metric(axes, groups, "eval_return", with_source=True)
@@ -56,7 +56,7 @@ def learning_curves(groups: Sequence[Group], data_returns: Mapping[str, float]) 
 
 
 def training_curves(groups: Sequence[Group]) -> Html:
-    """Plots a chart for each metric, which `val_NAME` shares with `NAME`. Those with validation come first."""
+    """Plot a chart for each metric, which `val_NAME` shares with `NAME`. Those with validation come first."""
     runs = [run for group in groups for run in group.runs]
     logged = dict.fromkeys(name for run in runs for name in map(str, run.metrics) if len(run.metric(name)))
     names = dict.fromkeys(name.removeprefix("val_") for name in logged if name not in _SHOWN_ELSEWHERE + _RESOURCES)
@@ -77,7 +77,7 @@ def training_curves(groups: Sequence[Group]) -> Html:
 
 
 def _draw_metric(axes: Axes, groups: Sequence[Group], name: str, with_source: bool = False) -> None:
-    """Draws each group's mean and range of a metric, and dashed those of its validation."""
+    """Draw each group's mean and range of a metric, and dashed those of its validation."""
     for index, (group, colour) in enumerate(zip(groups, COLOURS, strict=False)):
         # A fine-tuned run repeats its source's curve, which must not be hidden. Otherwise earlier groups are on top.
         layer = (2 if group.runs[0].start else 3) - index / 100
@@ -114,7 +114,7 @@ def _clock_label(groups: Sequence[Group]) -> str:
 
 
 def _boundaries(groups: Sequence[Group]) -> set[int]:
-    """Returns the clocks at which any of the runs went from offline to online."""
+    """Return the clocks at which any of the runs went from offline to online."""
     return {run.boundary for group in groups for run in group.runs if run.boundary}
 
 

@@ -12,7 +12,7 @@ MOST_NAMES = 60
 
 
 def dataset_section(store: Store, warnings: list[str], knows_endings: bool) -> Section:
-    """Describes a store, with the `warnings` that `check` had about it."""
+    """Describe a store, with the `warnings` that `check` had about it."""
     info = summary(store)
     parts = [
         _summary(info, knows_endings),
@@ -31,7 +31,7 @@ def dataset_section(store: Store, warnings: list[str], knows_endings: bool) -> S
 
 
 def _summary(info: dict[str, Any], knows_endings: bool) -> Html:
-    """Shows the main figures as tiles, and the other facts below them."""
+    """Show the main figures as tiles, and the other facts below them."""
     figures = {"transitions": f"{info['transitions']:,}", "episodes": f"{info['episodes']:,}"}
     returns = None
     if info["episodes"]:
@@ -56,7 +56,7 @@ def _summary(info: dict[str, Any], knows_endings: bool) -> Html:
 
 
 def _conversion(reading: dict[str, Any], knows_endings: bool) -> Html:
-    """Shows which of the source's columns got which role, and what was remarked while it was read."""
+    """Show which of the source's columns got which role, and what was remarked while it was read."""
     roles = {role: value for role, value in reading["mapping"].items() if value != "none"}
     if not knows_endings:
         roles.pop("episode_end", None)  # it was only assumed in order to look at the data

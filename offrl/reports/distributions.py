@@ -27,7 +27,7 @@ SAMPLE_PIXELS = 2 << 20
 
 
 def distribution(title: str, values: np.ndarray) -> Html:
-    """Returns a card with a bar for each of a few distinct values, or else with a histogram."""
+    """Return a card with a bar for each of a few distinct values, or else with a histogram."""
     values = values.astype(np.float64)
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) <= FEW_VALUES:
@@ -39,7 +39,7 @@ def distribution(title: str, values: np.ndarray) -> Html:
 
 
 def distributions(store: Store, part: str) -> Html:
-    """Returns a chart for each value of the part "obs" or "action", as far as there is room."""
+    """Return a chart for each value of the part "obs" or "action", as far as there is room."""
     schema = store.header.schema
     names = Names(schema, part)
     rows = _sample_rows(store, SAMPLE_ROWS)
@@ -69,19 +69,19 @@ def distributions(store: Store, part: str) -> Html:
 
 
 def _share_out_charts(sizes: Mapping[str, int]) -> Counter[str]:
-    """Returns how many charts each array gets. They take turns, so that a wide one does not crowd out the others."""
+    """Return how many charts each array gets. They take turns, so that a wide one does not crowd out the others."""
     turns = [name for turn in range(MOST_CHARTS) for name, size in sizes.items() if turn < size]
     return Counter(turns[:MOST_CHARTS])
 
 
 def _sample_rows(store: Store, most: int) -> np.ndarray:
-    """Returns the sorted numbers of some random rows, which are the same each time."""
+    """Return the sorted numbers of some random rows, which are the same each time."""
     rows = store.header.rows
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
 
 
 def _read(store: Store, name: str, rows: np.ndarray, width: int) -> np.ndarray:
-    """Reads the first `width` values of each of the sorted `rows`, with one chunk in memory at a time."""
+    """Read the first `width` values of each of the sorted `rows`, with one chunk in memory at a time."""
     chunks, places = np.divmod(rows, store.header.columns[name].chunk_rows)
     indices, starts = np.unique(chunks, return_index=True)
     parts = []
@@ -92,7 +92,7 @@ def _read(store: Store, name: str, rows: np.ndarray, width: int) -> np.ndarray:
 
 
 def _title_and_labels(schema: Schema, names: Names, leaf: str, index: int) -> tuple[str, Sequence[str]]:
-    """Returns what a value is called, and what the log calls its ids."""
+    """Return what a value is called, and what the log calls its ids."""
     encoding = schema.encoding
     name = names.name(leaf, index)
     if encoding and encoding.choices and leaf == "action":
@@ -106,7 +106,7 @@ def _title_and_labels(schema: Schema, names: Names, leaf: str, index: int) -> tu
 
 
 def _id_bars(values: np.ndarray, labels: Sequence[str]) -> Html:
-    """Draws a bar for each id. Of too many, the commonest keep theirs, and the rest share one."""
+    """Draw a bar for each id. Of too many, the commonest keep theirs, and the rest share one."""
     ids, counts = np.unique(values.astype(np.int64), return_counts=True)
     names = [labels[each] if 0 <= each < len(labels) else str(each) for each in ids]
     if len(ids) <= MOST_BARS:
@@ -118,7 +118,7 @@ def _id_bars(values: np.ndarray, labels: Sequence[str]) -> Html:
 
 
 def _bars(bars: Sequence[tuple[str, int]]) -> Html:
-    """Draws a bar for each label and count, with its share of the total."""
+    """Draw a bar for each label and count, with its share of the total."""
     total = sum(count for _, count in bars)
     most = max(count for _, count in bars)
     cells = []
@@ -129,7 +129,7 @@ def _bars(bars: Sequence[tuple[str, int]]) -> Html:
 
 
 def _image_cards(store: Store, name: str, shape: tuple[int, ...]) -> list[Html]:
-    """Returns a card with example images, and one with the distribution of their pixels."""
+    """Return a card with example images, and one with the distribution of their pixels."""
     size = math.prod(shape)
     pixels = _read(store, name, _sample_rows(store, max(SAMPLE_PIXELS // size, 1)), size)
     examples = _read(store, name, _sample_rows(store, PICTURES), size).reshape(-1, *shape)
@@ -138,7 +138,7 @@ def _image_cards(store: Store, name: str, shape: tuple[int, ...]) -> list[Html]:
 
 
 def _picture(pixels: np.ndarray) -> Html:
-    """Shows an image in colour if it has three channels, and otherwise the brightest of them at each pixel."""
+    """Show an image in colour if it has three channels, and otherwise the brightest of them at each pixel."""
     if pixels.ndim == 3:
         if pixels.shape[0] < pixels.shape[2]:  # channels come first
             pixels = np.moveaxis(pixels, 0, -1)

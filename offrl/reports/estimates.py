@@ -28,7 +28,7 @@ class Estimate:
 
 
 def estimate_sections(runs: Sequence[Location]) -> list[Section]:
-    """Returns one section, or none if no run has an estimate."""
+    """Return one section, or none if no run has an estimate."""
     comparable: dict[tuple[str, float, float | None], list[Estimate]] = {}
     for run in runs:
         for estimate in _read(run):
@@ -42,7 +42,7 @@ def estimate_sections(runs: Sequence[Location]) -> list[Section]:
 
 
 def _ranking(estimates: list[Estimate]) -> Html:
-    """Shows comparable estimates below the logging policy's value, best first, with their warnings as footnotes."""
+    """Show comparable estimates below the logging policy's value, best first, with their warnings as footnotes."""
 
     def rank(estimate: Estimate) -> tuple[bool, float]:
         policy = estimate.policy
@@ -62,7 +62,7 @@ def _ranking(estimates: list[Estimate]) -> Html:
 
 
 def _with_footnotes(estimate: Estimate, warnings: list[str]) -> IntervalRow:
-    """Returns the policy's row, with the numbers that its own warnings have among all `warnings`."""
+    """Return the policy's row, with the numbers that its own warnings have among all `warnings`."""
     row = estimate.policy
     numbers = [str(index) for index, warning in enumerate(warnings, 1) if warning in estimate.warnings]
     if not numbers:

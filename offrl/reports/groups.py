@@ -16,7 +16,7 @@ class Group:
 
 
 def groups_by_task(runs: Sequence[History]) -> dict[str, list[Group]]:
-    """Groups the runs, and sorts the groups by the name of their task. Only returns on one task compare."""
+    """Group the runs, and sort the groups by the name of their task. Only returns on one task compare."""
     alike: dict[frozenset[tuple[str, Trait]], list[History]] = {}
     for run in runs:
         alike.setdefault(frozenset(run.traits().items()), []).append(run)
@@ -27,7 +27,7 @@ def groups_by_task(runs: Sequence[History]) -> dict[str, list[Group]]:
 
 
 def _task(run: History) -> Trait:
-    """Returns the run's environment, or without one its dataset, or without either its spaces."""
+    """Return the run's environment, or without one its dataset, or without either its spaces."""
     name = env_name(run.record)
     if name:
         return Trait(name, name)
@@ -40,7 +40,7 @@ def _task(run: History) -> Trait:
 
 
 def _labelled(groups: list[list[History]]) -> list[Group]:
-    """Names each group by its algorithm, and by the traits that tell it from other groups of that algorithm."""
+    """Name each group by its algorithm, and by the traits that tell it from other groups of that algorithm."""
     all_traits = [members[0].traits() for members in groups]
     labelled = []
     for traits, members in zip(all_traits, groups, strict=True):
@@ -55,7 +55,7 @@ def _labelled(groups: list[list[History]]) -> list[Group]:
 
 
 def _distinguishing(all_traits: list[dict[str, Trait]]) -> list[str]:
-    """Returns enough names of traits to tell all apart. One is taken only if it splits what those before it did not."""
+    """Return enough names of traits to tell all apart. One is taken only if it splits what those before it did not."""
     names: list[str] = []
     kinds = 1
     for name in dict.fromkeys(name for traits in all_traits for name in traits):

@@ -65,11 +65,11 @@ class History:
         return self.source.with_data if self.source else None
 
     def metric(self, name: str) -> pd.Series:
-        """Returns the values that this run logged of a metric, by its own clock. There may be none."""
+        """Return the values that this run logged of a metric, by its own clock. There may be none."""
         return self.metrics[name].dropna() if name in self.metrics else pd.Series(dtype=float)
 
     def curve(self, name: str, with_source: bool) -> pd.Series:
-        """Returns a metric by the clock of all training. `with_source` puts the sources' values before the run's."""
+        """Return a metric by the clock of all training. `with_source` puts the sources' values before the run's."""
         logged = self.metric(name)
         own = logged.set_axis(logged.index + self.start)
         if not (with_source and self.source and self.start):
@@ -79,7 +79,7 @@ class History:
         return pd.concat([before, own]) if len(before) and len(own) else own
 
     def traits(self) -> dict[str, Trait]:
-        """Returns all that shapes the result, but for the seed. Labels prefer the traits that come first."""
+        """Return all that shapes the result, but for the seed. Labels prefer the traits that come first."""
         record = self.record
         values: dict[str, Any] = {
             "algo": record.algo,
@@ -101,7 +101,7 @@ class History:
         return traits
 
     def _source_trait(self, source: SourceRecord) -> Trait:
-        """Identifies the source by its traits, so that runs fine-tuned from seeds of one experiment belong together."""
+        """Identify the source by its traits, so that runs fine-tuned from seeds of one experiment belong together."""
         address = _address(source)
         checkpoint = source["checkpoint"]
         identity = {name: trait.identity for name, trait in self.source.traits().items()} if self.source else address
@@ -109,7 +109,7 @@ class History:
 
 
 def read_history(run: PathLike, descendants: Sequence[str] = ()) -> History:
-    """Reads a run and its sources. `descendants` are the addresses of the runs that led here."""
+    """Read a run and its sources. `descendants` are the addresses of the runs that led here."""
     folder = fetch(run, needs="run.json")
     record = Record.read(folder.path)
     visited = [*descendants, folder.url or str(folder.path.resolve())]
@@ -137,7 +137,7 @@ def data_name(data: DataRecord) -> str:
 
 
 def _shown(value: Any) -> str:
-    """Spells a setting's value as the command line does."""
+    """Spell a setting's value as the command line does."""
     if isinstance(value, list):
         return ",".join(map(str, value))
     if value is None or isinstance(value, bool):
@@ -146,7 +146,7 @@ def _shown(value: Any) -> str:
 
 
 def _read_metrics(path: Path) -> pd.DataFrame:
-    """Returns the last row of each clock, in order, with NaN for whatever is not a finite number."""
+    """Return the last row of each clock, in order, with NaN for whatever is not a finite number."""
     content = path.read_bytes() if path.exists() else b""
     whole_lines, _, _ = content.rpartition(b"\n")  # a live or killed run may be in the middle of a row
     try:

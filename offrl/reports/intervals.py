@@ -30,20 +30,20 @@ class _Scale:
     most: float
 
     def place(self, value: float) -> float:
-        """Returns where a value is drawn, from 0 at the left end to 1 at the right."""
+        """Return where a value is drawn, from 0 at the left end to 1 at the right."""
         if self.most > self.least:
             return min(max((value - self.least) / (self.most - self.least), 0), 1)
         return 0.5
 
     def mark(self, kind: str, value: float | None) -> Html | None:
-        """Draws a mark of this CSS class, unless the value is missing or off the scale."""
+        """Draw a mark of this CSS class, unless the value is missing or off the scale."""
         if value is None or not self.least <= value <= self.most:
             return None
         return tag(f"span.{kind}", style=f"left:{self.place(value):.1%}")
 
 
 def interval_rows(rows: Sequence[IntervalRow], reference: float | None = None) -> Html:
-    """Draws the rows, with a dashed line down them at `reference`. Rows that are not trusted may run off the scale."""
+    """Draw the rows, with a dashed line down them at `reference`. Rows that are not trusted may run off the scale."""
     numbers = [each for row in rows if row.is_trusted for each in row.numbers]
     if not numbers:
         numbers = [each for row in rows for each in row.numbers]

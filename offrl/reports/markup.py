@@ -18,12 +18,12 @@ class Section:
 
 
 def join(parts: Iterable[str | None]) -> Html:
-    """Concatenates the parts, escaping plain strings and skipping None."""
+    """Concatenate the parts, escaping plain strings and skipping None."""
     return Html("".join(part if isinstance(part, Html) else html.escape(part) for part in parts if part))
 
 
 def tag(name: str, /, *children: str | None, **attributes: str) -> Html:
-    """Builds an element. `name` may carry classes, as in "p.note". In an attribute's name, _ stands for a hyphen."""
+    """Build an element. `name` may carry classes, as in "p.note". In an attribute's name, _ stands for a hyphen."""
     name, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(classes)
@@ -38,7 +38,7 @@ def note(text: str) -> Html:
 
 
 def cautions(messages: Iterable[str]) -> Html:
-    """Shows each distinct message as a warning."""
+    """Show each distinct message as a warning."""
     return join(tag("p.caution", message) for message in dict.fromkeys(messages))
 
 
@@ -51,7 +51,7 @@ def folded(title: str, *content: str | None) -> Html:
 
 
 def facts(pairs: Iterable[tuple[str, str | None]]) -> Html:
-    """Lists names and values. One without a value is left out."""
+    """List names and values. One without a value is left out."""
     return tag("dl", *(join([tag("dt", name), tag("dd", value)]) for name, value in pairs if value))
 
 
@@ -62,7 +62,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
 
 
 def number(value: float) -> str:
-    """Rounds a number for reading, keeping at least three significant digits."""
+    """Round a number for reading, keeping at least three significant digits."""
     if abs(value) >= 1e12:
         return f"{value:.3g}"
     if abs(value) >= 1000:

@@ -14,7 +14,7 @@ CONTENT_SECURITY_POLICY = (
 
 
 def page(subject: str, sections: Sequence[Section]) -> str:
-    """Returns the whole HTML file, with its styles inline."""
+    """Return the whole HTML file, with its styles inline."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -41,7 +41,7 @@ def page(subject: str, sections: Sequence[Section]) -> str:
 
 
 def _with_unique_ids(document: str) -> str:
-    """Gives each chart's ids a prefix. Charts share the page's ids, and matplotlib uses the same ones in each."""
+    """Give each chart's ids a prefix. Charts share the page's ids, and matplotlib uses the same ones in each."""
     numbers = itertools.count()
 
     def rename(picture: re.Match[str]) -> str:

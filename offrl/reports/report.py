@@ -45,7 +45,7 @@ def report(sources: Subject | Iterable[Subject], out: PathLike, *, overwrite: bo
 
 
 def _sections(runs: list[Location], data: Iterable[Subject]) -> list[Section]:
-    """Opens the datasets, and returns the sections about the runs and then those about the datasets."""
+    """Open the datasets, and return the sections about the runs and then those about the datasets."""
     datasets = [open_to_look(source) for source in data]
     stores = [store_of(dataset) for dataset, _ in datasets]
     sections: list[Section] = []
@@ -67,7 +67,7 @@ def _check_out(out: Path, overwrite: bool) -> None:
 
 
 def _runs_and_data(sources: Subject | Iterable[Subject]) -> tuple[list[Location], dict[Path, Subject]]:
-    """Returns the run folders, and the datasets by their paths. What is named twice counts once."""
+    """Return the run folders, and the datasets by their paths. What is named twice counts once."""
     runs: dict[Path, Location] = {}
     data: dict[Path, Subject] = {}
     given = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
@@ -101,7 +101,7 @@ def _find(source: object) -> Location:
 
 
 def _expand_url(source: Subject) -> list[Subject]:
-    """Replaces the URL of a folder of runs with those of the runs."""
+    """Replace the URL of a folder of runs with those of the runs."""
     if isinstance(source, Dataset) or not files.is_url(source):
         return [source]
     from offrl.data.buckets.listing import runs_under
@@ -110,7 +110,7 @@ def _expand_url(source: Subject) -> list[Subject]:
 
 
 def _runs_under(path: Path) -> Iterator[Path]:
-    """Yields the run folders at or under a path.
+    """Yield the run folders at or under a path.
 
     Hidden folders are drafts and replaced runs, and are skipped. A link is followed only if it leads straight to a run.
     """

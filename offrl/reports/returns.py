@@ -23,20 +23,20 @@ ENOUGH_SEEDS = 10  # for one without a caution
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """Averages the last axis without its lowest and its highest quarter, rounded down (Agarwal et al., 2021)."""
+    """Average the last axis without its lowest and its highest quarter, rounded down (Agarwal et al., 2021)."""
     count = values.shape[-1]
     return np.sort(values)[..., count // 4 : count - count // 4].mean(axis=-1)
 
 
 def bootstrap_interval(values: np.ndarray) -> tuple[float, float]:
-    """Returns the middle 95% of the interquartile means of resampled runs."""
+    """Return the middle 95% of the interquartile means of resampled runs."""
     resampled = np.random.default_rng(0).choice(np.sort(values), (RESAMPLES, len(values)))
     low, high = np.percentile(interquartile_mean(resampled), [2.5, 97.5])
     return float(low), float(high)
 
 
 def final_returns(groups: Sequence[Group]) -> Html:
-    """Shows each group's final return with its interval, and cautions about too few seeds."""
+    """Show each group's final return with its interval, and caution about too few seeds."""
     rows = [_final_row(group, colour) for group, colour in zip(groups, cycle(COLOURS))]
     remarks = [remark for group in groups for remark in _seed_remarks(group)]
     caption = "The interquartile mean of each run's last evaluation, with a 95% bootstrap interval. A tick is a run."
@@ -44,7 +44,7 @@ def final_returns(groups: Sequence[Group]) -> Html:
 
 
 def _scored(group: Group) -> list[History]:
-    """Returns the runs that have a final return."""
+    """Return the runs that have a final return."""
     return [run for run in group.runs if run.is_finished and len(run.metric("eval_return"))]
 
 
@@ -82,7 +82,7 @@ def _seed_remarks(group: Group) -> list[str]:
 
 
 def data_returns(groups: Sequence[Group], given: Sequence[Store]) -> tuple[dict[str, float], list[str]]:
-    """Returns the mean return of each dataset that the runs learned from, and remarks on those that are not found."""
+    """Return the mean return of each dataset that the runs learned from, and remarks on those that are not found."""
     names: dict[str, str] = {}  # both by fingerprint
     means = {store.header.fingerprint(): store.mean_return() for store in given if store.header.rows}
     for run in (run.with_data for group in groups for run in group.runs):
@@ -105,7 +105,7 @@ def data_returns(groups: Sequence[Group], given: Sequence[Store]) -> tuple[dict[
 
 
 def _data_return(run: Path, data: DataRecord) -> float | None:
-    """Returns the mean return of a run's dataset, as recorded or else from the dataset if that is unchanged."""
+    """Return the mean return of a run's dataset, as recorded or else from the dataset if that is unchanged."""
     if "return_mean" in data:
         return float(data["return_mean"])
     with suppress(OffrlError):

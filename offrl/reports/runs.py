@@ -14,7 +14,7 @@ from offrl.reports.returns import data_returns, final_returns
 
 
 def run_sections(runs: Sequence[Location], stores: Sequence[Store]) -> list[Section]:
-    """Describes the runs. `stores` are the report's datasets, which may be those that the runs learned from."""
+    """Describe the runs. `stores` are the report's datasets, which may be those that the runs learned from."""
     tasks = groups_by_task([read_history(run) for run in runs])
     sections = [Section(f"Runs on {name}", _task_body(groups, stores)) for name, groups in tasks.items()]
     return sections + estimate_sections(runs)
@@ -46,7 +46,7 @@ def _is_evaluated(group: Group) -> bool:
 
 
 def _evaluations(groups: list[Group], stores: Sequence[Store]) -> list[Html]:
-    """Returns the learning curves and the final returns."""
+    """Return the learning curves and the final returns."""
     returns, remarks = data_returns(groups, stores)
     remarks += [
         f"The run that {run.folder.address} was fine-tuned from is gone, so its curve starts at the switch."
@@ -59,12 +59,12 @@ def _evaluations(groups: list[Group], stores: Sequence[Store]) -> list[Html]:
 
 
 def _by_chart(groups: list[Group]) -> list[list[Group]]:
-    """Splits the groups so that no chart needs more colours than there are."""
+    """Split the groups so that no chart needs more colours than there are."""
     return [groups[start : start + len(COLOURS)] for start in range(0, len(groups), len(COLOURS))]
 
 
 def _settings_table(groups: list[Group], names: list[str]) -> Html:
-    """Tabulates the groups' traits, with whichever of groups and names are more as the rows."""
+    """Tabulate the groups' traits, with whichever of groups and names are more as the rows."""
     lines = [["", *names]]
     for group in groups:
         texts = [group.traits[name].text if name in group.traits else "" for name in names]

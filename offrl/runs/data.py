@@ -51,7 +51,10 @@ def find_data(run: Path, record: DataRecord, remedy: str, given: Dataset | PathL
 
 
 def _mean_return(store: Store) -> float:
-    """That of a large store is kept in the cache, so that starting a run does not read all of its rewards."""
+    """Return a store's mean return.
+
+    That of a large store is kept in the cache, so that starting a run does not read all of its rewards.
+    """
     header = store.header
     if header.rows * header.columns["reward"].row_bytes < maps.FEWEST_BYTES_TO_REMEMBER:
         return store.mean_return()

@@ -23,7 +23,7 @@ class RunFolder:
         self.parts = dict(parts or {})
 
     def own_parts(self, given: Mapping[str, Any], wanted: Container[str]) -> dict[str, Any]:
-        """Those of the user's own modules and functions that the run needs and that are `wanted`.
+        """Return those of the user's own modules and functions that the run needs and that are `wanted`.
 
         Code is never saved, so each must be among those `given`, unless the run was just trained with it.
         """
@@ -38,7 +38,7 @@ class RunFolder:
         return {name: available[name] for name in names}
 
     def as_source(self, checkpoint: str | int) -> SourceRecord:
-        """What a run that goes on from this one notes about it."""
+        """Return what a run that goes on from this one notes about it."""
         source: SourceRecord = {"run": str(self.path.resolve()), "checkpoint": self.checkpoints.find(checkpoint)}
         if self.location.url:
             source["url"] = self.location.url

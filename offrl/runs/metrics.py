@@ -59,7 +59,7 @@ class MetricsFile:
 
 
 def has_progress(run: Path) -> bool:
-    """Whether a row was logged after the start."""
+    """Say whether a row was logged after the start."""
     path = run / "metrics.csv"
     return path.exists() and any(row["clock"] != "0" for row in csv.DictReader(io.StringIO(path.read_text())))
 

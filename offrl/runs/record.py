@@ -75,7 +75,7 @@ class Record:
         return self.source is not None or self.updates > 0
 
     def held_out(self, episodes: int) -> np.ndarray | None:
-        """True for each of the dataset's `episodes` that the run does not train on. None if it trains on all."""
+        """Mark each of the dataset's `episodes` that the run does not train on. Return None if it trains on all."""
         share = self.settings.get("holdout")
         return draw_episodes(episodes, share, derive_seed(self.seed, "holdout")) if share else None
 

@@ -51,7 +51,7 @@ class Run:
         return self._folder.checkpoints.numbers()
 
     def summary(self) -> dict[str, Any]:
-        """What was run and how far it got, as of the last checkpoint. `updates` counts all, online ones too."""
+        """Return what was run and how far it got, as of the last checkpoint. `updates` counts all, online ones too."""
         checkpoints = self._folder.checkpoints
         index = checkpoints.index()
         counts = checkpoints.counts(checkpoints.find("last"))
@@ -67,7 +67,7 @@ class Run:
 
 
 def open_run(path: PathLike) -> Run:
-    """The run in a folder, or at an `s3://` URL."""
+    """Open the run in a folder, or at an `s3://` URL."""
     check_names_a_run(path)
     return path if isinstance(path, Run) else Run(path)
 
@@ -80,5 +80,5 @@ def check_names_a_run(run: object) -> None:
 
 
 def open_folder(run: Run | PathLike) -> RunFolder:
-    """The folder behind whatever a public function was given as a run."""
+    """Return the folder behind whatever a public function was given as a run."""
     return open_run(run)._folder

@@ -19,7 +19,7 @@ TOLERANCE = 1e-4  # as a share of an output's size; float32 sums in another orde
 
 
 def random_state(model: Model, rows: int) -> spaces.Columns:
-    """Draws a batch of inputs for the model. The same number of rows gives the same batch."""
+    """Draw a batch of inputs for the model. The same number of rows gives the same batch."""
     rng = np.random.default_rng(rows)
     state = model.example_state((rows,), rng)
     for name, leaf in model.schema.observed().items():
@@ -30,9 +30,9 @@ def random_state(model: Model, rows: int) -> spaces.Columns:
 
 
 def check(exported: Runner, model: Model, path: PathLike) -> dict[str, Any]:
-    """Raises an error that names `path` unless the exported policy agrees with the model on random inputs.
+    """Raise an error that names `path` unless the exported policy agrees with the model on random inputs.
 
-    Returns the rows tried, the near-ties among them, and the largest relative error.
+    Return the rows tried, the near-ties among them, and the largest relative error.
     """
     graph = Graph(model)
     near_ties = 0
@@ -62,14 +62,14 @@ def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _action_error(found: np.ndarray, acted: np.ndarray, model: Model) -> float:
-    """Returns the error in halves of each dimension's range, beyond the rounding of the action's own type."""
+    """Return the error in halves of each dimension's range, beyond the rounding of the action's own type."""
     difference = found.astype(np.float64) - acted
     beyond = np.sign(difference) * np.maximum(np.abs(difference) - np.spacing(np.abs(acted)), 0)
     return _relative_error(model.actions.to_learner(acted + beyond), model.actions.to_learner(acted))
 
 
 def _count_near_ties(found: np.ndarray, acted: np.ndarray, model: Model, state: spaces.Columns, path: PathLike) -> int:
-    """Counts the discrete actions that differ from the policy's, and raises unless each scores nearly as well."""
+    """Count the discrete actions that differ from the policy's, and raise unless each scores nearly as well."""
     rows = len(found)
     indices = model.actions.to_learner(found)
     if ((indices < 0) | (indices >= model.actions.size)).any():

@@ -53,7 +53,7 @@ class Answers:
         return table | self._unfamiliar_columns(columns)
 
     def _state(self, columns: spaces.Columns, row_numbers: np.ndarray) -> spaces.Columns:
-        """Checks the encoded rows, and returns them as the graph's inputs."""
+        """Check the encoded rows, and return them as the graph's inputs."""
         self._check_fit_float32(columns, row_numbers)
         try:
             state = checked(self._schema, columns, row_numbers)
@@ -80,7 +80,7 @@ class Answers:
                 raise self._reading.error(row_numbers[row], problem)
 
     def _unfamiliar_columns(self, columns: spaces.Columns) -> dict[str, pa.Array]:
-        """Says which rows are far outside the training data and by which feature, if the run can tell."""
+        """Say which rows are far outside the training data and by which feature, if the run can tell."""
         if self._ranges is None:
             return {}
         features = self._ranges.offenders(columns)  # -1 for a familiar row
@@ -94,7 +94,7 @@ class Answers:
 
 
 def _action_labels(schema: Schema) -> list[str]:
-    """Returns a name for each discrete action: the log's label, or else its number."""
+    """Return a name for each discrete action: the log's label, or else its number."""
     space = schema.action_space
     assert isinstance(space, Discrete)
     if schema.encoding and schema.encoding.choices:
@@ -103,14 +103,14 @@ def _action_labels(schema: Schema) -> list[str]:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Numbers all the names if any two are the same."""
+    """Add a number to each of the names if any two are the same."""
     if len(set(names)) == len(names):
         return names
     return [f"{name}_{place}" for place, name in enumerate(names)]
 
 
 def _action_columns(schema: Schema, actions: np.ndarray) -> dict[str, pa.Array]:
-    """Returns the actions as the column `action`, or as one `action_NAME` for each of their parts."""
+    """Return the actions as the column `action`, or as one `action_NAME` for each of their parts."""
     encoding = schema.encoding
     if encoding and encoding.choices:
         parts = [pa.array(labels).take(actions) for labels in zip(*encoding.choices, strict=True)]
@@ -126,7 +126,7 @@ def _action_columns(schema: Schema, actions: np.ndarray) -> dict[str, pa.Array]:
 
 
 def rename_clashes(names: Sequence[Any], added: Sequence[str]) -> list[Any]:
-    """Returns the input's column names, with `logged_` before each that is among the `added` ones.
+    """Return the input's column names, with `logged_` before each that is among the `added` ones.
 
     Names that differ only in case clash too, because many tools ignore it.
     """

@@ -55,7 +55,7 @@ class CarriedColumns:
 
 
 def _type_of_cells(column: pa.Array, marks: set[str]) -> tuple[pa.DataType, set[str]]:
-    """Returns the type of number that text cells may hold, and those of the decimal `marks` under which they do."""
+    """Return the type of number that text cells may hold, and those of the decimal `marks` under which they do."""
     cells = tidy(column).drop_null()
     if len(cells) == 0:
         return pa.null(), marks
@@ -65,7 +65,7 @@ def _type_of_cells(column: pa.Array, marks: set[str]) -> tuple[pa.DataType, set[
 
 
 def _common_type(kinds: set[pa.DataType]) -> pa.DataType:
-    """Returns the type that holds all of `kinds`, which is text if no other does."""
+    """Return the type that holds all of `kinds`, which is text if no other does."""
     schemas = [pa.schema({"": kind}) for kind in kinds]
     try:
         kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type

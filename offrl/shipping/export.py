@@ -31,7 +31,7 @@ def export(
 
     The graph takes a batch of raw observations, and a mask if the policy has masks. It gives the action, then Q-values
     or probabilities where the learner has them. Nothing is written unless each file agrees with `Policy.act`.
-    Returns the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
+    Return the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
     folder = open_folder(run)
@@ -73,7 +73,7 @@ def export(
 
 
 def _check_out(out: Path, paths: list[Path], overwrite: bool) -> None:
-    """Raises unless `out` may be written. It is either the only one of `paths`, or the folder that holds them."""
+    """Raise unless `out` may be written. It is either the only one of `paths`, or the folder that holds them."""
     if paths == [out]:
         check_export(out, "policy", overwrite)
         return
@@ -88,7 +88,7 @@ def _check_out(out: Path, paths: list[Path], overwrite: bool) -> None:
 
 @contextmanager
 def _explain_failure(folder: RunFolder) -> Iterator[None]:
-    """Turns an exporter's error into a short one that says what to do."""
+    """Turn an exporter's error into a short one that says what to do."""
     try:
         yield
     except OffrlError:
@@ -102,7 +102,7 @@ def _explain_failure(folder: RunFolder) -> Iterator[None]:
 
 
 def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[str, Any]:
-    """Returns all that a server needs to know. docs/shipping.md is the reference."""
+    """Return all that a server needs to know. docs/shipping.md is the reference."""
 
     def signature(columns: spaces.Columns) -> list[dict[str, Any]]:
         return [

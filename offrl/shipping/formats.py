@@ -36,7 +36,7 @@ def require_onnx() -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silences PyTorch's exporters, which print, log and warn about their own workings."""
+    """Silence PyTorch's exporters, which print, log and warn about their own workings."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -48,7 +48,7 @@ def quietly() -> Iterator[None]:
 
 
 def trace(graph: Graph, example: tuple[torch.Tensor, ...]) -> ExportedProgram:
-    """Traces the graph for batches of any size."""
+    """Trace the graph for batches of any size."""
     batch = torch.export.Dim("batch", min=1)
     program = torch.export.export(graph, example, dynamic_shapes=(tuple({0: batch} for _ in example),))
     for node in program.graph.nodes:
@@ -57,7 +57,7 @@ def trace(graph: Graph, example: tuple[torch.Tensor, ...]) -> ExportedProgram:
 
 
 def to_pt2(program: ExportedProgram, description: dict[str, Any]) -> tuple[bytes, Runner]:
-    """Saves the program without any pickle, and with the description as its extra file `offrl.json`."""
+    """Save the program without any pickle, and with the description as its extra file `offrl.json`."""
     file = io.BytesIO()
     example = program.example_inputs
     program.example_inputs = None  # they would be pickled
@@ -76,7 +76,7 @@ def to_pt2(program: ExportedProgram, description: dict[str, Any]) -> tuple[bytes
 
 
 def to_onnx(program: ExportedProgram, description: dict[str, Any]) -> tuple[bytes, Runner]:
-    """Converts the program to ONNX, with the description as its metadata entry `offrl`."""
+    """Convert the program to ONNX, with the description as its metadata entry `offrl`."""
     import onnx
     import onnxruntime
 
@@ -98,7 +98,7 @@ def to_onnx(program: ExportedProgram, description: dict[str, Any]) -> tuple[byte
 
 
 def _tidy_onnx(graph: "onnx.GraphProto") -> None:
-    """Names the batch axis `batch`, and removes the exporter's notes for debugging."""
+    """Name the batch axis `batch`, and remove the exporter's notes for debugging."""
     values = [*graph.input, *graph.output, *graph.value_info]
     generated_name = graph.input[0].type.tensor_type.shape.dim[0].dim_param
     for value in values:

@@ -82,12 +82,12 @@ class Graph(nn.Module):
 
     @torch.no_grad()
     def answer(self, state: spaces.Columns) -> spaces.Columns:
-        """Runs the graph from named arrays to named arrays."""
+        """Run the graph from named arrays to named arrays."""
         results = self(*(torch.tensor(state[name]) for name in self.inputs))
         return {name: result.numpy() for name, result in zip(self.outputs, results, strict=True)}
 
     def drop_unused(self, example: Sequence[Tensor]) -> None:
-        """Removes targets, critics and optimisers, or whatever else a call does not touch. This alters the model."""
+        """Remove targets, critics and optimisers, or whatever else a call does not touch. This alters the model."""
         with torch.no_grad(), _UsedTensors() as used:
             self(*example)
         for module in self.modules():

@@ -65,7 +65,7 @@ def predict(
     Q-values (`q_LABEL`) or probabilities (`probability_LABEL`) follow, then `unfamiliar` and `unfamiliar_feature` for
     rows far outside the training data. An input column with one of those names gets the prefix `logged_`.
 
-    Returns a DataFrame, or streams the rows to `out` (.csv, .parquet or .jsonl) and returns its `path` with the counts
+    Return a DataFrame, or stream the rows to `out` (.csv, .parquet or .jsonl) and return its `path` with the counts
     of `rows` and `unfamiliar` ones. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
@@ -146,13 +146,13 @@ def _check_not_stacked(model: Model, folder: RunFolder) -> None:
 
 
 def _join_rows(carried: CarriedColumns, rows: Rows, added: dict[str, pa.Array]) -> pa.Table:
-    """Puts the added columns after those of a block of rows."""
+    """Put the added columns after those of a block of rows."""
     own_names = rename_clashes(list(carried.types), list(added))
     return pa.table([*carried(rows), *added.values()], [*own_names, *added])
 
 
 def _join_frame(frame: pd.DataFrame, blocks: Iterable[dict[str, pa.Array]]) -> pd.DataFrame:
-    """Puts the added columns after those of a frame, which keeps its index and dtypes."""
+    """Put the added columns after those of a frame, which keeps its index and dtypes."""
     added = pa.concat_tables(map(pa.table, blocks)).to_pandas().set_axis(frame.index)
     own_names = rename_clashes(list(frame.columns), list(added.columns))
     return pd.concat([frame.set_axis(own_names, axis=1), added], axis=1)

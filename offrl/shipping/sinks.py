@@ -26,7 +26,7 @@ def _csv(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
 
 
 def _for_csv(table: pa.Table) -> pa.Table:
-    """Turns every column into text, except those of primitive values, lists of those, and decimals."""
+    """Turn every column into text, except those of primitive values, lists of those, and decimals."""
     columns = []
     for chunks in table.columns:
         column = chunks.combine_chunks()
@@ -44,7 +44,7 @@ def _parquet(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """Replaces NaN and infinity, which JSON lacks, with None."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, list):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -103,7 +103,7 @@ class Agent:
         engine: str = "auto",
         **settings: Any,
     ) -> "Agent":
-        """An agent that starts from any run's weights and normalisers, as `finetune` does, with an empty buffer."""
+        """Start an agent from any run's weights and normalisers, as `finetune` does, with an empty buffer."""
         folder = open_folder(run)
         before = folder.record
         source = folder.as_source(checkpoint)
@@ -194,7 +194,7 @@ class Agent:
         self._largest_reward = max(self._largest_reward, abs(steps["reward"]).max(initial=0))
 
     def learn(self, updates: int) -> dict[str, float]:
-        """Run updates on the buffer now. Returns the mean of each metric since `learn` or `save` was last called."""
+        """Run updates on the buffer now. Return the mean of each metric since `learn` or `save` was last called."""
         replay = self._replay("learn")
         if not len(replay):
             raise OffrlError("The buffer is empty. Play or add some transitions first.")
@@ -252,7 +252,7 @@ class Agent:
         return decision.logged["action"][0].copy()
 
     def _observe(self, reward: float, obs: Any, action_mask: Any, *, terminated: bool, truncated: bool) -> Columns:
-        """Complete the pending step and learn from it. Returns the state that it led to."""
+        """Complete the pending step and learn from it. Return the state that it led to."""
         pending = self._pending
         if pending is None:
             raise OffrlError("No episode is open. Call begin() first.")
@@ -270,7 +270,7 @@ class Agent:
         return {name: step[f"next_{name}"] for name in pending.state}
 
     def _checked(self, given: dict[str, Any], many: bool = False) -> Columns:
-        """The caller's values for one step, or for `many`, as columns that fit the spaces."""
+        """Return the caller's values for one step, or for `many`, as columns that fit the spaces."""
         columns = {
             name: np.array(as_numbers(name, value if many else [value]), ndmin=1)
             for name, value in self._flattened(given, many).items()
@@ -328,7 +328,7 @@ def _make_record(
 
 
 def _identity(folder: Path) -> tuple[int, int] | None:
-    """Tells a run from another that has since taken its place."""
+    """Tell a run from another that has since taken its place."""
     if not (folder / "run.json").exists():
         return None
     status = (folder / "run.json").stat()

@@ -35,11 +35,11 @@ class Evaluator(Protocol):
     """Whether it needs the environment. If so, it runs from before the first update and logs rows of its own."""
 
     def __call__(self) -> dict[str, float]:
-        """The model's metrics, as it is now."""
+        """Return the model's metrics, as it is now."""
 
 
 def make_evaluators(learning: Learning, envs: Envs | None, held_out: np.ndarray | None) -> list[Evaluator]:
-    """Those that a run's settings ask for and its resources allow."""
+    """Make the evaluators that a run's settings ask for and its resources allow."""
     settings = learning.settings.loop
     evaluators: list[Evaluator] = []
     if envs and settings.eval_every != 0:
@@ -104,7 +104,7 @@ class Validation:
         return {f"val_{name}": value for name, value in metrics.items()}
 
     def _agreement(self) -> dict[str, float]:
-        """How often the policy takes the logged action; or how far from it it is, in halves of the range."""
+        """Measure how often the policy takes the logged action; or how far from it it is, in halves of the range."""
         model = self._model.eval()
         chosen = np.array([model.greedy({name: b[name] for name in model.schema.observed()}) for b in self._batches])
         logged = np.array([batch["action"] for batch in self._batches])
@@ -113,7 +113,7 @@ class Validation:
         return {"action_error": float(np.mean(np.abs(chosen - logged)))}
 
     def _estimate(self) -> dict[str, float]:
-        """The policy's fitted value, if that was asked for and nothing speaks against it."""
+        """Return the policy's fitted value, if that was asked for and nothing speaks against it."""
         if self._logged is None:
             return {}
         decisions = Decisions.of_model(self._model, self._logged)

@@ -31,10 +31,10 @@ class Experience(Protocol):
     """How many environments each step comes from."""
 
     def wants_random(self) -> bool:
-        """Whether the next action should be a random one, to fill the buffer."""
+        """Say whether the next action should be a random one, to fill the buffer."""
 
     def recent(self) -> Batch | None:
-        """The latest rows, if it keeps any."""
+        """Return the latest rows, if it keeps any."""
 
     def add(self, step: Columns, decision: Decision, progress: Progress) -> None:
         """Take in a step, and run the updates that are then due. `progress` includes the step."""

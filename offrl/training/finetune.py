@@ -99,7 +99,7 @@ def finetune(
 
 
 def _own_data(run: RunFolder) -> Store | None:
-    """The dataset that a run was trained on, as it is now."""
+    """Open the dataset that a run was trained on, as it is now."""
     if run.record.data is None:
         return None
     store = find_data(run.path, run.record.data, "Pass --data, or --offline-fraction 0.")

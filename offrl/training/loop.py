@@ -114,7 +114,7 @@ class Loop:
         self._gauges.mark(**counts)
 
     def _evaluate(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Every evaluator's metrics, and their scores by criterion."""
+        """Return every evaluator's metrics, and their scores by criterion."""
         metrics: dict[str, float] = {}
         scores = {}
         for evaluator in self._evaluators:
@@ -128,7 +128,7 @@ class Loop:
         return goal is not None and scores.get("return", -math.inf) >= goal
 
     def _save_checkpoint(self, due: Due, scores: dict[str, float]) -> None:
-        """Save one if the run may have to go on from here, or if it is the best so far."""
+        """Save a checkpoint if the run may have to go on from here, or if it is the best so far."""
         if due.checkpoint:
             self._scheduled.append(self._clock)
         index: dict[str, Any] = {}

@@ -45,7 +45,7 @@ class Phase(Protocol):
         """Move the clock on, by at most `limit` if it can."""
 
     def metrics(self) -> dict[str, float]:
-        """What it adds to a row of metrics."""
+        """Return what it adds to a row of metrics."""
 
     def finish(self) -> None:
         """Complete its files, because the run is over."""
@@ -74,7 +74,7 @@ class Offline:
         self._stream = Stream(learning.table, needs, sampling, episodes=episodes, device=learning.model.device)
 
     def open(self, stack: ExitStack) -> None:
-        """It writes no files."""
+        """Do nothing, as it writes no files."""
 
     def round(self, limit: int) -> None:
         count = min(limit, self._updater.most_at_once)
@@ -86,7 +86,7 @@ class Offline:
         return {}
 
     def finish(self) -> None:
-        """It writes no files."""
+        """Do nothing, as it writes no files."""
 
     def state(self) -> dict[str, Any]:
         return {"done": self.done, "sampler": self._stream.sampler.state()}
@@ -216,7 +216,7 @@ def _make_stepper(envs: Envs, feed: ReplaySettings | RolloutSettings, seed: int)
 
 
 def _was_begun(saved: SavedDataRecord) -> bool:
-    """Whether the store at that path is one that this very run began."""
+    """Say whether the store at that path is one that this very run began."""
     try:
         return bool(Store(Path(saved["path"])).header.provenance[0].get("run") == saved["run"])
     except OffrlError:

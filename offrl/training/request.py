@@ -115,7 +115,7 @@ def _offline_fraction(request: Request, data: Store | None) -> float:
 
 
 def _final_settings(request: Request, resources: Resources) -> Settings:
-    """The settings, with those filled in that follow from the data and the environment."""
+    """Return the settings, with those filled in that follow from the data and the environment."""
     settings = request.settings
     if settings.loop.tensorboard:
         require_tensorboard()
@@ -174,7 +174,7 @@ def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[s
 
 
 def schema_for(data: Store | None, envs: Envs | None) -> Schema:
-    """The spaces to build a model for: the environment's if there is one, as a dataset's may be guessed."""
+    """Return the spaces to build a model for: the environment's if there is one, as a dataset's may be guessed."""
     if data is None:
         assert envs is not None
         return envs.schema

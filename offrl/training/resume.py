@@ -60,7 +60,7 @@ def resume(
 
 
 def _same_data(run: RunFolder, given: Dataset | PathLike | None) -> Store | None:
-    """The very data that the run began with, if it had any."""
+    """Return the very data that the run began with, if it had any."""
     if run.record.data is None:
         return None
     store = find_data(run.path, run.record.data, "Pass --data.", given)

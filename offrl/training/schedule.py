@@ -35,7 +35,7 @@ class Schedule:
         return min(self._next(clock, every) for every in (self.log_every, self.eval_every, self.checkpoint_every))
 
     def due(self, before: int, now: int, *, stop: bool) -> Due:
-        """What fell due while the clock went from `before` to `now`."""
+        """Return what fell due while the clock went from `before` to `now`."""
         return Due(
             log=now >= self._next(before, self.log_every),
             evaluate=now >= self._next(before, self.eval_every),
@@ -59,7 +59,7 @@ def make_schedule(settings: LoopSettings, total: int, evaluators: Sequence[Evalu
 
 
 def _interval(every: int | None, total: int, times: int) -> int:
-    """A setting as an interval. None means so many `times` in a phase, and 0 only at its end."""
+    """Turn a setting into an interval. None means so many `times` in a phase, and 0 only at its end."""
     if every is None:
         return max(total // times, 1)
     return every or total

@@ -19,7 +19,10 @@ def require_tensorboard() -> None:
 
 @contextmanager
 def tensorboard(run: Path, first_clock: int) -> Iterator[Tracker]:
-    """A tracker that writes TensorBoard's events. Those that a stopped run left from `first_clock` on are replaced."""
+    """Yield a tracker that writes TensorBoard's events.
+
+    Those that a stopped run left from `first_clock` on are replaced.
+    """
     from torch.utils.tensorboard import SummaryWriter
 
     def track(row: dict[str, Any]) -> None:

@@ -121,7 +121,7 @@ def _offline_updates(data: Store | None, updates: int | None, epochs: float | No
 def _open_envs(
     data: Store | None, env: EnvLike | None, env_args: Mapping[str, Any] | None, steps: int, settings: Settings
 ) -> Envs | None:
-    """The caller's environment, or else the data's. One that is wanted only for evaluation may be missing."""
+    """Open the caller's environment, or else the data's. One that is wanted only for evaluation may be missing."""
     recorded = data.header.env if data else None
     owner = data.origin.path if data else None
     if env is not None or steps:
@@ -143,7 +143,7 @@ def _not_overridden(preset: Mapping[str, Any], algorithm: Algorithm, given: Mapp
 def _mode(
     algorithm: Algorithm, asked: str | None, has_data: bool, updates: object, epochs: float | None, steps: object
 ) -> str:
-    """The mode that the arguments imply. It must be the one `asked` for, if any was."""
+    """Return the mode that the arguments imply. It must be the one `asked` for, if any was."""
     if asked is not None and asked not in MODES:
         raise unknown("mode", asked, MODES)
     if algorithm.is_on_policy and (has_data or asked in MODES[1:]):

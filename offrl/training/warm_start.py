@@ -27,7 +27,10 @@ def warm_start(
     arguments: Mapping[str, Any],
     overrides: Mapping[str, Any] = {},
 ) -> WarmStart:
-    """How a run goes on online. `overrides` replace the run's settings, and the caller's `arguments` replace both."""
+    """Work out how a run goes on online.
+
+    `overrides` replace the run's settings, and the caller's `arguments` replace both.
+    """
     source = algorithm_of(run, {"algo": algo} if isinstance(algo, type) else {})
     algo = algo or source.fine_tuned_as
     algorithm = find_algorithm(algo) if algo else source
@@ -65,7 +68,7 @@ def _check_can_follow(source: Algorithm, algorithm: Algorithm, actions: str | No
 
 
 def _can_follow(source: Algorithm, algorithm: Algorithm) -> bool:
-    """Whether `algorithm` can explore with networks that `source` has."""
+    """Say whether `algorithm` can explore with networks that `source` has."""
     if not algorithm.can_explore:
         return False
     if algorithm.learner is source.learner:
@@ -77,7 +80,7 @@ def _can_follow(source: Algorithm, algorithm: Algorithm) -> bool:
 def _inherited(
     source: Algorithm, recorded: Mapping[str, Any], algorithm: Algorithm, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The source run's settings that still hold. The others start again from their defaults."""
+    """Return the source run's settings that still hold. The others start again from their defaults."""
     known = known_settings(algorithm)
     old = parse(source, recorded)
     for name, value in parse(algorithm, given).items():

@@ -104,7 +104,7 @@ def _await_line(process: subprocess.Popen[str], stopping: threading.Event) -> st
 
 
 def serve(function_name: str, descriptor: int, parent: int) -> None:
-    """Be a worker: read jobs from stdin until it ends, and write each one's result to the file `descriptor`."""
+    """Serve as a worker: read jobs from stdin until it ends, and write each one's result to the file `descriptor`."""
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_stop_when_orphaned, args=[parent], daemon=True).start()
     function = _import_function(function_name)

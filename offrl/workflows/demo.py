@@ -24,7 +24,7 @@ def demo(
 ) -> dict[str, Any]:
     """Write `data.zarr`, the runs `offline` and `finetuned`, and `learning_curve.png` into the folder `out`.
 
-    Returns the mean return of the data and of both policies, which are scored on fresh episodes.
+    Return the mean return of the data and of both policies, which are scored on fresh episodes.
     """
     data_path = Path(out) / "data.zarr"
     offline_path = Path(out) / "offline"

@@ -23,7 +23,7 @@ def publish(src: Dataset | PathLike, url: str, *, overwrite: bool = False, progr
     """Verify a store or a finished run, and upload it to `s3://BUCKET/NAME`. A store's NAME keeps its suffix.
 
     Readers see what was there before until all of it has arrived. If it is interrupted, call it again.
-    Returns the `url`, the `kind` (`"store"` or `"run"`), and the counts of `files` and `bytes`.
+    Return the `url`, the `kind` (`"store"` or `"run"`), and the counts of `files` and `bytes`.
     """
     if not isinstance(src, Dataset | str | os.PathLike):
         raise OffrlError(f"src must be a store or a run, or its path, not {type(src).__name__}.")

@@ -205,7 +205,7 @@ def _status_and_code(error: boto.ClientError) -> tuple[int, str]:
 
 
 def _is_transient(error: BaseException) -> bool:
-    """Whether another try may help."""
+    """Say whether another try may help."""
     if isinstance(error, boto.ClientError):
         status, code = _status_and_code(error)
         return status in _TRANSIENT_STATUSES or code == "RequestTimeout"

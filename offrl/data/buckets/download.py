@@ -79,7 +79,7 @@ def _copy_version(url: Url, objects: dict[str, Object]) -> Location:
 
 
 def _is_complete(copies: dict[Path, Object], mark: Path) -> bool:
-    """Whether all copies were verified, and none was touched since."""
+    """Say whether all copies were verified, and none was touched since."""
     try:
         verified_ns = mark.stat().st_mtime_ns
         for path, found in copies.items():
@@ -151,7 +151,7 @@ def _mismatched(copies: dict[Path, Object]) -> dict[Path, Object]:
 
 
 def _matches(path: Path, found: Object) -> bool:
-    """Whether a copy matches its object: by the publisher's SHA-256, or else by the ETag."""
+    """Say whether a copy matches its object: by the publisher's SHA-256, or else by the ETag."""
     files.sync(path)
     if path.stat().st_size != found.size:
         return False
@@ -161,7 +161,7 @@ def _matches(path: Path, found: Object) -> bool:
 
 
 def _matches_etag(path: Path, found: Object) -> bool:
-    """Whether a copy matches its object's ETag. It passes if the ETag cannot tell.
+    """Say whether a copy matches its object's ETag. It passes if the ETag cannot tell.
 
     The usual ETag is the object's MD5. After an upload in parts it is the MD5 of the parts' MD5s, and their count.
     """

@@ -80,7 +80,7 @@ def _is_sound(name: str, file: File) -> bool:
 
 
 def is_of_edition(name: str) -> bool:
-    """Whether an object belongs to a publication, finished or not, and so means nothing without a manifest."""
+    """Say whether an object belongs to a publication, finished or not, and so means nothing without a manifest."""
     return any(EDITION.fullmatch(part) for part in name.removesuffix(".json").split("/"))
 
 

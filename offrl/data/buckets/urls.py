@@ -43,5 +43,5 @@ def parse(given: PathLike) -> Url:
 
 
 def is_plain(name: str) -> bool:
-    """Whether a file of this relative name stays inside its folder, and has no other name."""
+    """Say whether a file of this relative name stays inside its folder, and has no other name."""
     return name.isprintable() and not {"", ".", "..", DOWNLOAD_MARK} & set(name.split("/"))

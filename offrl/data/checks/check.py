@@ -19,7 +19,7 @@ from offrl.files import PathLike
 def check(data: Dataset | PathLike) -> dict[str, Any]:
     """Verify every checksum, the episodes' structure and all values, and raise an `OffrlError` that names any damage.
 
-    Returns `path`, `transitions`, `episodes` and `warnings`. A warning has a `kind`, a `message`, a `count`, and the
+    Return `path`, `transitions`, `episodes` and `warnings`. A warning has a `kind`, a `message`, a `count`, and the
     first thousand of the `rows`, `features` or `actions` that it is about. Rows are the dataset's, counted from 0.
     """
     dataset, _ = open_to_look(data)

@@ -70,7 +70,7 @@ def locate(name: Path) -> Path:
 
 
 def find_reader(path: Path) -> Reader | None:
-    """Return the `read` of the format that `path` is in. None if it is not another tool's dataset."""
+    """Return the `read` of the format that `path` is in. Return None if it is not another tool's dataset."""
     for format in FORMATS.values():
         if format.matches and format.matches(path):
             return format.read

@@ -35,7 +35,10 @@ def read(archive: Archive, reading: Reading) -> Incoming:
 
 
 def _episode_edges(indices: np.ndarray, rows: int, done: lazy.Array) -> np.ndarray | None:
-    """Return the row at which each episode starts, and then `rows`. None if `indices` does not give such a split."""
+    """Return the row at which each episode starts, and then `rows`.
+
+    Return None if `indices` does not give such a split.
+    """
     if indices.shape != (len(done) - 1,) or len(done.shape) != 1:
         return None
     edges = np.concatenate([[0], indices, [rows]])

@@ -33,7 +33,7 @@ def local_datasets() -> Path:
 
 
 def data_folder(path: Path) -> Path | None:
-    """Return a dataset's `data` folder. None if `path` is neither a dataset's folder nor that one."""
+    """Return a dataset's `data` folder. Return None if `path` is neither a dataset's folder nor that one."""
     return next(filter(_is_data_folder, (path / "data", path)), None)
 
 

@@ -115,7 +115,7 @@ def _env_record(spec: Mapping[str, Any]) -> EnvRecord | None:
 
 
 def env_spec(record: EnvRecord) -> str | None:
-    """Return an environment's `env_spec`. None if it is not registered, or not in a way that JSON can hold."""
+    """Return an environment's `env_spec`. Return None if it is not registered, or not in a way that JSON can hold."""
     registered = gym.registry.get(record.id)
     if registered is None:
         return None

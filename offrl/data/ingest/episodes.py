@@ -168,7 +168,7 @@ class Assembler:
         """Return `terminated` and `truncated`, with one or both set at each of `ends`."""
 
         def set_at_ends(name: str) -> np.ndarray:
-            """A flag counts on an episode's last step, or on the row of its final observation."""
+            """Say of each episode whether a flag is set on its last step, or on the row of its final observation."""
             flag = _any_set(block, name)
             return ends & (flag | (final_follows & of_following_row(flag)))
 
@@ -197,7 +197,7 @@ class Assembler:
         return terminated, ends & ~terminated
 
     def _meaning_of_unclear_ends(self, limit: int | None) -> str | None:
-        """Say how the episodes ended whose flags do not tell. None if nothing else tells either."""
+        """Say how the episodes ended whose flags do not tell. Return None if nothing else tells either."""
         if self._incoming.done_means:
             return self._incoming.done_means
         if self._reading.options.episode_end:

@@ -28,7 +28,10 @@ def observation_space(array: np.ndarray) -> Space:
 
 
 def id_space(low: np.ndarray, high: np.ndarray, used: int) -> Space | None:
-    """Infer the space of whole-number actions with these extremes. None if the `used` values are too sparse for ids."""
+    """Infer the space of whole-number actions with these extremes.
+
+    Return None if the `used` values are too sparse for ids.
+    """
     start = np.minimum(low.astype(np.float64), 0)
     counts = high - start + 1
     if counts.max() > max(_SMALL_ID_RANGE, _MOST_IDS_PER_USED_VALUE * used):

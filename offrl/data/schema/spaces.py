@@ -90,7 +90,7 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
 
 
 def is_image(leaf: Space) -> bool:
-    """Whether a space is a uint8 or bool Box of at least 8x8: (H, W), (H, W, C) or (C, H, W)."""
+    """Say whether a space is a uint8 or bool Box of at least 8x8: (H, W), (H, W, C) or (C, H, W)."""
     if not isinstance(leaf, Box) or leaf.dtype not in (np.uint8, np.bool_) or len(leaf.shape) not in (2, 3):
         return False
     return min(leaf.shape[:2]) >= _SHORTEST_IMAGE_SIDE or min(leaf.shape[-2:]) >= _SHORTEST_IMAGE_SIDE

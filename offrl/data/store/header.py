@@ -149,7 +149,7 @@ def _read_column(path: Path, name: str, content: dict[str, Any], planned: Column
 
 
 def per_episode(name: str) -> bool:
-    """Whether a column has a row for each episode, and not for each transition."""
+    """Say whether a column has a row for each episode, and not for each transition."""
     return name.startswith("final_") or name == "episode_end"
 
 

@@ -62,7 +62,10 @@ def _decode_entries(body: bytes) -> list[_Change]:
 
 
 def _belongs_to(change: _Change, descriptor: int) -> bool:
-    """Whether each byte in the change's range of the file is the old or the new one. A torn write leaves a mixture."""
+    """Say whether each byte in the change's range of the file is the old or the new one.
+
+    A torn write leaves a mixture.
+    """
     found = np.frombuffer(os.pread(descriptor, len(change.old), change.offset), np.uint8)
     old = np.frombuffer(change.old, np.uint8)
     new = np.frombuffer(change.new, np.uint8)

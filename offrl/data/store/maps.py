@@ -99,7 +99,7 @@ def _verify_once(store: Store, name: str, path: Path, parts: list[np.ndarray], v
 
 
 def _are_settled(stamps: list[Stamp], path: Path) -> bool:
-    """Whether the stamps are old enough that any later change shows in them, and are those of the files at `path`."""
+    """Say whether the stamps are old enough to show any later change, and are those of the files at `path`."""
     if not stamps or time.time_ns() - max(stamp.changed_ns for stamp in stamps) < SETTLING_SECONDS * 1e9:
         return False
     try:  # a folder's files were mapped just now, but a single file when the store was opened

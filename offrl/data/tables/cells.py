@@ -197,7 +197,7 @@ def list_items(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def fits_float32(column: pa.Array) -> bool:
-    """Whether float32 holds every value of a column's type, or of its lists' items, exactly."""
+    """Say whether float32 holds every value of a column's type, or of its lists' items, exactly."""
     kind = column.type
     while hasattr(kind, "value_type"):
         kind = kind.value_type
@@ -274,7 +274,7 @@ class Vocabulary:
 
 
 def has_units(sample: pa.Array) -> bool:
-    """Whether nearly all cells are amounts such as "12 kg", which as labels would lose their order."""
+    """Say whether nearly all cells are amounts such as "12 kg", which as labels would lose their order."""
     pattern = re.compile(r"[-+]?\d[\d.,]* ?[^\W\d_]{1,5}([/ ]\w+)?")
     distinct = sample.unique().to_pylist()
     amounts = sum(bool(pattern.fullmatch(cell.strip())) for cell in distinct)

@@ -237,7 +237,7 @@ class _Log:
         return Schema(observation_space, action_space, bool(masks), self._keeps_propensity(action_space), encoding)
 
     def _keeps_propensity(self, space: Space) -> bool:
-        """Whether the log has propensities that go with this action space."""
+        """Say whether the log has propensities that go with this action space."""
         count = self._parser.sizes.get("propensity")
         if count is None:
             return False

@@ -107,22 +107,22 @@ def flag_key(name: str) -> str:
 
 
 def is_negated(name: str) -> bool:
-    """Whether a flag's name says "not", as in `not_terminal`."""
+    """Say whether a flag's name says "not", as in `not_terminal`."""
     return flag_key(name) != name_key(name).removeprefix("is_")
 
 
 def says_terminated(name: str) -> bool:
-    """Whether a flag's name rules out a time limit."""
+    """Say whether a flag's name rules out a time limit."""
     return flag_key(name) in _TERMINATIONS.split()
 
 
 def says_done(name: str) -> bool:
-    """Whether a flag's name leaves open how the episode ended."""
+    """Say whether a flag's name leaves open how the episode ended."""
     return flag_key(name) in ("done", "dones")
 
 
 def counts_steps(name: str) -> bool:
-    """Whether a column is named like a step's number, and not like a time."""
+    """Say whether a column is named like a step's number, and not like a time."""
     return name_key(name) in _COUNTERS.split()
 
 

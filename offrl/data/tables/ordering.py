@@ -114,7 +114,7 @@ class Ordering:
         return self._is_interleaved or self._order_falls
 
     def needs_sort(self) -> bool:
-        """Whether the log must be sorted, once all rows have been inspected."""
+        """Say whether the log must be sorted, once all rows have been inspected."""
         self._is_interleaved = self._is_interleaved or _has_repeats(np.concatenate(self._run_hashes))
         self._run_hashes = [np.zeros(0, np.int64)]
         return self.is_disordered
@@ -181,7 +181,7 @@ class Ordering:
 
 
 def _has_repeats(hashes: np.ndarray) -> bool:
-    """Whether any value occurs twice. This sorts `hashes` in place."""
+    """Say whether any value occurs twice. This sorts `hashes` in place."""
     hashes.sort()
     return bool((hashes[1:] == hashes[:-1]).any())
 

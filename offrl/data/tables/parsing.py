@@ -243,7 +243,7 @@ def _readers(
 
 
 def _holds_labels(sample: Sample, name: str, role: str, reading: Reading) -> bool:
-    """Whether a feature or action holds labels, and not amounts. One that can be used as neither is refused."""
+    """Say whether a feature or action holds labels, and not amounts. One that can be used as neither is refused."""
     kind = sample.kind(name)
     values = sample.values(name)
     if kind == "time" and role == "obs":

@@ -112,7 +112,10 @@ def _asked_roles(sample: Sample, reading: Reading) -> tuple[dict[str, list[str]]
 
 
 def _may_also_be(role: str, feature: str) -> bool:
-    """A step's number may well be a feature and give the order too."""
+    """Say whether a feature may have this role as well.
+
+    A step's number may well be a feature and give the order too.
+    """
     return role == "order" and counts_steps(feature) and name_key(feature) != "t"
 
 

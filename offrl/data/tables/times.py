@@ -32,14 +32,14 @@ _REMEDY = "Pass --date-format, as in %d/%m/%Y or %m/%d/%Y"
 
 
 def is_time(sample: pa.Array) -> bool:
-    """Whether most of a column's cells look like dates or times."""
+    """Say whether most of a column's cells look like dates or times."""
     if is_text(sample):
         return bool(matches(tidy(sample), _TIME).mean() > 0.5)
     return bool(pa.types.is_temporal(sample.type))
 
 
 def is_time_of_day(sample: pa.Array) -> bool:
-    """Whether a column has times with no date, which start again at midnight."""
+    """Say whether a column has times with no date, which start again at midnight."""
     if is_text(sample):
         return bool(len(sample) and matches(tidy(sample), _TIME_OF_DAY).all())
     return bool(pa.types.is_time(sample.type))
@@ -52,7 +52,7 @@ def _leading_numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_day_first(sample: pa.Array) -> bool | None:
-    """Whether the day comes before the month, or None if the cells do not show it."""
+    """Say whether the day comes before the month, or None if the cells do not show it."""
     first, second = _leading_numbers(sample)
     # In 24-01-09, a first number that hardly varies may be the year.
     has_short_year = matches(sample, r"^\d\d[-/.]\d\d?[-/.]\d\d\b").all()

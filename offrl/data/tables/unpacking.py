@@ -37,7 +37,7 @@ class Unpacker:
         self._has_ended = True
 
     def __call__(self, records: np.ndarray, first: np.ndarray | None) -> Columns:
-        """`first` marks the rows that begin an episode, if the log says."""
+        """Turn records into a block. `first` marks the rows that begin an episode, if the log says."""
         block = {name: records[name] for name in ("row", "incomplete", "has_next", "obs_only")}
         if first is not None:
             block["first"] = first

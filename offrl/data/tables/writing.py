@@ -90,7 +90,7 @@ def _feature_columns(encoding: Encoding, block: Columns, field: str) -> Table:
 
 
 def _would_be_misread(features: Iterable[Field]) -> bool:
-    """Whether a feature is named like another role, or like a successor."""
+    """Say whether a feature is named like another role, or like a successor."""
     taken = {*OWNERS, *(word for role in USUAL if role != "obs" for word in USUAL[role])}
     keys = [name_key(feature.name) for feature in features]
     return any(key in taken or "next" in key.split("_") for key in keys)

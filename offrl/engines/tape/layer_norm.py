@@ -14,7 +14,7 @@ f32 = np.float32
 
 @compiled(fastmath={"reassoc", "contract"})
 def normalize(rows: int, cols: int, operands: tuple[int, ...]) -> None:
-    """Normalises each row of `a`, and writes the rows' means and scales too, for the backward pass."""
+    """Normalise each row of `a`, and write the rows' means and scales too, for the backward pass."""
     out_at, means_at, scales_at, a_at, weight_at, bias_at, eps_at, _ = operands
     means, scales = as_float32(means_at), as_float32(scales_at)
     weight, bias = as_float32(weight_at), as_float32(bias_at)
@@ -50,7 +50,7 @@ def normalize(rows: int, cols: int, operands: tuple[int, ...]) -> None:
 
 @compiled(fastmath={"reassoc", "contract"})
 def normalize_backward(rows: int, cols: int, operands: tuple[int, ...]) -> None:
-    """From the gradient of `normalize`'s output, writes those of its input `a` (as `out`), weight and bias."""
+    """Write the gradients of `normalize`'s input `a` (as `out`), weight and bias, from that of its output."""
     out_at, weight_gradient_at, bias_gradient_at, gradient_at, a_at, means_at, scales_at, weight_at = operands
     weight_gradient, bias_gradient = as_float32(weight_gradient_at), as_float32(bias_gradient_at)
     weight = as_float32(weight_at)

@@ -45,7 +45,7 @@ MANTISSA_BITS = 23
 
 @compiled(fastmath={"contract"}, inline="always")
 def _tanh(x: np.float32) -> np.float32:
-    """Computes tanh as expm1(2x) / (expm1(2x) + 2), in arithmetic that vectorises, which the C library's does not."""
+    """Compute tanh as expm1(2x) / (expm1(2x) + 2), in arithmetic that vectorises, which the C library's does not."""
     if x > f32(TANH_SATURATES):
         clamped = f32(TANH_SATURATES)
     elif x < f32(-TANH_SATURATES):
@@ -68,7 +68,7 @@ def _tanh(x: np.float32) -> np.float32:
 
 @compiled(fastmath={"contract"})
 def _apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> None:
-    """Applies an elementwise operation to `n` contiguous values. NaN spreads as it does in PyTorch.
+    """Apply an elementwise operation to `n` contiguous values. NaN spreads as it does in PyTorch.
 
     Each operation has a loop of its own, which reads its inputs before it chooses among them, so that it vectorises.
     """
@@ -163,7 +163,7 @@ def _apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> Non
 
 @compiled()
 def _contiguous(at: int, stride: int, n: int, out_at: int, spare_at: int) -> int:
-    """Returns where `n` values lie side by side and apart from the output: in place if they do, else in a copy."""
+    """Return where `n` values lie side by side and apart from the output: in place if they do, else in a copy."""
     if stride == 1 and at != out_at:
         return at
     source = as_float32(at)
@@ -182,7 +182,7 @@ def _contiguous(at: int, stride: int, n: int, out_at: int, spare_at: int) -> int
 
 @compiled(inline="always")
 def _elementwise(code: np.ndarray, k: int, out_at: int, a_at: int, b_at: int, c_at: int, scratch: int) -> None:
-    """Runs instruction `k` a segment at a time. What is not contiguous passes through `scratch`."""
+    """Run instruction `k` a segment at a time. What is not contiguous passes through `scratch`."""
     op = code[k, OP]
     rows, cols = code[k, ROWS], code[k, COLS]
     inputs = code[k, INPUT_COUNT]
@@ -214,7 +214,7 @@ def _elementwise(code: np.ndarray, k: int, out_at: int, a_at: int, b_at: int, c_
 def _reduce(
     op: int, rows: int, cols: int, out_at: int, a_at: int, row_stride: int, col_stride: int, b_at: int, b_stride: int
 ) -> None:
-    """Reduces each row of `a` to one value. Only `DOT` reads `b`, whose rows lie `b_stride` apart.
+    """Reduce each row of `a` to one value. Only `DOT` reads `b`, whose rows lie `b_stride` apart.
 
     The output, and a dot product's rows, are contiguous.
     """
@@ -256,7 +256,7 @@ def _reduce(
 
 @compiled(fastmath={"contract"})
 def _adam(n: int, weight_at: int, gradient_at: int, mean_at: int, square_at: int, numbers_at: int) -> None:
-    """Makes one step of Adam on `n` weights. `mean` and `square` are the moments of their gradients."""
+    """Make one step of Adam on `n` weights. `mean` and `square` are the moments of their gradients."""
     weight, gradient = as_float32(weight_at), as_float32(gradient_at)
     mean, square = as_float32(mean_at), as_float32(square_at)
     numbers = as_float32(numbers_at)
@@ -281,7 +281,7 @@ def _adam(n: int, weight_at: int, gradient_at: int, mean_at: int, square_at: int
 
 @compiled()
 def execute(code: np.ndarray, starts: np.ndarray, variants: np.ndarray, queue: np.ndarray, scratch: int) -> None:
-    """Runs one step for each entry of `variants`. Variant `v` is instructions `starts[v]` to `starts[v + 1]`.
+    """Run one step for each entry of `variants`. Variant `v` is instructions `starts[v]` to `starts[v + 1]`.
 
     `queue` offers large products to other threads (see `panel_pool`). `scratch` is the address of working memory.
     """

@@ -35,7 +35,7 @@ class Memory:
     def encode(
         self, instructions: list[Instruction], stacked: dict[int, np.ndarray], temporaries: set[int]
     ) -> np.ndarray:
-        """Returns a row for each instruction. `stacked` has the arrays of the inputs and the result, by storage."""
+        """Return a row for each instruction. `stacked` has the arrays of the inputs and the result, by storage."""
         places = {storage: _Place(array.ctypes.data, array[:1].nbytes) for storage, array in stacked.items()}
         last_use = {
             storage_of(operand.tensor): number
@@ -67,14 +67,14 @@ class Memory:
         return code
 
     def _borrow(self, temporary: Tensor) -> Tensor:
-        """Takes memory for a whole storage: the most recently freed of its size, as the likeliest to be cached."""
+        """Take memory for a whole storage: the most recently freed of its size, as the likeliest to be cached."""
         size = temporary.untyped_storage().nbytes() // temporary.element_size()
         if self._free[size]:
             return self._free[size].pop()
         return torch.zeros(size, dtype=torch.float32)
 
     def _hold(self, tensor: Tensor) -> Tensor:
-        """Keeps the whole storage of a weight, buffer or constant: itself if it is float32, otherwise a copy."""
+        """Keep the whole storage of a weight, buffer or constant: itself if it is float32, otherwise a copy."""
         original = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
         held = original.float()
         self._held.append(held)

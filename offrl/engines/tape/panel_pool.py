@@ -24,7 +24,7 @@ FEWEST_SHARED = 1 << 21  # multiplications, below which handing over costs more 
 
 @compiled()
 def _claim_panels(code: np.ndarray, queue: np.ndarray, scratch: int) -> None:
-    """Multiplies panels of the product on offer until none is unclaimed."""
+    """Multiply panels of the product on offer until none is unclaimed."""
     queue_at = np.int64(queue.ctypes.data)
     while True:
         unclaimed = atomic_add(queue_at + 8 * UNCLAIMED, -1)
@@ -36,7 +36,7 @@ def _claim_panels(code: np.ndarray, queue: np.ndarray, scratch: int) -> None:
 
 @compiled()
 def multiply(code: np.ndarray, k: int, step: int, queue: np.ndarray, scratch: int) -> None:
-    """Runs instruction `k`, a matrix product. The workers share it if it is large, unless `queue` is `NO_QUEUE`."""
+    """Run instruction `k`, a matrix product. The workers share it if it is large, unless `queue` is `NO_QUEUE`."""
     panels = -(-code[k, COLS] // PANEL)  # rounded up
     queue_at = np.int64(queue.ctypes.data)
     if len(queue) == 0 or panels < 2 or code[k, ROWS] * code[k, COLS] * code[k, DEPTH] < FEWEST_SHARED:
@@ -55,7 +55,7 @@ def multiply(code: np.ndarray, k: int, step: int, queue: np.ndarray, scratch: in
 
 @compiled()
 def work(code: np.ndarray, queue: np.ndarray, scratch: int) -> None:
-    """Runs a worker thread, which claims panels as they are offered until the queue is closed."""
+    """Run a worker thread, which claims panels as they are offered until the queue is closed."""
     queue_at = np.int64(queue.ctypes.data)
     while not atomic_load(queue_at + 8 * IS_CLOSED):
         if atomic_load(queue_at + 8 * UNCLAIMED) > 0:

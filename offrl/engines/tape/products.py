@@ -19,13 +19,13 @@ MANY_ROWS = 4 * TILE_ROWS  # of `a`; each tile reads the panel again
 
 
 def scratch_floats(depth: int) -> int:
-    """Returns the working memory that a product of this depth needs: for the bias, a tile and a panel."""
+    """Return the working memory that a product of this depth needs: for the bias, a tile and a panel."""
     return PANEL * (1 + TILE_ROWS + depth)
 
 
 @compiled()
 def _pack(depth: int, cols: int, b: int, row_stride: int, col_stride: int, panel: int) -> None:
-    """Copies `cols` columns of `b` into rows of `PANEL` floats. The rest is zeroed, as stray denormals are slow."""
+    """Copy `cols` columns of `b` into rows of `PANEL` floats. The rest is zeroed, as stray denormals are slow."""
     source = as_float32(b)
     packed = as_float32(panel)
     if cols < PANEL:
@@ -51,7 +51,7 @@ def _pack(depth: int, cols: int, b: int, row_stride: int, col_stride: int, panel
 
 @compiled()
 def multiply_panel(instruction: np.ndarray, step: int, number: int, scratch: int) -> None:
-    """Computes the panel with this number of a `MATMUL` instruction's result."""
+    """Compute the panel with this number of a `MATMUL` instruction's result."""
     rows, all_cols, depth = instruction[ROWS], instruction[COLS], instruction[DEPTH]
     first_col = number * PANEL
     cols = min(PANEL, all_cols - first_col)

@@ -22,7 +22,7 @@ SHORTEST_INNER_LOOP = 8
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Returns a key for a tensor's memory, which all its views share."""
+    """Return a key for a tensor's memory, which all its views share."""
     return tensor.untyped_storage().data_ptr()
 
 
@@ -62,11 +62,11 @@ class Program:
         self.temporaries: dict[int, Tensor] = {}  # by storage; holding them keeps the addresses distinct
 
     def add_temporary(self, tensor: Tensor) -> None:
-        """Notes that a tensor was made during the step, and so lasts only until its last use."""
+        """Note that a tensor was made during the step, and so lasts only until its last use."""
         self.temporaries[storage_of(tensor)] = tensor
 
     def new(self, shape: Sequence[int]) -> Tensor:
-        """Makes a contiguous temporary."""
+        """Make a contiguous temporary."""
         tensor = torch.empty(tuple(shape), dtype=torch.float32)
         self.add_temporary(tensor)
         return tensor
@@ -77,7 +77,7 @@ class Program:
         self.instructions.append(Instruction(op, sizes, aliases))
 
     def map(self, op: Op, *values: Value, out: Tensor | None = None) -> Tensor:
-        """Adds an elementwise operation, with broadcasting. The result goes to `out`, or else to a new temporary."""
+        """Add an elementwise operation, with broadcasting. The result goes to `out`, or else to a new temporary."""
         inputs = [v if isinstance(v, Tensor) else torch.tensor(float(v), dtype=torch.float32) for v in values]
         if out is None:
             out = self.new(torch.broadcast_tensors(*inputs)[0].shape)
@@ -94,7 +94,7 @@ class Program:
         return out
 
     def reduce(self, op: Op, dims: Sequence[int], *inputs: Tensor, out: Tensor | None = None) -> Tensor:
-        """Adds a reduction over `dims`, which stay in the result with size 1. Only `DOT` has two inputs."""
+        """Add a reduction over `dims`, which stay in the result with size 1. Only `DOT` has two inputs."""
         shape = inputs[0].shape
         dims = sorted({dim % len(shape) for dim in dims}) if shape else []
         kept = [dim for dim in range(len(shape)) if dim not in dims]
@@ -112,7 +112,7 @@ class Program:
         return result.view([1 if dim in dims else size for dim, size in enumerate(shape)])
 
     def _as_matrix(self, tensor: Tensor, rows: int, cols: int, contiguous_rows: bool) -> Tensor:
-        """Returns `tensor` in this shape: as a view if one will do, and otherwise as a copy that the tape makes."""
+        """Return `tensor` in this shape: as a view if one will do, and otherwise as a copy that the tape makes."""
         matrix = tensor.reshape(rows, cols)
         is_view = storage_of(matrix) == storage_of(tensor)
         has_gaps = cols > 1 and matrix.stride(1) != 1
@@ -121,7 +121,7 @@ class Program:
         return self.map(Op.COPY, tensor).view(rows, cols)
 
     def matmul(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
-        """Adds `out = a @ b + bias`."""
+        """Add `out = a @ b + bias`."""
         rows, depth = a.shape
         cols = b.shape[1]
         if not out.is_contiguous():
@@ -145,7 +145,7 @@ class Program:
             self.emit(Op.MATMUL, (rows, cols, depth), Operand(out), *map(_matrix_operand, matrices))
 
     def dense(self, op: Op, cols: int, outs: Sequence[Tensor], *inputs: Tensor) -> None:
-        """Adds an operation on rows of `cols` values that takes only contiguous arrays, with the copies that needs."""
+        """Add an operation on rows of `cols` values that takes only contiguous arrays, with the copies that needs."""
         results = [out if out.is_contiguous() else self.new(out.shape) for out in outs]
         given = [tensor if tensor.is_contiguous() else self.map(Op.COPY, tensor) for tensor in inputs]
         self.emit(op, (outs[0].numel() // cols, cols, 0), *map(Operand, [*results, *given]))
@@ -164,7 +164,7 @@ class _Loop(NamedTuple):
 
 
 def _loops(tensors: Sequence[Tensor]) -> list[_Loop]:
-    """Returns the fewest nested loops, and at least two, that visit all elements. The outermost comes first."""
+    """Return the fewest nested loops, and at least two, that visit all elements. The outermost comes first."""
     shape = tensors[0].shape
     axes = [_Loop(size, tuple(t.stride(dim) for t in tensors)) for dim, size in enumerate(shape) if size > 1]
     axes.sort(key=lambda axis: -axis.strides[0])
@@ -189,7 +189,7 @@ def _loops(tensors: Sequence[Tensor]) -> list[_Loop]:
 
 
 def _offsets(loops: Sequence[_Loop], tensor_count: int) -> Iterator[list[int]]:
-    """Yields, for each pass through the nested loops, how far each tensor has moved."""
+    """Yield, for each pass through the nested loops, how far each tensor has moved."""
     for indices in itertools.product(*(range(loop.size) for loop in loops)):
         moves = list(zip(indices, loops, strict=True))
         yield [sum(index * loop.strides[i] for index, loop in moves) for i in range(tensor_count)]

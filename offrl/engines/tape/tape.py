@@ -81,7 +81,7 @@ class Tape:
         return ThreadPoolExecutor(len(self._worker_scratches))
 
     def _run_with_pool(self, pool: ThreadPoolExecutor, numbers: np.ndarray) -> None:
-        """Runs with the workers or without, whichever has lately been faster: other work may hold their cores."""
+        """Run with the workers or without, whichever has lately been faster: other work may hold their cores."""
         self._calls += 1
         is_shared = self._step_seconds[True] <= self._step_seconds[False]
         is_trial = self._calls in EARLY_TRIALS or self._calls % CALLS_BETWEEN_TRIALS == 0
@@ -102,7 +102,7 @@ class Tape:
         self._step_seconds[is_shared] = seconds if is_trial else (seconds + self._step_seconds[is_shared]) / 2
 
     def _compile(self, variant: Hashable) -> np.ndarray:
-        """Traces one variant of the step, and returns its instructions as the machine's rows."""
+        """Trace one variant of the step, and return its instructions as the machine's rows."""
         program = Program()
         inputs = {name: torch.tensor(values[0]).contiguous() for name, values in self._job.examples.items()}
         with Tracer(program):
@@ -129,12 +129,12 @@ class Tape:
         return self._memory.encode(instructions, stacked, set(program.temporaries))
 
     def _stack_for(self, tensor: Tensor) -> np.ndarray:
-        """Makes an array with room for such a tensor at each step of a call."""
+        """Make an array with room for such a tensor at each step of a call."""
         return torch.zeros(self._job.most_steps, *tensor.shape, dtype=torch.float32).numpy()
 
 
 def _scratch_for_each_thread(code: np.ndarray) -> list[Tensor]:
-    """Makes working memory for this thread, and for the workers too if some product is worth sharing."""
+    """Make working memory for this thread, and for the workers too if some product is worth sharing."""
     products = code[code[:, OP] == Op.MATMUL]
     multiplications = products[:, ROWS] * products[:, COLS] * products[:, DEPTH]
     threads = torch.get_num_threads() if multiplications.max(initial=0) >= FEWEST_FOR_THREADS else 1
@@ -143,7 +143,7 @@ def _scratch_for_each_thread(code: np.ndarray) -> list[Tensor]:
 
 
 def _check_layouts(tensors: list[Tensor]) -> None:
-    """Refuses tensors that disagree on the type or size of a storage that they share.
+    """Refuse tensors that disagree on the type or size of a storage that they share.
 
     Every view lies within its storage. So if all agree, it lies within the tape's memory too.
     """
@@ -155,7 +155,7 @@ def _check_layouts(tensors: list[Tensor]) -> None:
 
 
 def _without_dead_code(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
-    """Leaves out the instructions that write only temporaries that nothing reads."""
+    """Leave out the instructions that write only temporaries that nothing reads."""
     read: set[int] = set()
     kept = []
     for instruction in reversed(instructions):

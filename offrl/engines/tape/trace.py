@@ -57,7 +57,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Traces an operation that has no rule as the simpler ones that PyTorch breaks it into."""
+        """Trace an operation that has no rule as the simpler ones that PyTorch breaks it into."""
         try:
             if func.namespace == "aten" and func in decomposition_table and torch.Tag.inplace_view not in func.tags:
                 with self:
@@ -78,7 +78,7 @@ def _check_replayable(func: Any, operands: list[Tensor]) -> None:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    """Lists the tensors in nested lists and tuples."""
+    """List the tensors in nested lists and tuples."""
     if isinstance(tree, list | tuple):
         return [tensor for branch in tree for tensor in _tensors(branch)]
     return [tree] if isinstance(tree, Tensor) else []

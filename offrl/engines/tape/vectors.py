@@ -22,7 +22,7 @@ _VECTOR = ir.VectorType(_FLOAT, LANES)
 
 
 def _pointer(builder: Any, address: Any, offset: Any, kind: Any) -> Any:
-    """Points to a value of type `kind` that lies `offset` floats past `address`."""
+    """Point to a value of type `kind` that lies `offset` floats past `address`."""
     pointer = builder.gep(builder.inttoptr(address, _FLOAT.as_pointer()), [offset])
     return builder.bitcast(pointer, kind.as_pointer())
 
@@ -36,7 +36,7 @@ def _store(builder: Any, vector: Any, address: Any, offset: Any) -> None:
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    """Picks a vector's worth of lanes, which are counted through `first` and on into `second`."""
+    """Pick a vector's worth of lanes, which are counted through `first` and on into `second`."""
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), LANES), lanes))
 
 
@@ -46,7 +46,7 @@ def _broadcast(builder: Any, value: Any) -> Any:
 
 
 def _tile(width: int) -> Any:
-    """Makes the intrinsic for tiles that are `width` vectors wide."""
+    """Make the intrinsic for tiles that are `width` vectors wide."""
 
     @intrinsic
     def multiply(
@@ -62,7 +62,7 @@ def _tile(width: int) -> Any:
         out: Any,
         out_stride: Any,
     ) -> Any:
-        """Writes up to `TILE_ROWS` rows of `bias + a @ b`. The rows of `b` and `out` are contiguous."""
+        """Write up to `TILE_ROWS` rows of `bias + a @ b`. The rows of `b` and `out` are contiguous."""
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             rows, depth, a, a_row_stride, a_col_stride, b, b_stride, bias, out, out_stride = args
@@ -102,7 +102,7 @@ wide_tile = _tile(2)
 
 @intrinsic
 def transpose_square(typing_context: Any, source: Any, stride: Any, out: Any, out_stride: Any) -> Any:
-    """Transposes `LANES` by `LANES` floats, by zipping the first half of the rows with the second log2(LANES) times."""
+    """Transpose `LANES` by `LANES` floats, by zipping the first half of the rows with the second log2(LANES) times."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         source, stride, out, out_stride = args
@@ -122,7 +122,7 @@ def transpose_square(typing_context: Any, source: Any, stride: Any, out: Any, ou
 
 @intrinsic
 def copy_vector(typing_context: Any, source: Any, out: Any) -> Any:
-    """Copies `LANES` floats."""
+    """Copy `LANES` floats."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         source, out = args

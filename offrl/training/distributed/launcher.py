@@ -34,7 +34,7 @@ from offrl.training.trackers import Tracker
 
 @contextmanager
 def launcher_for(out: Path, progress: bool, callback: Tracker | None) -> Iterator[Launcher]:
-    """The launcher of the run in `out`. If ranks share that run, an error on one within this context ends all."""
+    """Yield the launcher of the run in `out`. If ranks share that run, an error on one within this context ends all."""
     with rendezvous(out) as ranks:
         if ranks.size == 1:
             yield Launcher(out, progress, callback)
@@ -105,7 +105,7 @@ class SharedLoop(Loop):
         self._ranks = ranks
 
     def _pause(self, phase: Phase, due: Due) -> None:
-        """The leader does what is due, while the others wait to hear whether the run is finished."""
+        """Have the leader do what is due, while the others wait to hear whether the run is finished."""
         self._updater.pool_totals()
         if due.checkpoint or due.stop:
             self._updater.check_weights_agree()
@@ -158,7 +158,7 @@ def _check_visible(out: Path, ranks: Ranks) -> None:
 
 
 def _mark(out: Path) -> list[int] | None:
-    """Tells a run from an older one in the same place."""
+    """Tell a run from an older one in the same place."""
     with suppress(OSError):
         return [zlib.crc32((out / "run.json").read_bytes()), int((out / "run.json").stat().st_mtime)]
     return None

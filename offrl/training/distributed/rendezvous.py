@@ -176,7 +176,10 @@ def _find_others(folder: str, rank: int, size: int) -> dist.Store | None:
 
 
 def _next_call(store: dist.Store, rank: int) -> int:
-    """Number this rank's call. Skip any at which the others gave up waiting for it, as they have gone on since."""
+    """Give this rank's call a number.
+
+    Skip any at which the others gave up waiting for it, as they have gone on since.
+    """
     while True:
         call = store.add(f"calls/{rank}", 1)
         if _read_verdict(store, call) != _Verdict.ABSENT:

@@ -90,7 +90,10 @@ class SharedUpdater(Updater):
             )
 
     def state(self) -> dict[str, Any]:
-        """Its totals count each update once, and not once a rank, so that any number of ranks can go on from it."""
+        """Return the state to save.
+
+        Its totals count each update once, and not once a rank, so that any number of ranks can go on from it.
+        """
         return super().state() | {"totals": _scaled(self.totals.state(), 1 / self._size)}
 
     def restore(self, state: dict[str, Any]) -> None:

@@ -121,7 +121,7 @@ def _only_policy(batch: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _is_pickled(name: str, values: Any) -> bool:
-    """RLlib packs a whole column into one text, or each observation into its own."""
+    """Say whether a column is pickled. RLlib packs a whole column into one text, or each observation into its own."""
     if name.endswith("obs") and isinstance(values, list) and values:
         return isinstance(values[0], str)
     return isinstance(values, str)

@@ -13,7 +13,10 @@ from offrl.engines.tape.program import Program, Value
 
 @rule("_to_copy", "clone")
 def _convert(p: Program, out: Tensor, a: Tensor, **placement: Any) -> None:
-    """The machine has only float32, so a change of type just keeps the values to those that the new type has."""
+    """Change a tensor's type.
+
+    The machine has only float32, so this just keeps the values to those that the new type has.
+    """
     if out.dtype == torch.bool and a.dtype != torch.bool:
         p.map(Op.NOT_EQUAL, a, 0, out=out)
     elif a.is_floating_point() and not out.is_floating_point():
@@ -35,7 +38,7 @@ def _fill(p: Program, out: Tensor, a: Tensor, value: Value) -> None:
 @rule("zeros", "ones", "full", "arange", "eye", "scalar_tensor", "zero")
 @rule("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 def _constant(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
-    """The result is the same at every step. It is still copied, because the step may go on to change it."""
+    """Copy the result, although it is the same at every step, because the step may go on to change it."""
     value = out.detach().float().clone()
     if value.unique().numel() == 1:
         value = value.flatten()[0]

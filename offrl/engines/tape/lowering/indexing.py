@@ -12,7 +12,7 @@ from offrl.engines.tape.program import Program, Value
 
 
 def _one_hot(p: Program, a: Tensor, dim: int, index: Tensor) -> Tensor:
-    """Returns a mask in the shape of `a`, which is 1 where the position along `dim` is `index`."""
+    """Return a mask in the shape of `a`, which is 1 where the position along `dim` is `index`."""
     dim %= a.dim()
     require(index.shape == (*a.shape[:dim], 1, *a.shape[dim + 1 :]), "indexing other than one value a row")
     later_axes = [1] * (a.dim() - dim - 1)

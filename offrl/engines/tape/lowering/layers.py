@@ -52,7 +52,7 @@ def _layer_norm_backward(
     bias: Tensor | None,
     output_mask: Sequence[bool],
 ) -> None:
-    """The machine writes the gradients of the input, weight and bias, even those that PyTorch leaves out as None."""
+    """Write the gradients of the input, weight and bias, even those that PyTorch leaves out as None."""
     outs = [p.new(size) if out is None else out for out, size in zip(outs, (a.shape, shape, shape), strict=True)]
     if weight is None:
         weight = torch.ones(shape)
@@ -60,7 +60,7 @@ def _layer_norm_backward(
 
 
 def _reduce_product(p: Program, out: Tensor, a: Tensor, b: Tensor, reduction: int) -> None:
-    """Multiplies `a` by `b`, and reduces the product as a loss is reduced."""
+    """Multiply `a` by `b`, and reduce the product as a loss is reduced."""
     if reduction == MEAN:
         reductions.mean(p, out, p.map(Op.MUL, a, b))
     elif reduction == SUM:
@@ -85,7 +85,7 @@ def _mse_backward(p: Program, out: Tensor, gradient: Tensor, a: Tensor, target: 
 
 @rule("huber_loss")
 def _huber(p: Program, out: Tensor, a: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> None:
-    """The loss is `slope * (error - slope / 2)`, on both sides of `delta`."""
+    """Compute the loss as `slope * (error - slope / 2)`, which holds on both sides of `delta`."""
     error = p.map(Op.SUB, a, target)
     slope = clamp(p, None, error, -delta, delta)
     _reduce_product(p, out, slope, p.map(Op.MUL_ADD, slope, -0.5, error), reduction)
@@ -125,7 +125,7 @@ def _adam(p: Program, out: None, *tensors: Sequence[Tensor], lr: Value, **option
 
 @rule("_foreach_mul")
 def _foreach_mul(p: Program, outs: Sequence[Tensor] | None, tensors: Sequence[Tensor], factor: Any) -> None:
-    """The in-place form, which clips gradients, has no `outs`."""
+    """Multiply each tensor by `factor`. The in-place form, which clips gradients, has no `outs`."""
     require(not isinstance(factor, Sequence), "_foreach_mul with a list of factors")
     for out, tensor in zip(outs or tensors, tensors, strict=True):
         p.map(Op.MUL, tensor, factor, out=out)

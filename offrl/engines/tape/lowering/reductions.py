@@ -18,7 +18,7 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 
 def _dims(a: Tensor, dim: Dims) -> Sequence[int]:
-    """Lists the axes that ATen's `dim` means. None, or an empty list, means all."""
+    """List the axes that ATen's `dim` means. None, or an empty list, means all."""
     if isinstance(dim, int):
         return [dim]
     return dim or range(a.dim())
@@ -37,7 +37,7 @@ def mean(p: Program, out: Tensor, a: Tensor, dim: Dims = None, keepdim: bool = F
 
 @rule("max", "amax")
 def _max(p: Program, out: Any, a: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
-    """`out` is the values, or a pair of the values and their indices."""
+    """Find the largest values along `dim`. `out` is the values, or a pair of the values and their indices."""
     values, indices = out if isinstance(out, tuple) else (out, None)
     p.reduce(Op.MAX, _dims(a, dim), a, out=values)
     if indices is not None:
@@ -91,7 +91,10 @@ def _std(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
 
 
 def _log_sum_exp(p: Program, shifted: Tensor, dims: Sequence[int]) -> Tensor:
-    """Takes values that have had their largest subtracted, so that none overflows."""
+    """Compute the log of the sum of exponentials.
+
+    It takes values that have had their largest subtracted, so that none overflows.
+    """
     return p.map(Op.LOG, p.reduce(Op.SUM, dims, p.map(Op.EXP, shifted)))
 
 

@@ -10,7 +10,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Registers the decorated function as the rule for these operations."""
+    """Register the decorated function as the rule for these operations."""
 
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, function))
@@ -20,6 +20,6 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def require(condition: bool, otherwise: str) -> None:
-    """Refuses a form of an operation that its rule does not cover. `otherwise` completes "it uses ..."."""
+    """Refuse a form of an operation that its rule does not cover. `otherwise` completes "it uses ..."."""
     if not condition:
         raise UnsupportedError(f"it uses {otherwise}")
