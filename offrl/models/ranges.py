@@ -46,7 +46,7 @@ class Ranges:
     precision: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # their inverse covariance
     most_distance: float = 0.0  # a greater Mahalanobis distance is far
 
-    def offenders(self, columns: spaces.Columns) -> np.ndarray:
+    def unfamiliar_features(self, columns: spaces.Columns) -> np.ndarray:
         """Find for each row the feature that takes it farthest from the data, or -1 if it is not far."""
         values = np.concatenate([_flat(columns[name]) for name in self.leaves], axis=1, dtype=np.float64)
         margin = np.maximum(self.std, 1e-6 * np.abs(self.mean) + 1e-12)  # a constant may be rounded differently

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
@@ -62,7 +63,7 @@ def assemble_many(schema: Schema, fields: Mapping[str, Tensor], size: int) -> li
     """Make batches of `size` rows, from tensors that hold them one after another."""
     # The parts do not overlap, so autograd need not track them as views, which is slower.
     parts = {name: tensor.unsafe_split(size) for name, tensor in fields.items()}
-    by_batch = [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)]
-    if "obs" in fields and "action" in fields:  # nothing is nested, so the names are a batch's own
-        return [Batch(**tensors) for tensors in by_batch]
-    return [assemble(schema, tensors) for tensors in by_batch]
+    if "obs" in fields and "action" in fields:  # nothing is nested, so each field of a batch has a column of its name
+        columns: list[Any] = [parts.get(name, repeat(None)) for name in Batch.__dataclass_fields__]
+        return list(map(Batch, *columns))  # passing keywords would make a loader about a tenth slower
+    return [assemble(schema, dict(zip(parts, tensors, strict=True))) for tensors in zip(*parts.values(), strict=True)]

@@ -83,7 +83,7 @@ class Answers:
         """Say which rows are far outside the training data and by which feature, if the run can tell."""
         if self._ranges is None:
             return {}
-        features = self._ranges.offenders(columns)  # -1 for a familiar row
+        features = self._ranges.unfamiliar_features(columns)  # -1 for a familiar row
         is_unfamiliar = features >= 0
         names = pa.array([name for leaf in self._ranges.leaves for name in self._names_by_leaf[leaf]])
         self.unfamiliar += int(is_unfamiliar.sum())
