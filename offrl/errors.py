@@ -2,12 +2,24 @@
 
 import difflib
 import inspect
+import re
 import warnings
 from collections.abc import Iterable
+
+# Control codes other than tab and newline, and those that reverse the direction of text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey, so that a name from a file is only ever shown."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class OffrlError(ValueError):
     """Input that offrl cannot use. The message gives the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class DivergedError(OffrlError):
@@ -26,7 +38,7 @@ def notify(message: str, category: type[OffrlWarning] = OffrlWarning) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("offrl", "contextlib"):
         frame = frame.f_back
         level += 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)
 
 
 def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "", like: str | None = None) -> OffrlError:

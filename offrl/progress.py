@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
+from offrl.errors import printable
+
 Report: TypeAlias = Callable[[int, str], None]
 """Takes the amount done so far and a few words on how it is going."""
 
@@ -24,7 +26,7 @@ def show_progress(label: str, total: int | None, enabled: bool) -> Iterator[Repo
         yield lambda done, status: None
         return
     display = _bar if sys.stderr.isatty() else _lines
-    with display(label, total) as report:
+    with display(printable(label), total) as report:
         yield report
 
 

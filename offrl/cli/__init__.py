@@ -15,7 +15,7 @@ import click
 
 from offrl.cli import cache, convert, data, estimate, publish, report, runs, shipping, sweep
 from offrl.cli.options import EXIT_ERROR, EXIT_INTERRUPTED, EXIT_USAGE
-from offrl.errors import OffrlError, OffrlWarning
+from offrl.errors import OffrlError, OffrlWarning, printable
 
 _EXAMPLES = """\b
 Try it:
@@ -79,7 +79,7 @@ def _fail(message: str, status: int) -> NoReturn:
     # A URL that was given where none is taken may be in the message, so its credentials and query are hidden.
     message = _URL_CREDENTIALS.sub(r"\1***@", message)
     message = _URL_QUERY.sub(r"\1***", message)
-    click.echo(message, err=True)
+    click.echo(printable(message), err=True)
     sys.exit(status)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from offrl.errors import printable
+
 EXIT_ERROR = 1
 EXIT_USAGE = 2
 EXIT_INTERRUPTED = 130  # as a shell reports Ctrl-C
@@ -61,7 +63,7 @@ def prints(as_text: Callable[[Any], str]) -> Callable[[Callable[..., Any]], Call
         def run(as_json: bool, **arguments: Any) -> None:
             with redirect_stdout(sys.stderr):
                 result = command(**arguments)
-            click.echo(json.dumps(result) if as_json else as_text(result))
+            click.echo(json.dumps(result) if as_json else printable(as_text(result)))
 
         return run
 
@@ -70,7 +72,7 @@ def prints(as_text: Callable[[Any], str]) -> Callable[[Callable[..., Any]], Call
 
 def table(rows: Iterable[tuple[Any, ...]]) -> str:
     """Lay rows out in left-aligned columns. A row that holds None is left out."""
-    texts = [[str(cell) for cell in row] for row in rows if None not in row]
+    texts = [[printable(str(cell)) for cell in row] for row in rows if None not in row]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
 

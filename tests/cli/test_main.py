@@ -12,6 +12,7 @@ import offrl
 from offrl.cli import cli, main
 from offrl.data.schema.schema import Schema
 from offrl.data.store.writer import Writer
+from offrl.errors import notify
 from offrl.progress import show_progress
 from tests.toys import Walk, one_step_data, snapshot
 
@@ -192,3 +193,14 @@ def test_the_progress_bar_loses_nothing_at_80_columns(capsys, monkeypatch):
         report(999_999, status)
     shown = capsys.readouterr().err
     assert all(word in shown for word in ["td3bc offline", "999999/1000000", *status.split()])
+
+
+def test_control_codes_from_a_file_are_spelled_out_in_results_notes_and_errors(offrl_says, tmp_path):
+    (tmp_path / "l.csv").write_text("\x1b]0;x\x07,action,reward\n1.5,\x9b31mred\u202e,1\n2.5,b,0\n")
+    status, out, err = offrl_says("convert l.csv o.h5 --one-step")
+    assert status == 0 and r"\x1b]0;x\x07" in out and r"\x9b31mred\u202e" in out
+    assert (out + err).replace("\n", "").isprintable()
+    with pytest.raises(offrl.OffrlError, match=r"\\x1b\]0;x\\x07"):
+        offrl.load_policy(offrl.train("bc", data="o.h5", out="run", updates=1, engine="eager")).act({"y": 1})
+    with pytest.warns(offrl.OffrlWarning, match=r"^a\\rb$"):
+        notify("a\rb")
