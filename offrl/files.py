@@ -21,6 +21,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 SECONDS_TO_APPEAR = 10.0  # for what another machine wrote to a network file system
 DOWNLOAD_MARK = ".offrl-download"  # holds the URL that its folder has a copy of
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SCHEMES = "s3|s3a|gs|gcs|az|abfss?|hf|https?"
 
 
@@ -193,6 +194,17 @@ def size_on_disk(path: Path) -> int:
     """Count the bytes of a file, or of the files in a folder that are not hidden."""
     paths = path.rglob("[!.]*") if path.is_dir() else [path]
     return sum(file.stat().st_size for file in paths if file.is_file())
+
+
+@contextmanager
+def naming_when_full(path: Path) -> Iterator[None]:
+    """Make an error for lack of room name `path`. One that is raised by writing to an open file names nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM and error.filename is None:
+            error.filename = str(path)
+        raise
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -16,6 +16,7 @@ import click
 from offrl.cli import cache, convert, data, estimate, publish, report, runs, shipping, sweep
 from offrl.cli.options import EXIT_ERROR, EXIT_INTERRUPTED, EXIT_USAGE
 from offrl.errors import OffrlError, OffrlWarning, printable
+from offrl.files import NO_ROOM
 
 _EXAMPLES = """\b
 Try it:
@@ -98,6 +99,8 @@ def _describe_error(error: Exception) -> str:
     where = _line_in_users_code(error)
     if isinstance(error, OffrlError):
         return f"Error: {error}{where}"
+    if isinstance(error, OSError) and error.filename and error.errno in NO_ROOM:
+        return f"Error: Cannot write to {error.filename}: {os.strerror(error.errno)}{where}. Make room there."
     if isinstance(error, OSError) and error.filename:
         return f"Error: {error.filename}: {error.strerror}{where}."
     return f"Error: {type(error).__name__}: {error}{where}\nSet OFFRL_TRACEBACK=1 to see where it arose."

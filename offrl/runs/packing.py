@@ -28,7 +28,10 @@ def write_packed(stem: Path, state: Any) -> None:
 
     json_path = stem.with_suffix(".json")
     arrays_path = stem.with_suffix(".safetensors")
-    safetensors.numpy.save_file(arrays, arrays_path)
+    try:
+        safetensors.numpy.save_file(arrays, arrays_path)
+    except safetensors.SafetensorError as error:  # its form of an OSError
+        raise OffrlError(f"Cannot write {arrays_path}: {error}. Make room there.") from error
     files.sync(arrays_path)
     files.write_file(json_path, text.encode())
     shutil.copymode(json_path, arrays_path)  # safetensors keeps out other users

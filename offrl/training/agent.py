@@ -212,7 +212,7 @@ class Agent:
         counts = {"updates": self._updater.updates, "steps": self._steps}
         checkpoints = Checkpoints(folder)
         metrics_file = MetricsFile(folder)
-        with files.sole_writer(folder), ExitStack() as stack:
+        with files.naming_when_full(folder), files.sole_writer(folder), ExitStack() as stack:
             if _identity(folder) in self._own_folders:
                 metrics_file.reopen()
             else:

@@ -49,7 +49,7 @@ class Launcher:
         if request.preset and resources.envs:
             values = " ".join(f"{name}={value}" for name, value in request.preset.items())
             self._say(f"Using the preset for {resources.envs.name} (--no-preset turns it off): {values}")
-        with ExitStack() as stack:
+        with files.naming_when_full(self._out), ExitStack() as stack:
             learning, phases, evaluators = self._prepare(stack, record, resources, None)
             self._create_folder(stack, learning, request.overwrite)
             self._run(stack, learning, phases, evaluators, None)
@@ -60,7 +60,7 @@ class Launcher:
                 f"The number of ranks was {record.ranks} when {self._out} began and is now {self.processes}, "
                 "so rounding will differ."
             )
-        with ExitStack() as stack:
+        with files.naming_when_full(self._out), ExitStack() as stack:
             self._lock(stack)  # before reading checkpoints, which a live run would be replacing
             checkpoint = Checkpoints(self._out).index().get("last")
             learning, phases, evaluators = self._prepare(stack, record, resources, checkpoint)

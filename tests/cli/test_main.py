@@ -1,5 +1,6 @@
 import json
 import re
+import resource
 import subprocess
 import sys
 
@@ -204,3 +205,23 @@ def test_control_codes_from_a_file_are_spelled_out_in_results_notes_and_errors(o
         offrl.load_policy(offrl.train("bc", data="o.h5", out="run", updates=1, engine="eager")).act({"y": 1})
     with pytest.warns(offrl.OffrlWarning, match=r"^a\\rb$"):
         notify("a\rb")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert l.csv out/p.h5 --episode-end terminated",
+        "train bc --data d.h5 --updates 1 --engine eager --out out",
+    ],
+)
+def test_a_full_disk_is_named_with_its_place(offrl_says, tmp_path, command):
+    rows = "".join(f"{i * 7 % 100},{i},{i}.5,{i % 2},1\n" for i in range(2000))
+    (tmp_path / "l.csv").write_text(f"episode,step,obs,action,reward\n{rows}")
+    assert offrl_says(command.replace("out/", "").replace("--out out", "--out warm"))[0] == 0  # fills the caches
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))
+    try:
+        status, _, err = offrl_says(f"{command} --quiet")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and re.search(r"Error: Cannot write (to )?\S*out\S*: .*File too large.*Make room", err)
