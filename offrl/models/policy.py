@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from offrl.data.schema import spaces
-from offrl.data.schema.values import as_numbers, checked
+from offrl.data.schema.values import as_numbers, check_is_bare, checked
 from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.models.loading import load_model
@@ -71,6 +71,7 @@ class Policy:
     def _state(self, obs: Any) -> tuple[dict[str, torch.Tensor], bool]:
         """Check `obs` and make the model's input of it. Also say whether it was a single observation."""
         schema = self._model.schema
+        check_is_bare(schema.observation_space, obs)
         if schema.encoding and _is_rows(obs, schema.observation_space):
             return self._state_of_rows(obs)
 

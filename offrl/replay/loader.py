@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.open import as_dataset
@@ -199,3 +200,10 @@ class Loader(IterableDataset[Batch]):
 
 def _as_vector(values: Any) -> np.ndarray:
     return (values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)).ravel()
+
+
+def _refuse_to_collate(batches: list[Batch], **_: Any) -> NoReturn:
+    raise OffrlError("A Loader's batches are already made. Pass batch_size=None to the DataLoader.")
+
+
+default_collate_fn_map[Batch] = _refuse_to_collate  # PyTorch's documented way to extend `default_collate`

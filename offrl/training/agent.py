@@ -13,7 +13,7 @@ from offrl import files
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
-from offrl.data.schema.values import BadValueError, as_numbers, checked
+from offrl.data.schema.values import BadValueError, as_numbers, check_is_bare, checked
 from offrl.engines.choose import checked_device
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
@@ -290,6 +290,7 @@ class Agent:
         flat: dict[str, Any] = {}
         for name, value in given.items():
             if name.endswith("obs"):
+                check_is_bare(schema.observation_space, value)
                 flat |= spaces.flatten(schema.observation_space, value, name)
             elif not name.endswith("action_mask"):
                 flat[name] = value

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Discrete, Tuple
 from torch import nn
 
 import offrl
-from tests.toys import one_step_data
+from tests.toys import Walk, one_step_data
 
 
 def test_a_reloaded_policy_standardises_as_the_data_did_without_that_data(train, data):
@@ -39,3 +39,17 @@ def test_bad_observations_and_damaged_checkpoints_are_refused(train, data):
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
     with pytest.raises(offrl.OffrlError, match="damaged"):
         offrl.load_policy(run)
+
+
+def test_all_that_reset_or_step_returned_is_not_taken_for_an_observation(train, data):
+    run, env = train(data=data, updates=1, engine="eager"), Walk()
+    for act in (offrl.load_policy(run).act, offrl.Agent.load(run, engine="eager").begin):
+        with pytest.raises(offrl.OffrlError, match=r"obs, info = env.reset\(\)"):
+            act(env.reset())
+        with pytest.raises(offrl.OffrlError, match=r"env.step\(action\)"):
+            act(env.step(0))
+
+
+def test_an_observation_may_itself_be_a_pair_that_ends_in_a_dict():
+    space = Tuple([Discrete(2), Dict(x=Discrete(2))])
+    assert offrl.Agent("dqn", space, Discrete(1), hidden="4", engine="eager").begin((1, {"x": 0})) == 0

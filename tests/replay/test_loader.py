@@ -160,3 +160,8 @@ def test_a_loader_keeps_the_rows_on_disk(store_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4_000_000 < offrl.info(data)["bytes"]
+
+
+def test_a_data_loader_that_would_batch_again_is_told_not_to(data):
+    with pytest.raises(offrl.OffrlError, match="Pass batch_size=None"):
+        next(iter(torch.utils.data.DataLoader(offrl.Loader(data))))

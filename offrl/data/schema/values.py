@@ -1,8 +1,11 @@
 """Checking values on their way in, so that nothing past this point has to."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict, Tuple
 
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
@@ -28,6 +31,16 @@ def as_numbers(name: str, values: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise OffrlError(f'"{name}" holds values of type {array.dtype}. Give it as numbers.')
     return array
+
+
+def check_is_bare(space: Space, obs: Any) -> None:
+    """Refuse all that an environment's `reset` or `step` returned, where only its observation is meant."""
+    if not (isinstance(obs, tuple) and len(obs) in (2, 5) and isinstance(obs[-1], Mapping)):
+        return
+    fits_the_space = isinstance(space, Tuple) and len(space) == len(obs) and isinstance(space[-1], Dict)
+    if not fits_the_space:
+        unpacked = "obs, info = env.reset()" if len(obs) == 2 else "obs, *rest = env.step(action)"
+        raise OffrlError(f"obs is a tuple that ends in an info. Pass only the observation, as in `{unpacked}`.")
 
 
 def checked(schema: Schema, columns: spaces.Columns, row_numbers: np.ndarray) -> spaces.Columns:
