@@ -150,6 +150,8 @@ class _Server:
 
         if KEY not in request.headers.get("Authorization", KEY):
             return refusal(403, "InvalidAccessKeyId")
+        if request.method == "PUT" and "x-amz-sdk-checksum-algorithm" in request.headers:
+            return refusal(400, "InvalidArgument")  # as several servers do, unlike AWS
         action = self.action_for(f"{request.method} {request.full_path}")
         if action == "stall":
             self.stalled.append(gate := {"opened": threading.Event()})

@@ -160,6 +160,7 @@ def _file_system(is_upload: bool, process: int, environment: tuple[tuple[str, st
         "connect_timeout": SILENCE_SECONDS,
         "read_timeout": UPLOAD_SILENCE_SECONDS if is_upload else SILENCE_SECONDS,
         "retries": {"mode": "standard", "total_max_attempts": _PART_ATTEMPTS if is_upload else 1},
+        "request_checksum_calculation": "when_required",  # several servers refuse the checksums of the default
         "response_checksum_validation": "when_required",  # some servers send a whole object's with a part of it
     }
     anonymous = os.environ.get("OFFRL_S3_ANONYMOUS", "").lower() not in ("", "0", "false", "no")
