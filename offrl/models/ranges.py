@@ -12,9 +12,10 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from offrl import files
 from offrl.data.schema import spaces
+from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
 from offrl.data.store.maps import MappedColumn
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, notify
 from offrl.models.model import Model
 from offrl.nets.preprocess import Normalizer
 from offrl.replay.table import Table
@@ -26,6 +27,8 @@ MOST_JOINT_FEATURES = 64
 FEWEST_ROWS_PER_JOINT_FEATURE = 20
 MOST_SAMPLED_VALUES = 1 << 20
 JOINT_MARGIN = 1.5  # times the distance of the farthest sampled row
+FEWEST_FLOAT32_STEPS = 32  # across a feature's range, for the model to see it well
+FLOAT64_NOISE = 1e-13  # values that differ by less than this share of their size are one constant
 DEVIATIONS_WITHOUT_RANGES = 5  # to each side of the mean, for a run that saved no ranges
 
 
@@ -171,6 +174,28 @@ def ranges_content(record: Record, table: Table | None) -> bytes | None:
         return None
     text = table.remembered(["features", record.schema.to_json()], lambda: _as_json(record.schema, table))
     return None if text is None else text.encode()
+
+
+def warn_of_rounding(schema: Schema, ranges: Ranges) -> None:
+    """Warn of features that vary so little beside their size, as a timestamp may, that float32 blurs them."""
+    names = Names(schema, "obs")
+    features = [
+        (leaf, index) for leaf in ranges.leaves for index in range(math.prod(spaces.shape_of(names.leaves[leaf])))
+    ]
+    size = np.maximum(np.abs(ranges.low), np.abs(ranges.high))
+    width = ranges.high - ranges.low
+    is_blurred = (width < FEWEST_FLOAT32_STEPS * np.finfo(np.float32).eps * size) & (width > FLOAT64_NOISE * size)
+    blurred = [
+        names.name(*features[place])
+        for place in np.flatnonzero(is_blurred)
+        if place not in ranges.seen and not np.can_cast(names.leaves[features[place][0]].dtype, np.float32)
+    ]
+    if blurred:
+        others = f" and {len(blurred) - 1:,} more" if len(blurred) > 1 else ""
+        notify(
+            f'The values of "{blurred[0]}"{others} differ too little for their size, so the model, which works in '
+            "float32, can hardly tell them apart. Subtract a constant, such as the first value, in the data."
+        )
 
 
 def save_ranges(run: Path, content: bytes | None) -> None:

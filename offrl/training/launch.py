@@ -15,7 +15,7 @@ from offrl import files
 from offrl.compiling import announce_compiling
 from offrl.errors import notify
 from offrl.models.model import Model
-from offrl.models.ranges import ranges_content, save_ranges
+from offrl.models.ranges import load_ranges, ranges_content, save_ranges, warn_of_rounding
 from offrl.models.settings import Settings
 from offrl.models.threads import Threads
 from offrl.models.updater import Updater
@@ -103,6 +103,9 @@ class Launcher:
         self._lock(stack)
         stack.enter_context(new_folder(learning.record, self._out, overwrite))
         save_ranges(self._out, ranges_content(learning.record, learning.table))
+        ranges = load_ranges(self._out, learning.model) if learning.table is not None else None
+        if ranges:
+            warn_of_rounding(learning.record.schema, ranges)
 
     def _run(
         self,

@@ -220,3 +220,12 @@ def test_a_run_can_be_unpickled_in_another_folder(train, data, tmp_path, monkeyp
     saved = pickle.dumps(offrl.open_run("run"))
     monkeypatch.chdir(tmp_path.parent)
     assert pickle.loads(saved).summary()["updates"] == 1
+
+
+def test_features_that_float32_would_blur_are_named(train, tmp_path):
+    rising = np.linspace(0, 1, 20)
+    constant = np.resize([0.3, 0.1 + 0.2], 20)  # the two differ in their last bit
+    obs = np.column_stack([rising, 1.7e9 + 60 * rising, 1.7e9 + 1e6 * rising, constant, -4e12 + rising])
+    data = offrl.from_arrays(tmp_path / "d.h5", obs=obs, action=[0, 1] * 10, reward=rising, terminated=[True] * 20)
+    with pytest.warns(offrl.OffrlWarning, match=r'"obs\[1\]" and 1 more differ too little'):
+        train(algo="bc", data=data, updates=1, engine="eager")
