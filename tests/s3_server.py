@@ -47,11 +47,13 @@ class Bucket:
 
     def __init__(self, port):
         import boto3
+        from botocore.config import Config
 
         self.port, self.endpoint = port, f"http://127.0.0.1:{port}"
         with pytest.MonkeyPatch.context() as patch:
             isolate(patch, self.endpoint)
-            self.client = boto3.Session().client("s3", endpoint_url=self.endpoint)
+            config = Config(request_checksum_calculation="when_required")  # the server refuses others
+            self.client = boto3.Session().client("s3", endpoint_url=self.endpoint, config=config)
 
     def put(self, key, content, **options):
         self.client.put_object(Bucket=NAME, Key=key, Body=content, **options)
