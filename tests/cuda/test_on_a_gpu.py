@@ -33,8 +33,10 @@ def test_graphs_follow_eager_over_several_updates(case):
     for engine in ("eager", "cuda-graph"):
         model, settings = model_and_settings(case)
         updater = Updater(model.to(GPU), settings, engine, 0)
+        steps = min(updater.most_at_once, 2)
+        inputs = {name: values[:steps] for name, values in example_inputs(model).items()}
         for variant in model.learner.VARIANTS * 3:
-            updater.engine.run(example_inputs(model), [variant, variant])
+            updater.engine.run(inputs, [variant] * steps)
         means.append(updater.healthy_means(1.0))
     assert means[1] == pytest.approx(means[0], rel=1e-2, abs=1e-4)
     assert "fqe" in case or Actor(model, 1)._engine.name == "cuda-graph"
