@@ -42,6 +42,7 @@ _READ_OPTIONS = [
     click.option("--date-format", metavar="FORMAT", help="Of the order column, as in %d/%m/%Y."),
     click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8, UTF-16 or Windows-1252."),
     click.option("--sheet", metavar="NAME", help="Of a workbook."),
+    click.option("--image-size", metavar="N|HxW", help="Shrink a robot dataset's frames to this size."),
     click.option("--mapping", metavar="FILE", help="Take options from this TOML file."),
     click.option("--save-mapping", metavar="FILE", help="Write the roles and options that were used."),
 ]
@@ -84,8 +85,8 @@ def _columns_by_role(reading: dict[str, Any]) -> dict[str, list[str]]:
 def convert(**arguments: Any) -> dict[str, Any]:
     """Write the log or dataset SRC as DST.
 
-    SRC is a table (CSV, TSV, JSON Lines, Parquet, xlsx), a dataset of Minari, D4RL, d3rlpy, RLlib, Stable-Baselines or
-    imitation, or a store. Columns with usual names need no option.
+    SRC is a table (CSV, TSV, JSON Lines, Parquet, xlsx), a dataset of Minari, D4RL, d3rlpy, RLlib, Stable-Baselines,
+    imitation, LeRobot, robomimic or OGBench, or a store. Columns with usual names need no option.
 
     COLS are names or globs, separated by commas, or none.
     """

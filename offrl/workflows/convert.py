@@ -48,8 +48,8 @@ def convert(
 
     The options name columns (`obs action reward episode order next_obs terminated truncated propensity mask next_mask
     ignore categorical`) or say what a file does not (`time_limit episode_end one_step actions drop_incomplete decimal
-    date_format encoding sheet`). `info(data)["reading"]` tells how it was read, and rows that gave no transition raise
-    an `OffrlWarning`. Nothing is written unless all of the source can be read.
+    date_format encoding sheet image_size`). `info(data)["reading"]` tells how it was read, and rows that gave no
+    transition raise an `OffrlWarning`. Nothing is written unless all of the source can be read.
     """
     files.check_writable(dst, save_mapping)
     dst = Path(dst)

@@ -43,6 +43,7 @@ class ReadOptions:
     date_format: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    image_size: int | str | None = None
 
     def __post_init__(self) -> None:
         for name, known in _CHOICES.items():

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 from offrl.data.schema import spaces
+
+NO_LABEL = -1  # the id of a label that is missing, or that the log never had
 
 
 def name_key(name: str) -> str:
@@ -20,11 +22,15 @@ def name_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Field:
-    """A column of a log: a number, a list of `width` numbers, or text with these `labels`."""
+    """A column of a log: a number, a list of `width` numbers, or text with these `labels`.
+
+    With `has_gaps`, some of its cells were empty. Those are stored as NaN, or for text as the id `NO_LABEL`.
+    """
 
     name: str
     width: int | None = None
     labels: tuple[str, ...] | None = None
+    has_gaps: bool = False
 
     @property
     def size(self) -> int:
@@ -33,10 +39,14 @@ class Field:
             return 0
         return self.width or 1
 
+    def to_json(self) -> dict[str, Any]:
+        content = {"name": self.name, "width": self.width, "labels": self.labels}
+        return content | {"has_gaps": True} if self.has_gaps else content
+
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Field":
         labels = None if content["labels"] is None else tuple(content["labels"])
-        return Field(content["name"], content["width"], labels)
+        return Field(content["name"], content["width"], labels, content.get("has_gaps", False))
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,9 @@ class Encoding:
         return Dict({"labels": self.label_space(), **numbers})
 
     def label_space(self) -> Space:
-        return MultiDiscrete([len(field.labels or ()) for field in self.texts], dtype=np.int16)
+        sizes = [len(field.labels or ()) + field.has_gaps for field in self.texts]
+        starts = [NO_LABEL if field.has_gaps else 0 for field in self.texts]
+        return MultiDiscrete(sizes, dtype=np.int16, start=starts)
 
     def observations(self, space: Space, numbers: np.ndarray, ids: np.ndarray, name: str = "obs") -> spaces.Columns:
         """Make the columns of `space` from a matrix of the numeric features and one of the text features' ids."""
@@ -96,7 +108,12 @@ class Encoding:
         return table[actions]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {
+            "features": [field.to_json() for field in self.features],
+            "actions": [field.to_json() for field in self.actions],
+            "choices": self.choices,
+            "masks": [field.to_json() for field in self.masks],
+        }
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Encoding":

@@ -30,6 +30,12 @@ class Schema:
     has_mask: bool = False
     has_propensity: bool = False
     encoding: Encoding | None = None  # if it came from a log
+    has_reward: bool = True  # if not, the reward column holds zeros
+
+    def format_version(self) -> int:
+        """Return the lowest format version, of stores and of runs, whose readers understand this schema."""
+        has_gaps = self.encoding is not None and any(field.has_gaps for field in self.encoding.features)
+        return 2 if has_gaps or not self.has_reward else 1
 
     def space(self, part: str) -> Space:
         """Return the space of "obs" or of "action"."""
@@ -94,6 +100,8 @@ class Schema:
         }
         if self.encoding:
             content["encoding"] = self.encoding.to_json()
+        if not self.has_reward:
+            content["has_reward"] = False
         return content
 
     @staticmethod
@@ -104,4 +112,5 @@ class Schema:
             content["has_mask"],
             content["has_propensity"],
             Encoding.from_json(content["encoding"]) if "encoding" in content else None,
+            content.get("has_reward", True),
         )

@@ -14,7 +14,7 @@ from offrl.data.schema import limits, spaces
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.errors import OffrlError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read
 CHUNK_BYTES = 1 << 20
 MOST_CHUNK_ROWS = 1 << 16
 
@@ -84,7 +84,7 @@ class Header:
 
     def to_json(self) -> dict[str, Any]:
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.schema.format_version(),
             "rows": self.rows,
             "episodes": self.episodes,
             **self.schema.to_json(),
