@@ -16,7 +16,7 @@ from offrl.errors import OffrlError
 from offrl.runs.migration import ADDED_FIELDS
 from offrl.seeds import derive_seed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read
 
 
 class DataRecord(TypedDict):
@@ -84,7 +84,8 @@ class Record:
         content["schema"] = self.schema.to_json()
         content["env"] = asdict(self.env) if self.env else None
         versions = {name: version(name) for name in ("offrl", "torch", "numpy", "numba", "gymnasium")}
-        files.write_json(folder / "run.json", {"format_version": FORMAT_VERSION, **content, "versions": versions})
+        content = {"format_version": self.schema.format_version(), **content, "versions": versions}
+        files.write_json(folder / "run.json", content)
 
     @staticmethod
     def read(folder: Path) -> "Record":
