@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -82,9 +82,10 @@ class Record:
     def write(self, folder: Path) -> None:
         content = {field.name: getattr(self, field.name) for field in fields(self)}
         content["schema"] = self.schema.to_json()
-        content["env"] = asdict(self.env) if self.env else None
+        content["env"] = self.env.to_json() if self.env else None
         versions = {name: version(name) for name in ("offrl", "torch", "numpy", "numba", "gymnasium")}
-        content = {"format_version": self.schema.format_version(), **content, "versions": versions}
+        format_version = max(part.format_version() for part in (self.schema, self.env) if part)
+        content = {"format_version": format_version, **content, "versions": versions}
         files.write_json(folder / "run.json", content)
 
     @staticmethod
@@ -107,7 +108,7 @@ class Record:
 def _from_json(content: dict[str, Any]) -> Record:
     values = {field.name: content[field.name] for field in fields(Record)}
     values["schema"] = Schema.from_json(content["schema"])
-    values["env"] = EnvRecord(**content["env"]) if content["env"] else None
+    values["env"] = EnvRecord.from_json(content["env"]) if content["env"] else None
     return Record(**values)
 
 

@@ -72,12 +72,12 @@ class EnvFacts:
     inferred: tuple[str, ...] = ()  # which of "obs" and "action" were only inferred, if an exported table says so
 
     def to_json(self) -> dict[str, Any]:
-        record = vars(self.record) if self.record else None
+        record = self.record.to_json() if self.record else None
         return {"schema": self.schema.to_json(), "limit": self.limit, "record": record}
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "EnvFacts":
-        record = EnvRecord(**content["record"]) if content["record"] else None
+        record = EnvRecord.from_json(content["record"]) if content["record"] else None
         return EnvFacts(Schema.from_json(content["schema"]), content["limit"], record)
 
 

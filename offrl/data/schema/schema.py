@@ -14,11 +14,33 @@ from offrl.errors import OffrlError
 
 @dataclass(frozen=True)
 class EnvRecord:
-    """What it takes to make an environment again. `module` is only a hint for messages: it is never imported."""
+    """What it takes to make an environment again. `module` and `wrappers` are only names: they are never imported."""
 
     id: str
     args: dict[str, Any] = field(default_factory=dict)
     module: str | None = None
+    wrappers: tuple[str, ...] = ()  # each as module:Name, innermost first
+    obs_keys: tuple[str, ...] = ()  # the parts of a Dict observation that are kept, if not all
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether the id and its arguments alone would make another environment."""
+        return bool(self.wrappers or self.obs_keys)
+
+    def format_version(self) -> int:
+        """Return the lowest format version whose readers understand this record."""
+        return 2 if self.is_wrapped else 1
+
+    def to_json(self) -> dict[str, Any]:
+        content = {"id": self.id, "args": self.args, "module": self.module}
+        if self.is_wrapped:
+            content |= {"wrappers": list(self.wrappers), "obs_keys": list(self.obs_keys)}
+        return content
+
+    @staticmethod
+    def from_json(content: dict[str, Any]) -> "EnvRecord":
+        names = {key: tuple(map(str, content[key])) for key in ("wrappers", "obs_keys") if key in content}
+        return EnvRecord(**content | names)
 
 
 @dataclass(frozen=True)

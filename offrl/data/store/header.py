@@ -84,13 +84,13 @@ class Header:
 
     def to_json(self) -> dict[str, Any]:
         content = {
-            "format_version": self.schema.format_version(),
+            "format_version": max(part.format_version() for part in (self.schema, self.env) if part),
             "rows": self.rows,
             "episodes": self.episodes,
             **self.schema.to_json(),
             "columns": {name: asdict(column) for name, column in self.columns.items()},
             "inferred": self.inferred,
-            "env": asdict(self.env) if self.env else None,
+            "env": self.env.to_json() if self.env else None,
             "provenance": self.provenance,
         }
         return content | {"checksum": _digest(content)}
@@ -110,7 +110,7 @@ class Header:
         if unmatched := content["columns"].keys() ^ planned.keys():
             raise damaged(path, f'its columns and its spaces disagree about "{min(unmatched)}"')
         columns = {name: _read_column(path, name, content["columns"][name], plan) for name, plan in planned.items()}
-        env = EnvRecord(**content["env"]) if content["env"] else None
+        env = EnvRecord.from_json(content["env"]) if content["env"] else None
         if env and not (isinstance(env.id, str) and isinstance(env.args, dict)):
             raise damaged(path, "its record of the environment is malformed")
 
