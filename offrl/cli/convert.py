@@ -15,7 +15,7 @@ _MOST_LISTED_ROWS = 20
 _ROLE_HELP = {
     "obs": "The features. Default: obs*, state* or feature*, or else all that have no other role.",
     "action": "The action.",
-    "reward": "The reward.",
+    "reward": "The reward, or none for demonstrations.",
     "episode": "What identifies an episode.",
     "order": "A number or a time that orders an episode's rows.",
     "next_obs": "The next observation, a column for each feature.",
@@ -38,6 +38,7 @@ _READ_OPTIONS = [
     click.option("--env", metavar="ENV", help="A Gymnasium id, for the spaces and the time limit."),
     options.env_args,
     click.option("--drop-incomplete", is_flag=True, default=None, help="Skip episodes that lack a value."),
+    click.option("--blank-reward", type=float, metavar="X", help="What an empty reward counts as, such as 0."),
     click.option("--decimal", metavar=".|,", help="The decimal mark, where 1.234 could be either."),
     click.option("--date-format", metavar="FORMAT", help="Of the order column, as in %d/%m/%Y."),
     click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8, UTF-16 or Windows-1252."),

@@ -25,7 +25,7 @@ def from_arrays(
     *,
     obs: Any,
     action: Any,
-    reward: Any,
+    reward: Any = None,
     terminated: Any,
     truncated: Any = None,
     next_obs: Any = None,
@@ -41,7 +41,8 @@ def from_arrays(
     """Write transitions, one a row and in order, to a `.h5`, `.hdf5` or `.zarr` store, and open it.
 
     `obs`, `next_obs` and `action` may be dicts or tuples of arrays. `terminated` marks a true ending and
-    `truncated` a cut-off, such as a time limit. A last episode with neither counts as truncated.
+    `truncated` a cut-off, such as a time limit. A last episode with neither counts as truncated. Demonstrations may
+    have no `reward`.
 
     Without `next_obs`, a row's successor is the following row. The last row of a cut-off episode has none,
     so it becomes that episode's final observation, and an `OffrlWarning` says so.
@@ -73,13 +74,19 @@ def from_arrays(
         if "action" in inferred:
             action_space = Discrete(np.atleast_1d(as_numbers("action_mask", action_mask)).shape[-1])
     schema = Schema(
-        observation_space, action_space, has_mask=action_mask is not None, has_propensity=propensity is not None
+        observation_space,
+        action_space,
+        has_mask=action_mask is not None,
+        has_propensity=propensity is not None,
+        has_reward=reward is not None,
     )
 
     given = spaces.flatten(observation_space, obs, "obs") | spaces.flatten(action_space, action, "action")
     if next_obs is not None:
         given |= spaces.flatten(observation_space, next_obs, "next_obs")
-    given |= {"reward": reward, "terminated": terminated}
+    if reward is not None:
+        given["reward"] = reward
+    given["terminated"] = terminated
     optional = {
         "truncated": truncated,
         "propensity": propensity,
@@ -172,6 +179,7 @@ def _checked_columns(schema: Schema, given: dict[str, Any]) -> spaces.Columns:
         _, shape = types[name.removeprefix("next_")]
         if {values.shape[1:], shape} == {(), (1,)}:
             columns[name] = values.reshape(count, *shape)
+    columns.setdefault("reward", np.zeros(count))
     columns.setdefault("truncated", np.zeros(count, bool))
     return checked(schema, columns, np.arange(count))
 
@@ -188,7 +196,7 @@ def _assemble(schema: Schema, columns: spaces.Columns) -> tuple[spaces.Columns, 
 
     with_successors = [name for name in schema.observed() if f"next_{name}" in columns]
     for name in with_successors:
-        jumps = np.flatnonzero(differs_from_following(columns, name) & goes_on)
+        jumps = np.flatnonzero(differs_from_following(schema, columns, name) & goes_on)
         if jumps.size:
             raise OffrlError(
                 f'Row {jumps[0]}: "next_{name}" is not the following row\'s "{name}", yet no flag ends '

@@ -62,19 +62,20 @@ class Dataset:
     def episodes(self) -> "pd.DataFrame":
         """A table with a row for each episode: `start`, `length`, `return`, and how it ended.
 
-        An episode whose last step carries both flags counts as `terminated` only.
+        An episode whose last step carries both flags counts as `terminated` only. Data with no reward has no `return`.
         """
         import pandas as pd
 
-        return pd.DataFrame(self._store.episodes).rename_axis("episode")
+        table = pd.DataFrame(self._store.episodes).rename_axis("episode")
+        return table if self._schema.has_reward else table.drop(columns="return")
 
     def transitions(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
         """Read rows `start` to `stop`, counted as in a slice, as NumPy arrays.
 
-        The keys are `obs action reward next_obs terminated truncated`, and `propensity`, `action_mask` and
+        The keys are `obs action next_obs terminated truncated`, and `reward`, `propensity`, `action_mask` and
         `next_action_mask` where stored. Values of Dict and Tuple spaces are dicts and tuples of arrays.
         """
-        return nested_transitions(self._store, start, stop)
+        return self._without_absent_reward(nested_transitions(self._store, start, stop))
 
     def to_pandas(self, start: int = 0, stop: int | None = None) -> "pd.DataFrame":
         """Read transitions as a table, after `episode` and `step`. A vector becomes `obs_0`, `obs_1` and so on."""
@@ -84,9 +85,13 @@ class Dataset:
         episode = np.searchsorted(self._store.ends, rows, side="right")
         episode_starts = np.concatenate([[0], self._store.ends])
         table = [("episode", episode), ("step", rows - episode_starts[episode])]
-        for name, values in self._store.transitions(start, stop).items():
+        for name, values in self._without_absent_reward(self._store.transitions(start, stop)).items():
             table += _table_columns(name.replace("/", "."), values)
         return pd.concat([pd.Series(values, rows, name=name) for name, values in table], axis=1)
+
+    def _without_absent_reward(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """Leave out the zeros that a store with no reward holds in its place."""
+        return {name: values for name, values in columns.items() if name != "reward" or self._schema.has_reward}
 
 
 def store_of(data: Dataset) -> Store:
@@ -136,7 +141,7 @@ def summary(store: Store) -> dict[str, Any]:
     header = store.header
     schema = header.schema
     reading = header.reading()
-    returns = store.episodes["return"]
+    returns = store.episodes["return"] if schema.has_reward else np.zeros(0)
     return {
         "path": store.address,
         "format": reading["format"] if reading and store.is_converted_copy else store.backend.NAME,
@@ -144,12 +149,13 @@ def summary(store: Store) -> dict[str, Any]:
         "observation_space": spaces.describe(schema.observation_space),
         "action_space": spaces.describe(schema.action_space),
         "transitions": header.rows,
-        "episodes": len(returns),
+        "episodes": header.episodes,
         "terminated": int(store.episodes["terminated"].sum()),
         "truncated": int(store.episodes["truncated"].sum()),
-        "reward_sum": float(returns.sum()),
+        "reward_sum": float(returns.sum()) if schema.has_reward else None,
         **_return_statistics(returns),
         "return_histogram": _histogram(returns),
+        "has_reward": schema.has_reward,
         "has_propensity": schema.has_propensity,
         "has_mask": schema.has_mask,
         "compressed": any(column.compressed for column in header.columns.values()),

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from offrl import files
 from offrl.data.formats.detect import Exporter, exporters
+from offrl.data.schema.encoding import NO_LABEL
 from offrl.data.store.backend import SUFFIXES as STORES
 from offrl.data.store.reader import Store
 from offrl.data.store.writer import check_outside_stores
-from offrl.errors import OffrlError, unknown
+from offrl.errors import OffrlError, notify, unknown
 
 TABLES = {"parquet": (".parquet",), "csv": (".csv", ".csv.gz", ".csv.bz2")}
 
@@ -54,10 +55,24 @@ def check_export(path: Path, target: str, overwrite: bool) -> None:
 def export(store: Store, path: Path, target: str, overwrite: bool) -> None:
     """Write a store in the format `target`. Nothing appears at `path` until all of it is written."""
     write = _exporter(target)
+    if target not in TABLES:
+        _check_fits_other_tool(store, target)
     with files.sole_writer(path):
         check_export(path, target, overwrite)
         with files.drafting(path) as draft:
             write(store, draft, path)
+
+
+def _check_fits_other_tool(store: Store, target: str) -> None:
+    """Refuse data with no reward and warn of gaps, as the formats of other tools have a place for neither."""
+    schema = store.header.schema
+    if not schema.has_reward:
+        raise OffrlError(
+            f"{store.address} has no reward, and a {target} dataset needs one. Write Parquet or CSV, and convert that "
+            "once you have added a reward column."
+        )
+    if schema.gaps:
+        notify(f"{store.address} has gaps. In {target}, a missing number is NaN and a missing label is {NO_LABEL}.")
 
 
 def _exporter(target: str) -> Exporter:

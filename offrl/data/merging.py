@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offrl.data.schema import spaces
-from offrl.data.schema.encoding import Encoding, Field
+from offrl.data.schema.encoding import NO_LABEL, Encoding, Field
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.reader import Store
@@ -35,6 +35,8 @@ def merged_schema(stores: Sequence[Store]) -> tuple[Schema, tuple[str, ...]]:
 def _merge_schemas(one: Schema, other: Schema, inferred: Sequence[str], other_inferred: Sequence[str]) -> Schema:
     if one.has_mask != other.has_mask:
         raise OffrlError("only one has action masks")
+    if one.has_reward != other.has_reward:
+        raise OffrlError("only one has rewards. Convert both with --reward none to merge them without")
     encoding = _merge_encodings(_with_choices(one, other), _with_choices(other, one))
 
     def merge_spaces(part: str) -> Space:
@@ -57,7 +59,8 @@ def _merge_schemas(one: Schema, other: Schema, inferred: Sequence[str], other_in
             encoding = replace(encoding, choices=None)
     if one.has_mask and not one.action_space == other.action_space == actions:
         raise OffrlError("their masks are for different actions")
-    return Schema(observations, actions, one.has_mask, one.has_propensity or other.has_propensity, encoding)
+    has_propensity = one.has_propensity or other.has_propensity
+    return Schema(observations, actions, one.has_mask, has_propensity, encoding, one.has_reward)
 
 
 def _ids_as_choices(space: Space) -> tuple[tuple[int], ...]:
@@ -106,10 +109,8 @@ def _text_action_columns(encoding: Encoding) -> list[bool] | None:
 
 
 def _merge_fields(one: Field, other: Field) -> Field:
-    if one.labels is None:
-        return one
-    labels = {*one.labels, *(other.labels or ())}
-    return replace(one, labels=tuple(sorted(labels)))
+    labels = None if one.labels is None else tuple(sorted({*one.labels, *(other.labels or ())}))
+    return replace(one, labels=labels, has_gaps=one.has_gaps or other.has_gaps)
 
 
 def _merge_spaces(part: str, one: Space, other: Space, declared: list[Space]) -> Space:
@@ -199,7 +200,10 @@ def translate_ids(columns: Columns, old: Schema, new: Schema) -> Columns:
 
     if encoding.texts:
         features = zip(encoding.texts, new.encoding.texts, columns["obs/labels"].T, strict=True)
-        translated = [_positions(old_field.labels, new_field.labels)[ids] for old_field, new_field, ids in features]
+        translated = [
+            np.append(_positions(old_field.labels, new_field.labels), NO_LABEL)[ids]  # NO_LABEL indexes the last entry
+            for old_field, new_field, ids in features
+        ]
         columns["obs/labels"] = np.stack(translated, axis=1)
 
     if encoding.choices:
@@ -217,4 +221,4 @@ def translate_ids(columns: Columns, old: Schema, new: Schema) -> Columns:
 def _positions(labels: Any, among: Any) -> np.ndarray:
     """Find the index that each of `labels` has in `among`."""
     index_of = {label: index for index, label in enumerate(among)}
-    return np.array([index_of[label] for label in labels])
+    return np.array([index_of[label] for label in labels], np.int64)

@@ -47,9 +47,10 @@ def convert(
     supplies the spaces and the time limit. `mapping` is a file of options, as `save_mapping` writes one.
 
     The options name columns (`obs action reward episode order next_obs terminated truncated propensity mask next_mask
-    ignore categorical`) or say what a file does not (`time_limit episode_end one_step actions drop_incomplete decimal
-    date_format encoding sheet image_size`). `info(data)["reading"]` tells how it was read, and rows that gave no
-    transition raise an `OffrlWarning`. Nothing is written unless all of the source can be read.
+    ignore categorical`) or say what a file does not (`time_limit episode_end one_step actions drop_incomplete
+    blank_reward decimal date_format encoding sheet image_size`). Missing features are kept as gaps, and the reward may
+    be absent. `info(data)["reading"]` tells how it was read, and rows that gave no transition raise an `OffrlWarning`.
+    Nothing is written unless all of the source can be read.
     """
     files.check_writable(dst, save_mapping)
     dst = Path(dst)
@@ -110,7 +111,7 @@ def _check_outputs(source: Any, dst: Path, mapping_file: Path | None, overwrite:
 def _refuse_options(address: str, options: Mapping[str, Any]) -> None:
     """Raise if any option about reading was given for a store."""
     for name, value in options.items():
-        if value:
+        if value or value == 0:
             raise OffrlError(f"{address} is a store, which describes itself. Leave out --{name.replace('_', '-')}.")
 
 

@@ -85,7 +85,10 @@ class _ConstantFeatures:
         for name in self._names.leaves:
             values = rows[name].reshape(len(rows[name]), -1)
             first = self._first.setdefault(name, values[0].copy())
-            self._varies[name] = self._varies.get(name, False) | (values != first).any(axis=0)
+            differs = values != first
+            if values.dtype.kind == "f" and np.isnan(first).any():
+                differs &= ~(np.isnan(values) & np.isnan(first))
+            self._varies[name] = self._varies.get(name, False) | differs.any(axis=0)
 
     def findings(self) -> Iterator[Finding]:
         count = 0

@@ -78,6 +78,7 @@ def _jumps_in(states: np.ndarray, rows: np.ndarray, statistics: _FeatureStatisti
 
     ratio = change[steps] / np.maximum(neighbours[steps], usual)
     landing = states[steps + 2]
+    # A gap is NaN, which is evidence for none of these.
     most_features_jump = (ratio > JOINS_IN).mean(axis=1) > 0.5
     lands_at_a_start = ((landing >= lowest - usual) & (landing <= highest + usual)).all(axis=1)
     is_enormous = (ratio > ENORMOUS).any(axis=1)
@@ -143,6 +144,12 @@ def _windows(pieces: Iterator[_Trajectory]) -> Iterator[_Trajectory]:
     yield _Trajectory(np.concatenate([states, states[-1:]]), np.append(rows, _NO_STEP))
 
 
+def _usual(changes: np.ndarray) -> np.ndarray:
+    """Find each feature's usual change among those that no gap hides. It is 0 if too few are known."""
+    is_known = (~np.isnan(changes)).sum(axis=0) >= LEAST_STEPS
+    return np.nanquantile(np.where(is_known, changes, 0), USUAL_QUANTILE, axis=0)
+
+
 def _measure_features(store: Store, watched: dict[str, np.ndarray]) -> _FeatureStatistics:
     """Find where episodes start from all of them, and the usual change from a sample of the steps."""
     rng = np.random.default_rng(0)
@@ -155,8 +162,8 @@ def _measure_features(store: Store, watched: dict[str, np.ndarray]) -> _FeatureS
         current = states[1:-2]
         successors = states[2:-1]
         starts = current[rows[:-3] == _NO_STEP]
-        lowest = np.minimum(lowest, starts.min(axis=0, initial=np.inf))
-        highest = np.maximum(highest, starts.max(axis=0, initial=-np.inf))
+        lowest = np.fmin(lowest, np.fmin.reduce(starts, axis=0, initial=np.inf))
+        highest = np.fmax(highest, np.fmax.reduce(starts, axis=0, initial=-np.inf))
 
         is_step = rows[1:-2] != _NO_STEP
         drawn = is_step & (rng.random(len(current)) < SAMPLED_STEPS / store.header.rows)
@@ -166,7 +173,7 @@ def _measure_features(store: Store, watched: dict[str, np.ndarray]) -> _FeatureS
     sample = np.concatenate(sampled)
     if len(sample) < LEAST_STEPS:
         return _FeatureStatistics(np.zeros(width), lowest, highest)
-    usual = np.quantile(np.concatenate(changes), USUAL_QUANTILE, axis=0)
-    between_any_two = np.quantile(np.abs(sample - rng.permutation(sample)), USUAL_QUANTILE, axis=0)
+    usual = _usual(np.concatenate(changes))
+    between_any_two = _usual(np.abs(sample - rng.permutation(sample)))
     is_smooth = usual < SMOOTH * between_any_two
     return _FeatureStatistics(np.where(is_smooth, usual, 0), lowest, highest)

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
+from offrl.data.ingest.attrition import Attrition
 from offrl.data.ingest.finals import Boundaries, differs_from_following, of_following_row, of_previous_row, split_finals
 from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.schema import limits
@@ -28,6 +29,7 @@ class Assembler:
         self._incoming = incoming
         self._reading = reading
         self._obs_columns = [name for name in incoming.schema.observed() if name != "action_mask"]
+        self._attrition = Attrition(incoming.schema.has_reward)
         self._has_hinted_at_limit = False
         self._earlier_steps = 0  # of an episode so long that its start has been passed on already
 
@@ -36,7 +38,9 @@ class Assembler:
         rows_read = 0
         new_bytes = 0
         for block in self._incoming.blocks:
-            rows = len(block["reward"])
+            rows = len(block[self._obs_columns[0]])
+            if not self._incoming.schema.has_reward:
+                block = block | {"reward": np.zeros(rows)}
             if rows:
                 waiting.append({"row": np.arange(rows_read, rows_read + rows)} | block)
             rows_read += rows
@@ -49,6 +53,7 @@ class Assembler:
                 new_bytes = -_size_in_bytes(rest)
         if waiting:
             yield from self._assemble(waiting, is_last=True)
+        self._attrition.report(self._reading.notes)
 
     def _assemble(self, blocks: list[Columns], is_last: bool) -> Generator[tuple[Columns, Columns], None, Columns]:
         """Yield the rows that no later row can affect, and return the others."""
@@ -135,6 +140,9 @@ class Assembler:
         lacks_value = no_action | _any_set(block, "incomplete")
         dropped = before_stop & np.isin(episode, episode[lacks_value])
         self._reading.notes.remark("in an episode that lacks a value", block["row"][dropped], dropped=True)
+        if self._reading.options.drop_incomplete:
+            is_step = before_stop & (no_action | ~_any_set(block, "obs_only"))
+            self._attrition.add(episode[is_step], block["reward"][is_step], dropped[is_step])
         return before_stop & ~dropped
 
     def _report_flags_within_ids(self, block: Columns, ends: np.ndarray) -> None:
@@ -157,7 +165,8 @@ class Assembler:
         """Flag and report those of the `checked` rows whose stated successor is not the following row."""
         if not checked.any():
             return checked
-        jumps = checked & np.any([differs_from_following(block, name) for name in self._obs_columns], axis=0)
+        schema = self._incoming.schema
+        jumps = checked & np.any([differs_from_following(schema, block, name) for name in self._obs_columns], axis=0)
         what = "its next observation is not the following row's, so the episode is cut there"
         self._reading.notes.remark(what, block["row"][jumps])
         return jumps

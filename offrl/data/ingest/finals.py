@@ -18,9 +18,13 @@ def of_following_row(flags: np.ndarray, last: bool = False) -> np.ndarray:
     return np.concatenate([flags[1:], [last]])
 
 
-def differs_from_following(block: Columns, name: str) -> np.ndarray:
-    """Flag the rows whose stated successor, in an observed column, is not the following row."""
-    unequal = block[f"next_{name}"][:-1] != block[name][1:]
+def differs_from_following(schema: Schema, block: Columns, name: str) -> np.ndarray:
+    """Flag the rows whose stated successor, in an observed column, is not the following row. A gap fits any value."""
+    stated = block[f"next_{name}"][:-1]
+    following = block[name][1:]
+    unequal = stated != following
+    if name in schema.gaps:
+        unequal &= ~schema.is_missing(name, stated) & ~schema.is_missing(name, following)
     return np.append(unequal.any(axis=tuple(range(1, unequal.ndim))), False)
 
 

@@ -95,6 +95,7 @@ def _account(incoming: Incoming, reading: Reading) -> dict[str, Any]:
         "unused": list(incoming.unused),
         "notes": reading.notes.messages,
         "rows": list(reading.notes.remarks.values()),
+        **reading.notes.figures,
     }
 
 

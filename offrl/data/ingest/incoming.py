@@ -1,7 +1,9 @@
 """A reader of foreign data is given a `Reading`, and gives back an `Incoming`."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, TypeAlias
 
 from offrl.data.ingest.notes import Notes
@@ -39,6 +41,7 @@ class ReadOptions:
     one_step: bool = False
     actions: str | None = None
     drop_incomplete: bool = False
+    blank_reward: float | None = None
     decimal: str | None = None
     date_format: str | None = None
     encoding: str | None = None
@@ -54,12 +57,20 @@ class ReadOptions:
             value = getattr(self, name)
             if not isinstance(value, bool):
                 raise OffrlError(f"{name} must be true or false, not {value!r}.")
+        if self.blank_reward is not None:
+            object.__setattr__(self, "blank_reward", _finite_number("blank_reward", self.blank_reward))
         if self.time_limit is not None:
             object.__setattr__(self, "time_limit", whole_number("time_limit", self.time_limit))
 
     def given(self) -> dict[str, Any]:
         """Return the options that are set."""
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+
+
+def _finite_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise OffrlError(f"{name} must be a finite number, such as 0, not {value!r}.")
+    return float(value)
 
 
 @dataclass(frozen=True)
@@ -117,7 +128,7 @@ class MisleadingSampleError(Exception):
 class Incoming:
     """A source's rows in episode order, in blocks of any length that all have the same keys.
 
-    A block has the schema's observation and action columns and `reward`, and `action_mask` and `propensity` if the
+    A block has the schema's observation and action columns, and `reward`, `action_mask` and `propensity` if the
     schema does. Any of these may join them, all but the last two as bool:
 
     - `terminated`, `truncated`; or `done`, for an ending that may be either

@@ -18,6 +18,7 @@ class Notes:
     def __init__(self) -> None:
         self.messages: list[str] = []
         self.remarks: dict[str, dict[str, Any]] = {}  # by what they say
+        self.figures: dict[str, Any] = {}  # behind some of the messages, by their key in the account
         self.files: list[tuple[Path, int]] = []  # of a folder, each with the number of rows before it
 
     def add(self, message: str) -> None:

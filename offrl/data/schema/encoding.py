@@ -97,6 +97,15 @@ class Encoding:
             columns[f"{name}/numbers"] = numbers
         return columns
 
+    def gaps(self, space: Space) -> spaces.Columns:
+        """Mark the values that may be missing, in each leaf of the observation `space` that has any."""
+        numbers = np.repeat([field.has_gaps for field in self.features], [field.size for field in self.features])
+        labels = np.array([field.has_gaps for field in self.texts], bool)
+        if not (numbers.any() or labels.any()):
+            return {}
+        leaves = self.observations(space, numbers[None], labels[None])
+        return {name: marks[0] for name, marks in leaves.items() if marks.any()}
+
     def logged_actions(self, actions: np.ndarray) -> np.ndarray:
         """Turn stored actions into what the log would have. Several columns lie along the last axis."""
         if self.choices is None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offrl.data.schema import spaces
-from offrl.data.schema.encoding import Field, size_of
+from offrl.data.schema.encoding import NO_LABEL, Field, size_of
 from offrl.data.schema.schema import Schema
 
 MOST_TABLE_COLUMNS = 256  # a wider array, such as an image, takes one table column and not one for each value
@@ -64,6 +64,8 @@ class Names:
         """Show a stored value as its label in the log, or else as a number."""
         logged = self._logged.get(leaf)
         labels = logged[index].field.labels if logged else None
+        if np.isnan(value) or (labels is not None and value == NO_LABEL):
+            return "missing"
         if labels:
             return f'"{labels[value.item()]}"'
         return str(value).removesuffix(".0")

@@ -1,6 +1,7 @@
 """What one transition consists of, and the record of the environment that it came from."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiBinary
 
 from offrl.data.schema import limits, spaces
-from offrl.data.schema.encoding import Encoding
+from offrl.data.schema.encoding import NO_LABEL, Encoding
 from offrl.errors import OffrlError
 
 
@@ -58,6 +59,17 @@ class Schema:
         """Return the lowest format version, of stores and of runs, whose readers understand this schema."""
         has_gaps = self.encoding is not None and any(field.has_gaps for field in self.encoding.features)
         return 2 if has_gaps or not self.has_reward else 1
+
+    @cached_property
+    def gaps(self) -> spaces.Columns:
+        """For each column of the observation in which values may be missing, a mask of those in one row."""
+        return self.encoding.gaps(self.observation_space) if self.encoding else {}
+
+    def is_missing(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Mark the gaps in rows of the observed column `name`. NaN is no gap in a feature that may have none."""
+        if name not in self.gaps:
+            return np.zeros(values.shape, bool)
+        return self.gaps[name] & (values == NO_LABEL if name == "obs/labels" else np.isnan(values))
 
     def space(self, part: str) -> Space:
         """Return the space of "obs" or of "action"."""

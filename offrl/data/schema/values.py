@@ -58,6 +58,8 @@ def checked(schema: Schema, columns: spaces.Columns, row_numbers: np.ndarray) ->
             result[name] = given.astype(dtype, copy=False)
 
         bad, expected = _bad_values(base_name, leaves.get(base_name), given, result[name])
+        if dtype.kind == "f" and base_name in schema.gaps:
+            bad &= ~schema.is_missing(base_name, given)
         if bad.any():
             where = np.unravel_index(bad.argmax(), bad.shape)
             problem = f"is {given[where]}, and must be {expected}"

@@ -124,9 +124,11 @@ class Writer:
         """
         header = self.header
         schema = header.schema
-        count = len(rows["reward"])
+        count = len(rows["terminated"])
         if count == 0:
             return
+        if not schema.has_reward:
+            rows = rows | {"reward": np.zeros(count)}
         if "propensity" not in rows:
             rows = rows | {"propensity": np.full(count, np.nan)}
 
@@ -221,6 +223,8 @@ def _check_appendable(store: Store, schema: Schema, env: EnvRecord | None) -> No
             new = spaces.describe(schema.space(part))
             detail = "have other bounds" if old == new else f"are {new}"
             raise OffrlError(f"{refusal} {what} of {old}, and the new ones {detail}. Use another store.")
+    if held.has_reward != schema.has_reward:
+        raise OffrlError(f"{refusal} {'rewards' if held.has_reward else 'no rewards'}, unlike the new rows.")
     if held.has_mask != schema.has_mask:
         masks = "action masks" if held.has_mask else "no action masks"
         raise OffrlError(f"{refusal} {masks}, unlike the new rows.")

@@ -113,6 +113,7 @@ class _Assumptions(NamedTuple):
     """All that rows which were already passed on depend on."""
 
     label_counts: list[int]
+    gaps: list[bool]
     float_types: list[type[np.floating]]
     state_count: int | None
     restarts: bool
@@ -147,6 +148,7 @@ class _Log:
         for rows in self._sample.batches():
             records, keys = self._parse(rows)
             self._ordering.keep(records, keys)
+        self._parser.gaps.report(self._reading.notes)
         return self._incoming(self._ordering, self._ordering.rows)
 
     def streamed(self) -> Incoming:
@@ -176,6 +178,7 @@ class _Log:
             schema = self._schema()
             if type(schema.action_space) is not type(incoming.schema.action_space):
                 raise MisleadingSampleError
+            self._parser.gaps.report(self._reading.notes)
             return schema
 
         try:
@@ -198,6 +201,7 @@ class _Log:
         readers = self._parser.readers["obs"] + self._parser.readers["action"]
         return _Assumptions(
             label_counts=[len(reader.ids) for _, reader in readers if isinstance(reader, Vocabulary)],
+            gaps=self._parser.gaps.by_feature(),
             float_types=[self._parser.float_type(role) for role in ("obs", "action")],
             state_count=self._state_count,
             restarts=self._ordering.restarts,
@@ -218,7 +222,8 @@ class _Log:
     def _schema(self) -> Schema:
         """Make the schema for the rows so far."""
         env = self._reading.env
-        features = _fields(self._parser.readers["obs"])
+        gaps = zip(_fields(self._parser.readers["obs"]), self._parser.gaps.by_feature(), strict=True)
+        features = tuple(replace(field, has_gaps=has_gaps) for field, has_gaps in gaps)
         actions = _fields(self._parser.readers["action"])
         masks = _fields(self._parser.readers["mask"])
         action_space = env.schema.action_space if env else self._actions.settle(self._parser.float_type("action"))
@@ -227,14 +232,21 @@ class _Log:
         observation_space: Space
         if env:
             observation_space = env.schema.observation_space
-        elif self._state_count and not encoding.texts:
+        elif self._state_count and not encoding.texts and not features[0].has_gaps:
             observation_space = Discrete(self._state_count)
         else:
             observation_space = encoding.observation_space(self._parser.float_type("obs"))
 
         for field in (*features, *actions):
             _note_odd_labels(field, self._reading)
-        return Schema(observation_space, action_space, bool(masks), self._keeps_propensity(action_space), encoding)
+        return Schema(
+            observation_space,
+            action_space,
+            has_mask=bool(masks),
+            has_propensity=self._keeps_propensity(action_space),
+            encoding=encoding,
+            has_reward=bool(self._roles["reward"]),
+        )
 
     def _keeps_propensity(self, space: Space) -> bool:
         """Say whether the log has propensities that go with this action space."""

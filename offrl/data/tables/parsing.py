@@ -14,6 +14,7 @@ from offrl.data.schema.encoding import name_key
 from offrl.data.tables import cells
 from offrl.data.tables.batches import Rows, as_bools, is_text
 from offrl.data.tables.cells import CellError, Numbers, Vocabulary
+from offrl.data.tables.gaps import Gaps
 from offrl.data.tables.names import USUAL
 from offrl.data.tables.roles import END_FLAGS, Roles
 from offrl.data.tables.sample import Sample
@@ -79,6 +80,7 @@ class Parser:
         flags = [*(role for role in END_FLAGS if roles[role]), "obs_only", "incomplete", "has_next"]
         self.record = np.dtype([("row", np.int64), *values, *((name, bool) for name in flags)], align=True)
 
+        self.gaps = Gaps(self.readers["obs"], self.readers["next_obs"])
         self._first_blank: dict[str, int] = {}  # the row, for each end flag that has been left blank
         self._says_false: set[str] = set()  # end flags that have been written out as false
         self._need_float64: set[str] = set()  # roles with a number that float32 might round
@@ -86,7 +88,7 @@ class Parser:
     def _check_sizes(self) -> None:
         owner = self._reading.name
         limits.within(self.sizes["obs"], limits.MOST_VALUES, owner, "values in an observation")
-        if self.sizes["reward"] != 1:
+        if self.sizes.get("reward", 1) != 1:
             raise OffrlError(f'{owner}: "{self._roles["reward"][0]}" has several rewards a row. Give one number.')
         if "next_mask" in self.sizes and self.sizes["next_mask"] != self.sizes.get("mask"):
             raise OffrlError(f"{owner}: the next mask has no mask of its size. Pass --mask, or --next-mask none.")
@@ -104,17 +106,19 @@ class Parser:
 
         records = np.zeros(len(rows.numbers), self.record)
         records["row"] = rows.numbers
+        self.gaps.rows += len(records)
         obs_only = self._final_observations(values, rows)
         records["obs_only"] = obs_only
 
-        records["incomplete"] |= self._lacking("obs", values["obs"], rows, needed=np.ones(len(records), bool))
-        for role in ("action", "reward", "mask"):
-            if role in values:
-                records["incomplete"] |= self._lacking(role, values[role], rows, needed=~obs_only)
         if "next_obs" in values:
-            has_next = ~np.isnan(values["next_obs"]).all(axis=1)
-            records["has_next"] = has_next
-            records["incomplete"] |= self._lacking("next_obs", values["next_obs"], rows, needed=has_next)
+            records["has_next"] = ~np.isnan(values["next_obs"]).all(axis=1)
+        if "reward" in values:
+            self._fill_rewards(values["reward"][:, 0], rows, obs_only)
+
+        needed = {"obs": np.ones(len(records), bool), "next_obs": records["has_next"]}
+        for role in ("obs", "action", "reward", "mask", "next_obs"):
+            if role in values:
+                records["incomplete"] |= self._lacking(role, values[role], rows, needed.get(role, ~obs_only))
 
         for role, matrix in values.items():
             records[role] = self._mask(role, matrix, rows) if role in _MASKS else matrix
@@ -127,10 +131,19 @@ class Parser:
         """Mark the rows that have no action and no reward, and so hold only an episode's final observation."""
         if self._reading.options.one_step:
             return np.zeros(len(rows.numbers), bool)
-        reward = values["reward"][:, 0]
-        obs_only = np.isnan(values["action"]).all(axis=1) & (np.isnan(reward) | (reward == 0))
+        obs_only = np.isnan(values["action"]).all(axis=1)
+        if "reward" in values:
+            obs_only &= np.nan_to_num(values["reward"][:, 0]) == 0
         self._reading.notes.remark("no action, so taken as its episode's final observation", rows.numbers[obs_only])
         return obs_only
+
+    def _fill_rewards(self, rewards: np.ndarray, rows: Rows, obs_only: np.ndarray) -> None:
+        """Replace blank rewards, in place, if the caller said what they count as."""
+        value = self._reading.options.blank_reward
+        if value is not None:
+            blank = np.isnan(rewards) & ~obs_only
+            rewards[blank] = value
+            self._reading.notes.remark(f"a blank reward, counted as {value:g}", rows.numbers[blank])
 
     def _note_precision(self, rows: Rows) -> None:
         for role in {"obs", "next_obs", "action"} - self._need_float64:
@@ -144,17 +157,31 @@ class Parser:
         return matrix != 0
 
     def _lacking(self, role: str, matrix: np.ndarray, rows: Rows, needed: np.ndarray) -> np.ndarray:
-        """Mark the `needed` rows that have a value that is not finite. Unless they may be dropped, refuse them."""
+        """Mark the `needed` rows that have a value that is not finite, if their episodes are to be dropped.
+
+        If not, a missing feature is counted as a gap, and any other such value is refused.
+        """
         finite = np.isfinite(matrix)
         if finite.all():
             return np.zeros(len(matrix), bool)
         bad = ~finite & needed[:, None]
-        if not self._reading.options.drop_incomplete:
-            is_infinite = np.isinf(matrix.flat[bad.argmax()])
-            what = "is infinite. Correct" if is_infinite else "is empty, or says that it is missing. Fill"
-            problem = f"{what} it, or pass --drop-incomplete to skip those episodes."
+        if self._reading.options.drop_incomplete:
+            return bad.any(axis=1)
+
+        if role in ("obs", "next_obs"):
+            missing = bad & np.isnan(matrix)
+            matrix[missing] = np.nan  # NaN has many bit patterns, which checksums would tell apart
+            self.gaps.add(role, missing)
+            bad &= ~missing
+        if bad.any():
+            if np.isinf(matrix.flat[bad.argmax()]):
+                problem = "is infinite. Correct it,"
+            else:
+                problem = "is empty, or says that it is missing. Fill it,"
+                problem += " pass --blank-reward 0 to count it as 0," if role == "reward" else ""
+            problem += " or pass --drop-incomplete to skip those episodes."
             refuse_cells(bad, self.readers[role], rows, self._reading, problem)
-        return bad.any(axis=1)
+        return np.zeros(len(matrix), bool)
 
     def _flags(self, role: str, rows: Rows, obs_only: np.ndarray) -> np.ndarray:
         """Read an end flag. People leave one blank for "no", which is safe to assume only if they never write "no"."""

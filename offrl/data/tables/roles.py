@@ -74,11 +74,10 @@ def assign_roles(sample: Sample, reading: Reading) -> Roles:
             candidates = [name for name in free if name not in named_obs or _may_also_be(role, name)]
             columns[role] = _by_usual_name(role, candidates, sample, owner)
             free = [name for name in free if name not in columns[role]]
-    for role in ("action", "reward"):
-        if not columns[role]:
-            raise OffrlError(
-                f"{owner} has no column named like the {role}. Pass --{role} with one of {quoted(sample.names)}."
-            )
+    if not columns["action"]:
+        raise OffrlError(
+            f"{owner} has no column named like the action. Pass --action with one of {quoted(sample.names)}."
+        )
     inverted |= {role for role in END_FLAGS if columns[role] and is_negated(columns[role][0])}
 
     if matched_obs is None:
@@ -89,6 +88,13 @@ def assign_roles(sample: Sample, reading: Reading) -> Roles:
     if not columns["obs"]:
         raise OffrlError(f"{owner} has no column left to be the observation. Pass --obs.")
     columns["next_obs"] = _successors(columns["obs"], columns.get("next_obs"), free, owner)
+
+    if not columns["reward"] and options.reward is None:
+        reading.notes.add(
+            "No column is named like a reward, so this data has NO REWARD and serves only to imitate its actions. "
+            f"If one of {quoted(free or columns['obs'])} is the reward, name it with --reward, or it may be taken for "
+            "a feature. --reward none says that there is none."
+        )
 
     used = {name for names in columns.values() for name in names}
     return Roles(columns, inverted, set(categorical), [name for name in sample.names if name not in used])

@@ -5,7 +5,7 @@ from gymnasium.spaces import Discrete
 
 from offrl.data.ingest.episodes import FLAGS
 from offrl.data.ingest.incoming import Reading
-from offrl.data.schema.encoding import spread
+from offrl.data.schema.encoding import NO_LABEL, spread
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.tables.cells import Vocabulary
@@ -13,6 +13,12 @@ from offrl.data.tables.choices import Actions
 from offrl.data.tables.names import FILE
 from offrl.data.tables.parsing import Parser
 from offrl.data.tables.roles import Roles
+
+
+def _stored_ids(vocabulary: Vocabulary) -> np.ndarray:
+    """List each label's id in a store, and last that of a gap. Records number labels as they turned up, not sorted."""
+    ranks = np.argsort(np.argsort(np.array(list(vocabulary.ids), object)))
+    return np.append(ranks, NO_LABEL)
 
 
 class Unpacker:
@@ -30,7 +36,9 @@ class Unpacker:
         self._termination_key = termination_key
         self._reading = reading
         self._sizes = parser.sizes
-        self._features = [reader for _, reader in parser.readers["obs"]]
+        features = [reader for _, reader in parser.readers["obs"]]
+        self._is_label = np.array([isinstance(reader, Vocabulary) for reader in features for _ in range(reader.size)])
+        self._stored_ids = [_stored_ids(reader) for reader in features if isinstance(reader, Vocabulary)]
 
         # Of the last row of the batch before.
         self._last_file = 0
@@ -44,7 +52,8 @@ class Unpacker:
         for name in {"obs", "next_obs"} & self._sizes.keys():
             block |= self._observations(records[name], name)
         block |= spread(self._schema.action_space, self._actions.encode(records["action"]), "action")
-        block["reward"] = records["reward"][:, 0]
+        if self._schema.has_reward:
+            block["reward"] = records["reward"][:, 0]
 
         if self._schema.has_propensity:
             listed = records["propensity"]
@@ -73,13 +82,9 @@ class Unpacker:
         if not encoding.texts:
             return encoding.observations(space, values, values[:, :0], name)
 
-        is_label = np.array([isinstance(reader, Vocabulary) for reader in self._features for _ in range(reader.size)])
-        # Records number labels as they turned up, and a store in sorted order.
-        vocabularies = [reader for reader in self._features if isinstance(reader, Vocabulary)]
-        ranks = [np.argsort(np.argsort(np.array(list(vocabulary.ids), object))) for vocabulary in vocabularies]
-        record_ids = np.nan_to_num(values[:, is_label]).astype(np.int64).T
-        ids = np.stack([rank[column] for rank, column in zip(ranks, record_ids, strict=True)], axis=1)
-        return encoding.observations(space, values[:, ~is_label], ids, name)
+        record_ids = np.nan_to_num(values[:, self._is_label], nan=-1).astype(np.int64).T
+        ids = np.stack([stored[column] for stored, column in zip(self._stored_ids, record_ids, strict=True)], axis=1)
+        return encoding.observations(space, values[:, ~self._is_label], ids, name)
 
     def _places(self, actions: np.ndarray, count: int) -> np.ndarray:
         """Return actions as places in a list. One that has none is refused later, with its row."""

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from offrl.data.ingest.actions import action_kind
 from offrl.data.ingest.incoming import EnvFacts
-from offrl.data.schema.encoding import Encoding, Field, name_key
+from offrl.data.schema.encoding import NO_LABEL, Encoding, Field, name_key
 from offrl.data.schema.naming import MOST_TABLE_COLUMNS
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
@@ -40,11 +40,12 @@ _FIELDS = {  # of a transition, by their role in a table and in its order
     "next_obs": "next_obs",
     "next_mask": "next_action_mask",
 }
+_TEXTS = pa.list_(pa.string())
 _COMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 
 
 def _as_lists(matrix: np.ndarray) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel(), from_pandas=True), matrix.shape[1])
 
 
 def _leaves(block: Columns, field: str) -> Columns:
@@ -81,10 +82,12 @@ def _feature_columns(encoding: Encoding, block: Columns, field: str) -> Table:
     start = 0
     for feature in encoding.features:
         if feature.labels is not None:
-            table[prefix + feature.name] = pa.array(feature.labels).take(next(id_columns))
+            column = next(id_columns)
+            labels = pa.array(feature.labels, pa.string())
+            table[prefix + feature.name] = labels.take(pa.array(column, mask=column == NO_LABEL))
         else:
             part = numbers[:, start : start + feature.size]
-            table[prefix + feature.name] = _as_lists(part) if feature.width else pa.array(part[:, 0])
+            table[prefix + feature.name] = _as_lists(part) if feature.width else pa.array(part[:, 0], from_pandas=True)
         start += feature.size
     return table
 
@@ -98,6 +101,8 @@ def _would_be_misread(features: Iterable[Field]) -> bool:
 
 def _columns_by_role(schema: Schema, block: Columns) -> dict[str, Table]:
     roles = {role: _plain_columns(block, field) for role, field in _FIELDS.items()}
+    if not schema.has_reward:
+        roles["reward"] = {}
     encoding = schema.encoding
     if not encoding:
         return roles
@@ -159,7 +164,8 @@ def write_parquet(store: Store, draft: Path, path: Path) -> None:
 def _as_cells(column: pa.Array) -> pa.Array:
     """Spell out lists, and guard text that a spreadsheet would take for a formula."""
     if is_list(column):
-        items = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
+        texts = column.flatten().cast(pa.string()).fill_null("nan")
+        items = pc.binary_join(pa.FixedSizeListArray.from_arrays(texts, column.type.list_size).cast(_TEXTS), ", ")
         return pc.binary_join_element_wise("[", items, "]", "")
     # A spreadsheet shows text after an apostrophe as it is.
     return pc.replace_substring_regex(column, f"^('*{FORMULA_START})", r"'\1") if is_text(column) else column

@@ -150,7 +150,7 @@ def test_ids_that_differ_in_leading_zeros_stay_apart(convert):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("61.5", ""), r'row 2: column "heart_rate" is empty.*--drop-incomplete'),
+        (CLEAN.replace("wait,2", "wait,"), r'row 4: column "reward" is empty.*--blank-reward 0.*--drop-incomplete'),
         (CLEAN.replace("61.5", "inf"), r'row 2: column "heart_rate" is infinite'),
         ("Title\n" + HEADER + " \n\n" + "".join(ROWS).replace(",70,", ",high,"), r'row 7: .* is "high".*--categorical'),
         (CLEAN.replace("wait,2", ",2"), r'row 4: column "action" is empty'),
