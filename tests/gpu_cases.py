@@ -37,10 +37,10 @@ LEARNERS = {
 }
 
 
-def model_and_settings(case):
+def model_and_settings(case, **changed):
     algo, schema, given = LEARNERS[case]
     algorithm = find_algorithm(algo)
-    settings = resolve(algorithm, {"hidden": "8", "batch_size": 8} | given)
+    settings = resolve(algorithm, {"hidden": "8", "batch_size": 8} | given | changed)
     return Model(algorithm, schema, settings.learner, {}, 0), settings
 
 

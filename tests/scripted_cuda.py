@@ -4,12 +4,14 @@ A graph replays the operations that it saw, on the tensors that it saw, and runs
 An asynchronous copy reads its source only when something waits for it.
 """
 
+from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from offrl.engines import streams
 from offrl.nets import devices
 
 
@@ -68,6 +70,7 @@ class Stream:
 class ScriptedCuda:
     def __init__(self, monkeypatch):
         self.current = self.main = Stream()
+        self.is_capturing = False
         self.graphs, self.kept_for, self.capture_error, copy = [], [], None, torch.Tensor.copy_
 
         def copy_later(target, source, non_blocking=False):
@@ -91,6 +94,8 @@ class ScriptedCuda:
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(torch.Tensor, "copy_", copy_later)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: self.kept_for.append(stream))
+        monkeypatch.setattr(streams, "_new_stream", lambda device: Stream())
+        monkeypatch.setattr(streams, "_spare", defaultdict(list))
         monkeypatch.setattr(devices, "is_cuda", lambda device: True)
         monkeypatch.setattr("gc.collect", lambda: 0)  # slow, and only real graphs need it
 
@@ -102,9 +107,15 @@ class ScriptedCuda:
         finally:
             self.current = before
 
+    @contextmanager
     def _capture(self, graph, stream, capture_error_mode):
         assert stream is self.current is not self.main, "warm-up and capture belong on one side stream"
-        if self.capture_error:
-            raise RuntimeError(self.capture_error)
         self.graphs.append(graph)
-        return graph
+        self.is_capturing = True
+        try:
+            with graph:
+                yield
+        finally:
+            self.is_capturing = False
+            if self.capture_error:
+                raise RuntimeError(self.capture_error)

@@ -4,18 +4,21 @@ import gc
 import math
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offrl.data.schema.spaces import Columns
+from offrl.engines.branches import Branches
 from offrl.engines.capturable import Capturable
 from offrl.engines.engine import Job, UnsupportedError
+from offrl.engines.streams import lend_streams
 from offrl.nets.uploads import Uploader, torch_dtype
 
 ALIGNMENT = 256  # bytes, as cuBLAS and cuDNN prefer
+BRANCHES = 8  # the most operations that a graph runs side by side
 
 
 class CudaGraph:
@@ -47,7 +50,7 @@ class CudaGraph:
         addresses = [tensor.data_ptr() for tensor in job.state]
         try:
             self._graphs = self._capture_all()
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UnsupportedError(f"capturing it failed ({cause})") from error
         if addresses != [tensor.data_ptr() for tensor in job.state]:
@@ -93,38 +96,52 @@ class CudaGraph:
         # another's capture would spoil it.
         gc.collect()
         graphs = {variant: torch.cuda.CUDAGraph() for variant in self._job.variants}
-        with torch.cuda.device(self._device), _side_stream(self._device) as stream:
+        trunk, *branches = lend_streams(self, self._device, 1 + BRANCHES)
+        with torch.cuda.device(self._device), _working_on(trunk, self._device):
             for variant in graphs:
-                self._warm_up(variant)
+                self._warm_up(variant, branches)
             for variant, graph in graphs.items():
                 self._cursor.zero_()
-                # Other threads, such as a DataLoader's, may go on using CUDA.
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                with _capturing(graph, trunk), Branches(branches, self._device):
                     self._step(variant)
         return graphs
 
-    def _warm_up(self, variant: Hashable) -> None:
+    def _warm_up(self, variant: Hashable, branches: Sequence[torch.cuda.Stream]) -> None:
         """Run some steps before the capture.
 
-        The first step makes the libraries' handles and workspaces. The others look for what cannot be captured.
+        The first makes the libraries' handles, the next two look for what cannot be captured, and the last makes each
+        branch's workspaces.
         """
-        self._cursor.zero_()
-        self._step(variant)
-        for check in (Capturable(self._device), no_synchronizing()):
+        for context in (nullcontext(), Capturable(self._device), no_synchronizing(), Branches(branches, self._device)):
             self._cursor.zero_()
-            with check:
+            with context:
                 self._step(variant)
 
 
 @contextmanager
-def _side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    """Capture into `graph`. If the step fails, raise its error, and not the one that ending the capture then gives."""
+    first_error = None
+    try:
+        # Other threads, such as a DataLoader's, may go on using CUDA.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            try:
+                yield
+            except Exception as error:
+                first_error = error
+    finally:
+        if first_error:
+            raise first_error
+
+
+@contextmanager
+def _working_on(stream: torch.cuda.Stream, device: torch.device) -> Iterator[None]:
     """Work on another stream. Unlike `torch.cuda.graph`, this brings the caller's back after a failed capture."""
     current = torch.cuda.current_stream(device)
-    stream = torch.cuda.Stream(device)
     stream.wait_stream(current)
     try:
         with torch.cuda.stream(stream):
-            yield stream
+            yield
     finally:
         current.wait_stream(stream)
 

@@ -1,5 +1,8 @@
 """Where tensors live."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from offrl.errors import OffrlError
@@ -20,6 +23,23 @@ def resolve_device(name: str | torch.device) -> torch.device:
         return torch.empty(1, device=device).device
     except (AssertionError, ImportError, RuntimeError):
         raise OffrlError(f'This PyTorch cannot use the device "{name}" here. Use --device cpu.') from None
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """Return the generator that random operations on this device draw from."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed this device's generator and no other, and give the caller's state back at the end."""
+    generator = generator_of(device)
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
 
 
 def is_cuda(device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """The optimiser step: gradients, clipping, and a change of weights, all as tensor operations."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -120,6 +120,13 @@ class Optimizer(nn.Module):
         for group, lr in zip(external.param_groups, self._external_lrs, strict=True):
             group["lr"] = lr * lr_scale
         external.step()
+
+    def _apply(self, *arguments: Any, **options: Any) -> Self:
+        """Follow a move of the model. Loading a `torch.optim` optimiser's state puts it where its weights now are."""
+        super()._apply(*arguments, **options)
+        if self.external is not None:
+            self.external.load_state_dict(self.external.state_dict())
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -80,6 +80,8 @@ class Gauges:
         self._mark = time.perf_counter(), updates, steps
 
     def read(self, updates: int, steps: int) -> dict[str, float]:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # the updates are only queued so far
         now = time.perf_counter()
         then, updates_then, steps_then = self._mark
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * BYTES_IN_MAXRSS

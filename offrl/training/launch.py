@@ -19,6 +19,7 @@ from offrl.models.ranges import load_ranges, ranges_content, save_ranges, warn_o
 from offrl.models.settings import Settings
 from offrl.models.threads import Threads
 from offrl.models.updater import Updater
+from offrl.nets import devices
 from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.creating import new_folder
 from offrl.runs.record import Record
@@ -73,11 +74,12 @@ class Launcher:
         self._say(f"Preparing {record.algo}.")
         stack.enter_context(announce_compiling(self._progress))
         stack.enter_context(Threads(record.threads))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        torch.manual_seed(derive_seed(record.seed, "torch"))
+        stack.enter_context(devices.seeded(torch.device("cpu"), derive_seed(record.seed, "torch")))
 
         resumed = None if checkpoint is None else (self._out, checkpoint)
         learning = build(record, resources, resumed=resumed, make_updater=self._make_updater)
+        if learning.model.device.type == "cuda":
+            stack.enter_context(devices.seeded(learning.model.device, derive_seed(record.seed, "torch")))
         held_out = None if learning.table is None else record.held_out(len(learning.table.ends))
         evaluators = make_evaluators(learning, resources.envs, held_out)
         plays = any(evaluator.plays for evaluator in evaluators)

@@ -7,6 +7,7 @@ from torch import nn
 
 import offrl
 from offrl.data.dataset import store_of
+from offrl.engines import cuda_graph
 from offrl.engines.choose import choose_engine
 from offrl.engines.cuda_graph import no_synchronizing
 from offrl.engines.engine import Job
@@ -109,3 +110,57 @@ def test_dropout_draws_new_numbers_at_each_replay():
     job = Job(lambda inputs, _: dropout(inputs["x"]), state, examples, most_steps=2)
     first, second = choose_engine("cuda-graph", job, GPU)[0].run(examples, [None, None])
     assert (first != second).any()
+
+
+@pytest.mark.parametrize("case", ["td3bc", "iql", "cql", "ppo"])
+def test_branches_give_the_weights_of_a_single_line_bit_for_bit(case, monkeypatch):
+    ends = []
+    for branches in (1, cuda_graph.BRANCHES):
+        monkeypatch.setattr(cuda_graph, "BRANCHES", branches)
+        model, settings = model_and_settings(case, hidden="256,256", batch_size=256)
+        updater = Updater(model.to(GPU), settings, "cuda-graph", 0)
+        inputs = example_inputs(model)
+        for variant in model.learner.VARIANTS * 200:
+            updater.engine.run(inputs, [variant, variant])
+        ends.append(model.state_dict())
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+def test_freeing_other_graphs_leaves_an_engine_working():
+    weight = torch.randn(4096, 64, device=GPU)
+    examples = {"x": np.random.default_rng(0).standard_normal((2, 64, 4096), np.float32)}
+    job = Job(lambda inputs, _: inputs["x"] @ weight, [weight], examples, most_steps=2)
+    kept = cuda_graph.CudaGraph(job, GPU)
+    expected = kept.run(examples, [None, None])
+    for _ in range(5):
+        cuda_graph.CudaGraph(job, GPU)
+    torch.cuda.empty_cache()
+    np.testing.assert_array_equal(kept.run(examples, [None, None]), expected)
+
+
+def test_a_capture_that_fails_gives_its_cause_and_the_gpu_still_works():
+    total, examples = torch.zeros(2, device=GPU), {"x": np.float32([[1, 2], [3, 5]])}
+
+    def step(inputs, _):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("the first cause")
+        return total.add_(inputs["x"]) * 1
+
+    engine, reason = choose_engine("auto", Job(step, [total], examples, most_steps=2), GPU)
+    assert "the first cause" in reason and engine.run(examples, [None, None]).tolist() == [[1, 2], [4, 7]]
+
+
+def test_training_leaves_the_callers_generator_alone(tmp_path):
+    torch.cuda.manual_seed(123)
+    before = torch.cuda.get_rng_state()
+    for device in ("cpu", "cuda"):
+        options = {"data": drift_data(tmp_path / f"{device}.h5"), "updates": 3, "engine": "eager", **SMALL}
+        offrl.train("bc", out=tmp_path / device, device=device, **options)
+        assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_a_torch_optimisers_state_moves_with_the_model(tmp_path):
+    options = {"data": drift_data(tmp_path / "d.h5"), "env": Drift, "optimizer": torch.optim.AdamW, **SMALL}
+    first = offrl.train("cql", out=tmp_path / "cpu", updates=3, **options)
+    options = {"env": Drift, "steps": 40, "optimizer": torch.optim.AdamW, "progress": False}
+    assert offrl.finetune(first, out=tmp_path / "gpu", device="cuda", **options).summary()["updates"] > 0

@@ -54,6 +54,15 @@ def test_what_a_graph_cannot_hold_goes_to_eager_with_a_reason(cuda):
         assert (engine.name, bool(reason), weight.tolist(), cuda.current) == ("eager", True, [1, 1], cuda.main)
 
 
+def test_a_failed_capture_reports_its_first_cause(cuda):
+    def step(inputs, _):
+        if cuda.is_capturing:
+            raise RuntimeError("the first cause")
+
+    cuda.capture_error = "capture was invalidated"
+    assert choose_engine("auto", Job(step, [], EXAMPLES), CPU)[1] == "capturing it failed (the first cause)"
+
+
 @pytest.mark.parametrize("case", ["td3bc", "streamed", "images", "masks", "ppo"])
 def test_a_run_on_graphs_equals_an_eager_one_bit_for_bit(case, tmp_path, monkeypatch):
     path, offline = tmp_path / "d.h5", {"updates": 5, "n_step": 2, "log_every": 3}
