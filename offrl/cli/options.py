@@ -43,10 +43,46 @@ def _env_args(context: click.Context, option: click.Parameter, texts: tuple[str,
     return {name: _literal(text) for name, text in pairs(context, option, texts).items()}
 
 
+def _unless_empty(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...] | None:
+    return texts or None
+
+
+def _comma_separated(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> str | None:
+    return ",".join(texts) if texts else None
+
+
+def together(options: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    """Make one decorator of several options. Help lists them in this order."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 env = click.option("--env", metavar="ENV", help="A Gymnasium id, or module:Id. Default: the one recorded.")
-env_args = click.option(
+_env_arg = click.option(
     "--env-arg", "env_args", multiple=True, metavar="K=V", callback=_env_args, help="An argument of the environment."
 )
+_wrapper = click.option(
+    "--wrapper",
+    "wrappers",
+    multiple=True,
+    metavar="module:Name",
+    callback=_unless_empty,
+    help="A wrapper of the environment; repeat it, innermost first. A recorded one must be named again.",
+)
+_obs_keys = click.option(
+    "--obs-keys",
+    multiple=True,
+    metavar="K1,K2",
+    callback=_comma_separated,
+    help="The parts of a Dict observation to keep, as in image,direction.",
+)
+wrapping = together([_wrapper, _obs_keys])
+env_args = together([_env_arg, wrapping])  # all that goes with an id
 checkpoint = click.option("--checkpoint", default="last", show_default=True, metavar="last|best|N", help="Of the run.")
 seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same result.")
 ray = click.option("--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at HOST:PORT, or auto.")
@@ -82,17 +118,6 @@ def some(names: Sequence[str], most: int = 12) -> str:
     if len(names) <= most:
         return ", ".join(names)
     return ", ".join([*names[: most - 2], "...", f"{names[-1]} ({len(names):,} in all)"])
-
-
-def together(options: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    """Make one decorator of several options. Help lists them in this order."""
-
-    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
 
 
 def number(value: float) -> str:

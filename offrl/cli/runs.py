@@ -119,6 +119,7 @@ def finetune(**arguments: Any) -> dict[str, Any]:
 @click.command(epilog="Example: offrl resume runs/a")
 @click.argument("run")
 @options.env
+@options.wrapping
 @click.option("--data", metavar="DATA", help="Where the run's dataset is now, if it has moved.")
 @options.quiet
 @options.prints(_describe_run)

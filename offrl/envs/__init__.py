@@ -1,6 +1,7 @@
 """The code that makes, steps and records Gymnasium environments.
 
-`make` makes the environments that a user names, and `steppers` steps several at once, each as a *lane*. `behaviours`
+`choice` holds what a user says about an environment, `make` makes it, and `wrapping` puts the user's wrappers on it.
+`steppers` steps several at once, each as a *lane*. `behaviours`
 chooses their actions when collecting. `recorder` writes the steps to a store, and `recording` does so from the user's
 own loop. `history` remembers open episodes, so that a run can resume in the middle of one.
 """

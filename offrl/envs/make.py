@@ -1,16 +1,12 @@
 """The code that makes the Gymnasium environment that a user names, and records how to make it again."""
 
 import copy
-import importlib
 import json
-import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
@@ -18,88 +14,77 @@ from gymnasium.vector import VectorEnv
 
 from offrl.data.ingest.incoming import EnvFacts
 from offrl.data.schema.schema import EnvRecord, Schema
+from offrl.envs.choice import EnvChoice, Names
+from offrl.envs.choice import EnvLike as EnvLike
 from offrl.envs.steppers import SerialStepper, VectorStepper
+from offrl.envs.wrapping import check_storable, explained, find_wrapper, has_keys, import_named, keep_keys, wrap
 from offrl.errors import OffrlError, unknown
-
-EnvLike: TypeAlias = str | gym.Env | VectorEnv | Callable[[], gym.Env]
-"""An id (or `module:Id`), an environment, or a function that makes one."""
 
 # Arguments that do not change what a single environment does, and so are left out of its record.
 UNRECORDED_ARGS = {"render_mode", "num_envs", "vectorization_mode", "vector_kwargs"}
 
 
-def import_named(module: str) -> ModuleType:
-    """Import a module that the caller named, looking in the current folder too, as `python -m` does."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return importlib.import_module(module)
-    except (ImportError, TypeError, ValueError) as error:
-        if module.endswith(".py"):
-            name = os.path.basename(module).removesuffix(".py")
-            raise OffrlError(
-                f'"{module}" is a file name. Drop the .py: write "{name}", and run from its folder.'
-            ) from None
-        raise OffrlError(f'Cannot import "{module}": {error}. Install it, or run from its folder.') from error
-
-
 class Envs(ExitStack):
     """Makes instances of one environment, and on exit closes those that it made.
 
-    `record` says how to make the environment again, if an id and arguments can. `limit` is its time limit in steps.
+    `record` says how to make the environment again, if names and arguments can. `limit` is its time limit in steps.
     `vector` is the caller's own vector environment, if that is what was given.
     """
 
-    def __init__(self, env: EnvLike, args: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, choice: EnvChoice) -> None:
         super().__init__()
-        self._given = env
-        self._args = dict(args or {})
+        env = choice.env
+        self._args = choice.args
+        self._wrappers = choice.wrappers or ()
+        self._obs_keys = choice.obs_keys or ()
         self.vector = env if isinstance(env, VectorEnv) else None
         self.record: EnvRecord | None = None
+        for wrapper in self._wrappers:
+            find_wrapper(wrapper)  # its package may register the id too
         if isinstance(env, str):
             module, _, name = env.rpartition(":")
             if module:
                 import_named(module)
-            self._given = _registered(name)
-            self.record = _record(self._given, self._args, module or None)
+            env = _registered(name)
+            self.record = _record(env, self._args, module or None)
         elif self._args:
             raise OffrlError("env_args go with an environment's id. Leave them out, or pass the id.")
         elif not (isinstance(env, gym.Env | VectorEnv) or callable(env)):
             raise OffrlError(f"env must be a Gymnasium environment, its id or a function, not {type(env).__name__}.")
+        self._given: EnvLike = env
 
-        example = env if isinstance(env, gym.Env | VectorEnv) else self._make()
+        example = env if isinstance(env, gym.Env | VectorEnv) else self._make_bare()
+        if not isinstance(env, str):
+            self.record = _record_of(example)
         self._unused: list[gym.Env] = []
         if isinstance(example, VectorEnv):
+            if self._wrappers or self._obs_keys:
+                raise OffrlError("wrappers and obs_keys go on a single environment. Pass an id or a function.")
             self.observation_space = example.single_observation_space
             self.action_space = example.single_action_space
         else:
+            example = self._wrapped(example)
+            if choice.obs_keys is None and has_keys(example.observation_space, choice.recorded_keys):
+                self._obs_keys = choice.recorded_keys
+            example = self._filtered(example)
+            if not isinstance(env, gym.Env):
+                self.callback(example.close)
             self.observation_space = example.observation_space
             self.action_space = example.action_space
             self._unused.append(example)
 
-        if not isinstance(env, str):
-            self.record = _record_of(example)
         self.limit = _time_limit(example)
-        self.name = self.record.id if self.record else "the environment"
+        self.name = "the environment"
+        if self.record:
+            self.record = replace(self.record, wrappers=self._wrappers, obs_keys=self._obs_keys)
+            self.name = f"the wrapped {self.record.id}" if self._wrappers else self.record.id
+        check_storable(self.observation_space, self.name)
 
     @staticmethod
-    def chosen(env: EnvLike | None, args: Mapping[str, Any] | None, record: EnvRecord | None, owner: object) -> "Envs":
-        """Return the caller's environment, or else the one that the file `owner` records.
-
-        That one is only looked up in the registry: a file never gets code imported.
-        """
-        if isinstance(env, str) and record and env.rpartition(":")[2] == record.id:
-            args = record.args | dict(args or {})
-        if env is not None:
-            return Envs(env, args)
-
-        if record is None:
-            raise OffrlError(f"{owner} names no environment. Pass --env." if owner else "--steps needs --env.")
-        if record.id not in gym.registry:
-            option = f"{record.module or 'MODULE'}:{record.id}"
-            raise OffrlError(f'{owner} uses "{record.id}", which is not registered. Pass --env {option}.')
-        envs = Envs(record.id, record.args | dict(args or {}))
-        if envs.record:
+    def chosen(choice: EnvChoice, record: EnvRecord | None, owner: object) -> "Envs":
+        """Return the caller's environment, with what they left out as the file `owner` records it."""
+        envs = Envs(choice.completed(record, owner))
+        if choice.env is None and record and envs.record:
             envs.record = replace(envs.record, module=record.module)
         return envs
 
@@ -112,12 +97,18 @@ class Envs(ExitStack):
             self._unused = [self._make()]
         return SerialStepper(self._unused[:1], seed=0).schema
 
+    def facts(self) -> EnvFacts:
+        """Return what the environment says about data that does not describe itself."""
+        return EnvFacts(Schema(self.observation_space, self.action_space), self.limit, self.record)
+
     def take(self, count: int) -> list[gym.Env]:
         """Return instances that nothing else uses. Take all that you need before stepping any."""
         return [self._unused.pop() if self._unused else self._make() for _ in range(count)]
 
     def native_vector(self, count: int) -> VectorEnv | None:
-        """Make the environment's own vectorised form, if it has one."""
+        """Make the environment's own vectorised form, if it has one. That cannot take wrappers."""
+        if self._wrappers or self._obs_keys:
+            return None
         if not isinstance(self._given, str) or gym.spec(self._given).vector_entry_point is None:
             return None
         try:
@@ -129,43 +120,48 @@ class Envs(ExitStack):
         return vector if vector.single_observation_space == self.observation_space else None
 
     def _make(self) -> gym.Env:
+        env = self._filtered(self._wrapped(self._make_bare()))
+        self.callback(env.close)
+        return env
+
+    def _wrapped(self, env: gym.Env) -> gym.Env:
+        for name in self._wrappers:
+            env = wrap(env, name)
+        return env
+
+    def _filtered(self, env: gym.Env) -> gym.Env:
+        return keep_keys(env, self._obs_keys) if self._obs_keys else env
+
+    def _make_bare(self) -> gym.Env:
         given = self._given
         if isinstance(given, VectorEnv):
             if self.record is None:
                 raise OffrlError("This needs a single environment, not a vector one. Pass an id or a function.")
             env = gym.make(self.record.id, **self.record.args)
         elif isinstance(given, gym.Env):
-            with _explained("Cannot copy the environment", "Pass a function that makes one"):
+            with explained("Cannot copy the environment", "Pass a function that makes one"):
                 env = copy.deepcopy(given)
         elif isinstance(given, str):
-            with _explained(f"Cannot make {given}", "Check its arguments and packages"):
+            with explained(f"Cannot make {given}", "Check its arguments and packages"):
                 env = gym.make(given, **self._args)
         else:
             env = given()
             if not isinstance(env, gym.Env):
                 raise OffrlError(f"The env function returned {type(env).__name__}, not a Gymnasium environment.")
-        self.callback(env.close)
         return env
 
 
-def facts_about(env: EnvLike | None, args: Mapping[str, Any] | None) -> EnvFacts | None:
+def facts_about(
+    env: EnvLike | None, args: Mapping[str, Any] | None, wrappers: Names | None = None, obs_keys: Names | None = None
+) -> EnvFacts | None:
     """Return the spaces, time limit and record of an environment, if one is given."""
     if env is None:
-        if args:
-            raise OffrlError("--env-arg goes with --env. Pass that too.")
+        for option, value in [("--env-arg", args), ("--wrapper", wrappers), ("--obs-keys", obs_keys)]:
+            if value:
+                raise OffrlError(f"{option} goes with --env. Pass that too.")
         return None
-    with Envs(env, args) as envs:
-        return EnvFacts(Schema(envs.observation_space, envs.action_space), envs.limit, envs.record)
-
-
-@contextmanager
-def _explained(what: str, remedy: str) -> Iterator[None]:
-    """Turn whatever the environment's own code raises into a message for the user."""
-    try:
-        yield
-    except Exception as error:
-        cause = str(error).partition(" was raised from the environment creator")[0].rstrip(".")
-        raise OffrlError(f"{what}: {cause}. {remedy}.") from error
+    with Envs(EnvChoice.of(env, args, wrappers, obs_keys)) as envs:
+        return envs.facts()
 
 
 def _time_limit(env: gym.Env | VectorEnv) -> int | None:

@@ -19,6 +19,7 @@ from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.writer import Writer, check_destination
+from offrl.envs.choice import EnvChoice
 from offrl.envs.make import Envs
 from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import Stepper
@@ -56,7 +57,7 @@ class RecordDataset(gym.Wrapper):
 
         check_destination(Path(path), append=append, overwrite=overwrite)
         Schema(env.observation_space, env.action_space).check_limits()
-        with Envs(env) as envs:
+        with Envs(EnvChoice(env)) as envs:
             options = {"env": envs.record, "append": append, "overwrite": overwrite, "compress": compress}
         self._recording = _Recording(Path(path).absolute(), options)
         self._finish = weakref.finalize(self, self._recording.finish)

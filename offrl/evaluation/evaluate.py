@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
-from offrl.envs.make import EnvLike, Envs
+from offrl.envs.choice import EnvChoice, EnvLike, Names
+from offrl.envs.make import Envs
 from offrl.errors import notify, whole_number
 from offrl.evaluation.video import able_to_render, check_video, filming
 from offrl.files import PathLike, check_writable
@@ -25,6 +27,8 @@ def evaluate(
     *,
     env: EnvLike | None = None,
     env_args: Mapping[str, Any] | None = None,
+    wrappers: Names | None = None,
+    obs_keys: Names | None = None,
     episodes: int = 20,
     checkpoint: str | int = "last",
     seed: int = 0,
@@ -36,9 +40,11 @@ def evaluate(
 
     Return `return_mean`, `return_std`, `length_mean`, each episode's return in `returns`, and `checkpoint`.
     `video` is a .gif or .mp4 to save the first episode in, and then is in the result too.
+    The run's `obs_keys` apply by themselves. Its `wrappers` must be named again, or be `[]` to play without them.
     `parts` are your own modules, as for `load_policy`.
     """
     check_writable(video)
+    choice = EnvChoice.of(env, env_args, wrappers, obs_keys)
     folder = open_folder(run)
     record = folder.record
     episodes = whole_number("episodes", episodes)
@@ -48,13 +54,13 @@ def evaluate(
     number = folder.checkpoints.find(checkpoint)
     model = load_model(folder, number, parts)
 
-    with Envs.chosen(env, env_args, record.env, folder.address) as envs, Threads(1):
+    with Envs.chosen(choice, record.env, folder.address) as envs, Threads(1):
         check_match(record.schema, folder.address, envs.schema, envs.name, record.inferred)
         seed = derive_seed(whole_number("seed", seed, 0), "evaluation")
 
         def remake_to_render() -> gym.Env:
-            arguments = {**(env_args or {}), "render_mode": "rgb_array"}
-            rendering = envs.enter_context(Envs.chosen(env, arguments, record.env, folder.address))
+            drawing = replace(choice, args=choice.args | {"render_mode": "rgb_array"})
+            rendering = envs.enter_context(Envs.chosen(drawing, record.env, folder.address))
             return rendering.take(1)[0]
 
         scored_env = envs.take(1)[0]

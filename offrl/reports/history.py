@@ -128,7 +128,11 @@ def _address(source: SourceRecord) -> str:
 def env_name(record: Record) -> str | None:
     if record.env is None:
         return None
-    arguments = ", ".join(f"{name}={value}" for name, value in sorted(record.env.args.items()))
+    details = [f"{name}={value}" for name, value in sorted(record.env.args.items())]
+    details += record.env.wrappers
+    if record.env.obs_keys:
+        details.append(f"obs_keys={','.join(record.env.obs_keys)}")
+    arguments = ", ".join(details)
     return f"{record.env.id} ({arguments})" if arguments else record.env.id
 
 

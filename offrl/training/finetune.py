@@ -10,7 +10,8 @@ import torch
 from offrl import files
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.store.reader import Store
-from offrl.envs.make import EnvLike, Envs
+from offrl.envs.choice import EnvChoice, EnvLike, Names
+from offrl.envs.make import Envs
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.learners.registry import AlgoLike
@@ -36,6 +37,8 @@ def finetune(
     data: Dataset | PathLike | None = None,
     env: EnvLike | None = None,
     env_args: Mapping[str, Any] | None = None,
+    wrappers: Names | None = None,
+    obs_keys: Names | None = None,
     offline_fraction: float | None = None,
     save_data: PathLike | None = None,
     config: PathLike | None = None,
@@ -52,8 +55,10 @@ def finetune(
 
     A share `offline_fraction` of each batch (half, by default) comes from the run's dataset. The algorithm, settings,
     dataset, environment and seed are the run's unless given. A `bc` run goes on as `ppo`, which uses no dataset.
+    The run's `wrappers` must be named again.
     """
     files.check_writable(out, save_data)
+    choice = EnvChoice.of(env, env_args, wrappers, obs_keys)
     folder = open_folder(run)
     before = folder.record
     source = folder.as_source(checkpoint)
@@ -66,7 +71,8 @@ def finetune(
 
     store = None
     if data is not None:
-        store = store_of(open_data(data, env, env_args))
+        recorded_keys = before.env.obs_keys if before.env else ()
+        store = store_of(open_data(data, replace(choice, recorded_keys=recorded_keys)))
     elif not algorithm.is_on_policy and offline_fraction != 0:
         store = _own_data(folder)
     if store:
@@ -74,7 +80,7 @@ def finetune(
 
     with (
         launcher_for(Path(out), progress, callback) as launcher,
-        Envs.chosen(env, env_args, before.env, folder.path) as envs,
+        Envs.chosen(choice, before.env, folder.path) as envs,
     ):
         check_match(before.schema, folder.path, envs.schema, envs.name, before.inferred)
         request = Request(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from offrl.envs.choice import wrapper_options
 from offrl.errors import DivergedError
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import show_progress
@@ -195,8 +196,10 @@ class Loop:
             return "Nothing was trained yet."
         command = ["offrl", "resume", str(self._folder)]
         env = self._record.env
-        if env and env.module and (self._record.steps or self._record.evaluates):
-            command += ["--env", f"{env.module}:{env.id}"]  # a module is never imported because a record names it
+        if env and (self._record.steps or self._record.evaluates):  # code is never imported because a record names it
+            if env.module:
+                command += ["--env", f"{env.module}:{env.id}"]
+            command += wrapper_options(env.wrappers)
         return f"Go on from checkpoint {self._clock} with `{shlex.join(command)}`."
 
     def _divergence_message(self, cause: DivergedError) -> str:

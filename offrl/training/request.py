@@ -14,7 +14,8 @@ from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.store.reader import Store
 from offrl.data.store.writer import check_destination
 from offrl.engines.choose import checked_device
-from offrl.envs.make import EnvLike, Envs, facts_about
+from offrl.envs.choice import EnvChoice
+from offrl.envs.make import Envs
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.models.matching import check_match
@@ -163,14 +164,16 @@ def _is_within(path: Path, folder: Path) -> bool:
     return path.resolve().is_relative_to(folder.resolve())
 
 
-def open_data(data: Dataset | PathLike, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> Dataset:
-    """Open data to train on. A file that is not a store is read with the spaces and time limit of `env`."""
+def open_data(data: Dataset | PathLike, choice: EnvChoice) -> Dataset:
+    """Open data to train on. A file that is not a store is read with the environment's spaces and time limit."""
     if isinstance(data, Dataset):
         return data
     location = find_location(data)
-    if env is None or is_store(location.path):
+    if choice.env is None or is_store(location.path):
         return as_dataset(location)
-    return as_dataset(location, facts_about(env, env_args))
+    with Envs(choice) as envs:
+        facts = envs.facts()
+    return as_dataset(location, facts)
 
 
 def schema_for(data: Store | None, envs: Envs | None) -> Schema:

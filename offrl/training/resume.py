@@ -1,12 +1,14 @@
 """Finishing a run that was stopped."""
 
+import shlex
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from offrl.data.dataset import Dataset
 from offrl.data.store.reader import Store
-from offrl.envs.make import EnvLike, Envs
+from offrl.envs.choice import EnvChoice, EnvLike, Names, wrapper_options
+from offrl.envs.make import Envs
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike, check_writable
 from offrl.models.loading import algorithm_of, check_parts
@@ -23,6 +25,8 @@ def resume(
     run: Run | PathLike,
     *,
     env: EnvLike | None = None,
+    wrappers: Names | None = None,
+    obs_keys: Names | None = None,
     data: Dataset | PathLike | None = None,
     progress: bool = True,
     callback: Tracker | None = None,
@@ -30,8 +34,8 @@ def resume(
 ) -> Run:
     """Finish a run from its last checkpoint, with the weights and metrics that it would have had if never stopped.
 
-    `env` and `data` are needed only if the run cannot find its own. `parts` are your own modules, and `algo` your own
-    learner class, as they were passed to `train`.
+    `env`, `obs_keys` and `data` are needed only if the run cannot find its own. `wrappers`, your own modules as
+    `parts`, and your own learner class as `algo` must be as they were passed to `train`.
     """
     check_names_a_run(run)
     with launcher_for(Path(run), progress, callback) as launcher, ExitStack() as stack:
@@ -53,10 +57,22 @@ def resume(
         own_parts = folder.own_parts(parts, algorithm.learner.PARTS)
         envs = None
         if record.steps or record.evaluates:
-            envs = stack.enter_context(Envs.chosen(env, None, record.env, folder.path))
+            choice = EnvChoice.of(env, None, wrappers, obs_keys)
+            _check_same_wrappers(folder, choice)
+            envs = stack.enter_context(Envs.chosen(choice, record.env, folder.path))
             check_match(record.schema, folder.path, envs.schema, envs.name, record.inferred)
         launcher.resume(record, Resources(algorithm=algorithm, parts=own_parts, data=store, envs=envs))
     return Run(folder.path, own_parts | {"algo": algorithm.learner})
+
+
+def _check_same_wrappers(run: RunFolder, choice: EnvChoice) -> None:
+    """Refuse other wrappers than the run began with, as its record would no longer be true."""
+    recorded = run.record.env
+    if recorded and choice.wrappers not in (None, recorded.wrappers):
+        remedy = (
+            f"Pass {shlex.join(wrapper_options(recorded.wrappers))}" if recorded.wrappers else "Leave out --wrapper"
+        )
+        raise OffrlError(f"{run.path} did not begin with these wrappers. {remedy}.")
 
 
 def _same_data(run: RunFolder, given: Dataset | PathLike | None) -> Store | None:

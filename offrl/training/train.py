@@ -10,7 +10,8 @@ import torch
 
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.store.reader import Store
-from offrl.envs.make import EnvLike, Envs
+from offrl.envs.choice import EnvChoice, EnvLike, Names
+from offrl.envs.make import Envs
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike, check_writable
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
@@ -33,6 +34,8 @@ def train(
     data: Dataset | PathLike | None = None,
     env: EnvLike | None = None,
     env_args: Mapping[str, Any] | None = None,
+    wrappers: Names | None = None,
+    obs_keys: Names | None = None,
     updates: int | None = None,
     epochs: float | None = None,
     steps: int | None = None,
@@ -56,12 +59,16 @@ def train(
     environment serves only for evaluation; it defaults to the one that `data` came from. `save_data` names a store
     for all that is experienced online. `callback` gets each row of metrics as a dict.
 
+    `wrappers` and `obs_keys` are as for `collect`. The keys that `data` records apply by themselves, and its wrappers
+    must be named again.
+
     Other keyword arguments are settings, which override the TOML file `config` and then any preset for the
     environment, or your own parts: `network`, `actor`, `critic`, `encoder`, `init`, `optimizer`, `loss`.
 
     Under torchrun, ranks that pass the same `out` share each batch of an offline run, and each gets the run back.
     """
     check_writable(out, save_data)
+    choice = EnvChoice.of(env, env_args, wrappers, obs_keys)
     with launcher_for(Path(out), progress, callback) as launcher, ExitStack() as stack:
         algorithm = find_algorithm(algo)
         given, parts = split_parts(algorithm, read_config(config) | settings)
@@ -71,10 +78,10 @@ def train(
         defaults = _mode_defaults(algorithm, mode, epochs)
         resolved = resolve(algorithm, defaults, given)
 
-        store = None if data is None else store_of(open_data(data, env, env_args))
+        store = None if data is None else store_of(open_data(data, choice))
         updates = _offline_updates(store, updates, epochs, resolved)
         steps = 0 if steps is None else whole_number("steps", steps)
-        envs = _open_envs(store, env, env_args, steps, resolved)
+        envs = _open_envs(store, choice, steps, resolved)
         if envs:
             stack.enter_context(envs)
         tuned = find_preset(algorithm, envs.name) if preset and envs and mode == "online" else {}
@@ -118,18 +125,16 @@ def _offline_updates(data: Store | None, updates: int | None, epochs: float | No
     return max(math.ceil(round(batches, 6)), 1)  # rounded first, because 1.1 * 100 > 110
 
 
-def _open_envs(
-    data: Store | None, env: EnvLike | None, env_args: Mapping[str, Any] | None, steps: int, settings: Settings
-) -> Envs | None:
+def _open_envs(data: Store | None, choice: EnvChoice, steps: int, settings: Settings) -> Envs | None:
     """Open the caller's environment, or else the data's. One that is wanted only for evaluation may be missing."""
     recorded = data.header.env if data else None
     owner = data.origin.path if data else None
-    if env is not None or steps:
-        return Envs.chosen(env, env_args, recorded, owner)
+    if choice.is_explicit or steps:
+        return Envs.chosen(choice, recorded, owner)
     if recorded is None or settings.loop.eval_every == 0:
         return None
     try:
-        return Envs.chosen(None, env_args, recorded, owner)
+        return Envs.chosen(choice, recorded, owner)
     except OffrlError as error:
         notify(f"Training without evaluation. {error}")
         return None

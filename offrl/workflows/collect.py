@@ -19,9 +19,11 @@ from offrl.data.schema.spaces import Columns
 from offrl.data.store.reader import Store
 from offrl.data.store.writer import Writer, check_destination
 from offrl.envs.behaviours import Behaviour, RandomBehaviour, exploring, function_behaviour
-from offrl.envs.make import EnvLike, Envs, import_named
+from offrl.envs.choice import EnvChoice, EnvLike, Names
+from offrl.envs.make import Envs
 from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_budget
+from offrl.envs.wrapping import import_named
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike, is_url
 from offrl.interrupts import deferred_interrupts
@@ -42,8 +44,7 @@ _FUNCTION_NAME = re.compile(r"([\w.]+|.+\.py):\w+")  # module:function; file.py:
 class _Request:
     """Holds the arguments of `collect` that say what to collect, and not where to."""
 
-    env: EnvLike
-    env_args: dict[str, Any]
+    env: EnvChoice
     steps: int
     num_envs: int | None
     seed: int
@@ -66,6 +67,8 @@ def collect(
     workers: int | None = None,
     ray: str | None = None,
     env_args: Mapping[str, Any] | None = None,
+    wrappers: Names | None = None,
+    obs_keys: Names | None = None,
     seed: int = 0,
     compress: bool | None = None,
     append: bool = False,
@@ -80,6 +83,9 @@ def collect(
 
     `epsilon` is the chance of a random action instead. `noise` is the deviation of Gaussian noise on continuous
     actions, as a share of half their range. After Ctrl-C or an error, what was collected is kept.
+
+    `wrappers` names classes or functions as `"module:Name"`, innermost first, and each is called with the environment.
+    `obs_keys` then keeps only those parts of a Dict observation. The store records both.
 
     `workers` processes share the steps, each with `num_envs` environments: here, or on the Ray cluster at the address
     `ray`, where the default is one for each CPU. They take `env` and `policy` by name only.
@@ -96,8 +102,7 @@ def collect(
     rows_before = len(Dataset(out)) if extends_store else 0
     root_seed = derive_seed(seed, "collect", rows_before)
     request = _Request(
-        env=env,
-        env_args=dict(env_args or {}),
+        env=EnvChoice.of(env, env_args, wrappers, obs_keys),
         steps=steps,
         num_envs=num_envs,
         seed=seed,
@@ -144,10 +149,10 @@ def fill_part(job: Job) -> Result:
 
 def _to_plain_request(request: _Request) -> dict[str, Any]:
     """Return the request as workers get it, and refuse what cannot be sent."""
-    plain = {
-        name: encode_env_args(value) if name == "env_args" else to_plain(name, value)
-        for name, value in vars(request).items()
-    }
+    choice = request.env
+    arguments = vars(request) | {"env": choice.env, "wrappers": choice.wrappers, "obs_keys": choice.obs_keys}
+    plain = {name: to_plain(name, value) for name, value in arguments.items()}
+    plain["env_args"] = encode_env_args(choice.args)
     policy = plain["policy"]
     if is_url(policy):
         plain["policy"] = str(parse(policy))  # which refuses one that holds a secret
@@ -159,7 +164,7 @@ def _to_plain_request(request: _Request) -> dict[str, Any]:
 def _check_appendable(out: Path, request: _Request) -> None:
     """Open the store as if to append. One that will not take the episodes must say so before they are collected."""
     with (
-        Envs(request.env, request.env_args) as envs,
+        Envs(request.env) as envs,
         Writer(out, envs.schema, source={}, expected_rows=1, env=envs.record, append=True),
     ):
         pass
@@ -168,7 +173,7 @@ def _check_appendable(out: Path, request: _Request) -> None:
 def _collect_here(out: Path, request: _Request, root_seed: int, writer_options: dict[str, Any], progress: bool) -> int:
     """Collect in this process, and return how many rows `out` gained."""
     steps = request.steps
-    with Envs(request.env, request.env_args) as envs, deferred_interrupts() as interrupted:
+    with Envs(request.env) as envs, deferred_interrupts() as interrupted:
         stepper = _make_stepper(envs, request.num_envs, root_seed)
         behave, policy_name = _make_behaviour(request, stepper, envs, derive_seed(root_seed, "actions"))
 

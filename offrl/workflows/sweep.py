@@ -5,19 +5,20 @@ A *point* is one combination of the grid's values. The *shared* options are thos
 
 import itertools
 import json
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import pandas as pd
 import torch
 
 from offrl import files
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.store.reader import Store
+from offrl.envs.choice import EnvChoice, options_for
 from offrl.envs.make import has_text_keys
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
@@ -92,13 +93,15 @@ def sweep(
     if not has_text_keys(env_args):
         raise OffrlError("A run could not be resumed with env_args whose keys are not all text. Make them text.")
 
+    choice = EnvChoice.of(shared.get("env"), env_args, shared.get("wrappers"), shared.get("obs_keys"))
+
     identity = {"algo": algo} | shared  # what must stay the same when the sweep is repeated
     data = None
     if "data" in shared:
-        data = store_of(open_data(shared["data"], shared.get("env"), env_args))
+        data = store_of(open_data(shared["data"], choice))
         identity["data"] = data.header.fingerprint()
         shared["data"] = data.origin.url or str(data.origin.path.absolute())
-    _warn_of_ranking(by, data, shared.get("env"))
+    _warn_of_ranking(by, data, choice)
 
     runs = _list_runs(out, points, whole_number("seeds", seeds))
     common = {
@@ -181,7 +184,7 @@ def _check_rankable(by: str | None, resolved: list[Settings]) -> None:
         raise OffrlError("Runs with eval_every=0 have no return to be ranked by. Pass --by estimate, or evaluate them.")
 
 
-def _warn_of_ranking(by: str | None, data: Store | None, env: str | None) -> None:
+def _warn_of_ranking(by: str | None, data: Store | None, choice: EnvChoice) -> None:
     """Say if runs will not get the expected score. That comes before any training, as the remedy is another command."""
     if data is None:
         if by == "estimate":
@@ -189,12 +192,13 @@ def _warn_of_ranking(by: str | None, data: Store | None, env: str | None) -> Non
         return
 
     recorded = data.header.env
-    if by == "estimate" or env or (recorded and recorded.id in gym.registry):
+    if choice.is_explicit:
+        choice.completed(recorded, data.address)  # refuses now what every run would refuse
         return
-    if recorded or by == "return":
-        name = f"{recorded.module or 'MODULE'}:{recorded.id}" if recorded else "ENV"
+    missing = options_for(recorded) if recorded else ["--env", "ENV"]
+    if by != "estimate" and missing and (recorded or by == "return"):
         outcome = "have no score" if by else "be ranked by estimate"
-        notify(f"Runs have no environment, and will {outcome}. For returns, start anew with --env {name}.")
+        notify(f"Runs have no environment, and will {outcome}. For returns, start anew with {shlex.join(missing)}.")
 
 
 def _list_runs(out: Path, points: list[dict[str, Any]], seeds: int) -> list[dict[str, Any]]:

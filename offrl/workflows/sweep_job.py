@@ -5,6 +5,7 @@ from pathlib import Path
 
 from offrl import files
 from offrl.data.dataset import Dataset
+from offrl.envs.choice import EnvChoice
 from offrl.errors import OffrlError
 from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.data import find_data
@@ -39,13 +40,14 @@ def finish_run(job: Job) -> Result:
 
 def _train_what_is_missing(path: Path, job: Job) -> None:
     options = job["options"] | {"env_args": decode_env_args(job["env_args"])}
+    env_options = {name: options.get(name) for name in ("env", "wrappers", "obs_keys")}
     if not (path / "run.json").exists():
         if "data" in options:
-            options["data"] = open_data(options["data"], options.get("env"), options["env_args"])
+            options["data"] = open_data(options["data"], EnvChoice.of(env_args=options["env_args"], **env_options))
             _check_data(options["data"].fingerprint, job)
         train(job["algo"], out=path, progress=False, **options)
     elif not Checkpoints(path).index().get("finished"):
-        resume(path, env=options.get("env"), progress=False)
+        resume(path, progress=False, **env_options)
 
 
 def _cached_estimate(run: Run, data_record: DataRecord, job: Job) -> Result:

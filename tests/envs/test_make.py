@@ -5,6 +5,7 @@ import pytest
 
 from offrl import OffrlError
 from offrl.data.schema.schema import EnvRecord
+from offrl.envs.choice import EnvChoice
 from offrl.envs.make import Envs
 from tests.counting import Counting
 
@@ -21,13 +22,13 @@ from tests.counting import Counting
     ],
 )
 def test_an_environment_is_recorded_only_if_the_record_would_make_it_again(env, record):
-    with Envs(env) as envs:
+    with Envs(EnvChoice(env)) as envs:
         assert envs.record == record
 
 
 def test_a_vector_of_wrapped_environments_is_not_recorded_as_the_plain_one():
     vector = gym.make_vec("CartPole-v1", 2, "sync", wrappers=[lambda env: gym.wrappers.ClipReward(env, 0, 0.5)])
-    assert Envs(vector).record is None
+    assert Envs(EnvChoice(vector)).record is None
 
 
 def test_a_record_never_gets_code_imported(tmp_path, monkeypatch):
@@ -35,13 +36,13 @@ def test_a_record_never_gets_code_imported(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for record in (EnvRecord("Maze-v0", {}, "named_in_a_file"), EnvRecord("named_in_a_file:Maze-v0")):
         with pytest.raises(OffrlError, match="not registered. Pass --env"):
-            Envs.chosen(None, None, record, "data.h5")
+            Envs.chosen(EnvChoice(None), record, "data.h5")
     assert "named_in_a_file" not in sys.modules
 
 
 def test_only_the_instances_made_here_are_closed(monkeypatch):
     closed, given = [], Counting()
     monkeypatch.setattr(Counting, "close", lambda env: closed.append(env))
-    with Envs(given) as envs:
+    with Envs(EnvChoice(given)) as envs:
         first, second = envs.take(2)
     assert (first, closed) == (given, [second])
