@@ -120,6 +120,16 @@ def test_batch_norms_statistics_count_as_written_and_large_tensors_get_all_of_ad
     assert_order_does_not_matter(step, state, rows, monkeypatch)
 
 
+def test_a_write_waits_for_earlier_readers(monkeypatch):
+    values, copied = torch.ones(3), torch.zeros(3)
+
+    def step():
+        copied.copy_(values * 2)
+        values.add_(1)
+
+    assert_order_does_not_matter(step, [values, copied], values, monkeypatch)
+
+
 def test_a_stream_is_lent_again_only_when_its_owner_is_gone(monkeypatch):
     monkeypatch.setattr(streams, "_new_stream", lambda device: Point())
     monkeypatch.setattr(streams, "_spare", defaultdict(list))
