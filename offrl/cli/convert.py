@@ -34,7 +34,11 @@ _READ_OPTIONS = [
     click.option("--time-limit", type=int, metavar="N", help="Episodes of N steps were cut off; shorter ones ended."),
     click.option("--episode-end", metavar="terminated|truncated", help="How episodes end, where SRC does not say."),
     click.option("--one-step", is_flag=True, default=None, help="Each row is a whole episode, as in a bandit."),
-    click.option("--actions", metavar="discrete|continuous", help="Whether actions are choices or amounts."),
+    click.option(
+        "--actions",
+        metavar="discrete|multi-discrete|continuous",
+        help="Whether an action is one choice, a choice in each column, or amounts.",
+    ),
     click.option("--env", metavar="ENV", help="A Gymnasium id, for the spaces and the time limit."),
     options.env_args,
     click.option("--drop-incomplete", is_flag=True, default=None, help="Skip episodes that lack a value."),

@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from offrl.data.dataset import Dataset
 from offrl.data.ingest import inference
 from offrl.data.ingest.finals import Boundaries, differs_from_following, of_previous_row, split_finals
+from offrl.data.ingest.rounding import Rounding
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.values import as_numbers, checked
@@ -181,7 +182,13 @@ def _checked_columns(schema: Schema, given: dict[str, Any]) -> spaces.Columns:
             columns[name] = values.reshape(count, *shape)
     columns.setdefault("reward", np.zeros(count))
     columns.setdefault("truncated", np.zeros(count, bool))
-    return checked(schema, columns, np.arange(count))
+    stored = checked(schema, columns, np.arange(count))
+
+    rounding = Rounding(schema)
+    rounding.add(columns)
+    if problem := rounding.problem():
+        notify(problem)
+    return stored
 
 
 def _assemble(schema: Schema, columns: spaces.Columns) -> tuple[spaces.Columns, spaces.Columns]:

@@ -57,6 +57,8 @@ def _merge_schemas(one: Schema, other: Schema, inferred: Sequence[str], other_in
         actions = Discrete(len(encoding.choices))
         if encoding.choices == _ids_as_choices(actions):
             encoding = replace(encoding, choices=None)
+    if encoding and encoding.levels:
+        actions = MultiDiscrete([len(values) for values in encoding.levels])
     if one.has_mask and not one.action_space == other.action_space == actions:
         raise OffrlError("their masks are for different actions")
     has_propensity = one.has_propensity or other.has_propensity
@@ -84,28 +86,34 @@ def _merge_encodings(one: Encoding | None, other: Encoding | None) -> Encoding |
         known = one or other
         if known and known.labels():
             raise OffrlError("only one has labels in place of ids")
-        return known
+        return known and replace(known, levels=None)  # the other's ids may go further
     if one.layout() != other.layout():
         raise OffrlError(
             f"their features differ in name, kind or order: {_feature_names(other)}, and {_feature_names(one)}"
         )
-    if _text_action_columns(one) != _text_action_columns(other):
+    if _action_kinds(one) != _action_kinds(other):
         raise OffrlError("their actions are of different kinds")
 
     features = tuple(map(_merge_fields, one.features, other.features))
     choices = tuple(sorted({*one.choices, *other.choices})) if one.choices and other.choices else None
-    return replace(one, features=features, choices=choices)
+    return replace(one, features=features, choices=choices, levels=_merge_levels(one, other))
+
+
+def _merge_levels(one: Encoding, other: Encoding) -> tuple[tuple[Any, ...], ...] | None:
+    if not (one.levels and other.levels):
+        return None
+    return tuple(tuple(sorted({*mine, *theirs})) for mine, theirs in zip(one.levels, other.levels, strict=True))
 
 
 def _feature_names(encoding: Encoding) -> str:
     return ", ".join(field.name for field in encoding.features[:_MOST_FEATURES_SHOWN])
 
 
-def _text_action_columns(encoding: Encoding) -> list[bool] | None:
-    """Tell for each action column whether it holds text. Return None if there is no table of choices."""
-    if not encoding.choices:
-        return None
-    return [isinstance(value, str) for value in encoding.choices[0]]
+def _action_kinds(encoding: Encoding) -> tuple[list[bool], list[bool]]:
+    """Tell for each action column whether it holds text: by the table of choices, and by the levels."""
+    first_choice = encoding.choices[0] if encoding.choices else ()
+    first_levels = [values[0] for values in encoding.levels or ()]
+    return [isinstance(value, str) for value in first_choice], [isinstance(value, str) for value in first_levels]
 
 
 def _merge_fields(one: Field, other: Field) -> Field:
@@ -187,6 +195,9 @@ def unknown_label(old: Schema, new: Schema) -> str | None:
             return f'"{min(labels)}" in "{old_field.name}"'
     if actions := set(old_encoding.choices or ()) - set(new_encoding.choices or ()):
         return f"the action {', '.join(map(str, min(actions)))}"
+    for old_values, new_values in zip(old_encoding.levels or (), new_encoding.levels or (), strict=True):
+        if values := set(old_values) - set(new_values):
+            return f'the action "{min(values)}"'
     return None
 
 
@@ -215,6 +226,10 @@ def translate_ids(columns: Columns, old: Schema, new: Schema) -> Columns:
             masks = np.zeros((len(columns["action_mask"]), len(choices)), np.int8)
             masks[:, new_ids] = columns["action_mask"]
             columns["action_mask"] = masks
+
+    if encoding.levels and new.encoding.levels and "action" in columns:
+        parts = zip(encoding.levels, new.encoding.levels, columns["action"].T, strict=True)
+        columns["action"] = np.stack([_positions(mine, theirs)[ids] for mine, theirs, ids in parts], axis=1)
     return columns
 
 

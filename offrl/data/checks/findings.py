@@ -160,6 +160,7 @@ class _ActionsNeverTaken:
     def __init__(self, schema: Schema) -> None:
         self._names = Names(schema, "action")
         self._choices = schema.encoding.choices if schema.encoding else None
+        self._levels = schema.encoding.levels if schema.encoding else None
         self._ids: dict[str, _TakenIds] = {}
         most_flags = limits.MOST_VALUES // len(self._names.leaves)
         for name, leaf in self._names.leaves.items():
@@ -179,6 +180,8 @@ class _ActionsNeverTaken:
         if self._choices and value < len(self._choices):
             choice = self._choices[value]
             return choice[0] if len(choice) == 1 else list(choice)
+        if self._levels:
+            return f"{self._names.name(name, index)} = {self._levels[index][value]}"
         is_one_id = isinstance(self._names.leaves.get("action"), Discrete)
         return value if is_one_id else f"{self._names.name(name, index)} = {value}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gymnasium import Space
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, MultiDiscrete
 
 from offrl.data.ingest.incoming import Reading
 from offrl.errors import OffrlError
@@ -16,6 +16,8 @@ _MOST_SHOWN_VALUES = 5
 
 def action_kind(space: Space) -> str:
     """Return what `--actions` is for a table with this action space."""
+    if isinstance(space, MultiDiscrete):
+        return "multi-discrete"
     return "discrete" if isinstance(space, Discrete) else "continuous"
 
 
@@ -28,7 +30,7 @@ def is_discrete(
     whole numbers.
     """
     if reading.options.actions:
-        return reading.options.actions == "discrete"
+        return reading.options.actions != "continuous"
     has_few_levels = distinct is not None and len(distinct) <= min(FEW_LEVELS, rows // _LEAST_ROWS_PER_LEVEL)
     if not whole and not has_few_levels:
         return False

@@ -10,6 +10,7 @@ from typing import Any
 from offrl.data.ingest.episodes import Assembler
 from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.ingest.prefetch import prefetched
+from offrl.data.ingest.rounding import Rounding
 from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError
 from offrl.data.store.reader import Store
@@ -66,10 +67,15 @@ def write_store(
 
 def _append_all(writer: Writer, incoming: Incoming, reading: Reading, report: Callable[[int, str], None]) -> None:
     """Append every episode, and raise if there is none."""
+    rounding = Rounding(incoming.schema)
     with closing(prefetched(Assembler(incoming, reading))) as blocks:
         for rows, finals in blocks:
             _append(writer, rows, finals, reading)
+            if "obs" not in incoming.inferred:  # an inferred space is as wide as the values
+                rounding.add(rows)
             report(writer.header.rows, "")
+    if problem := rounding.problem():
+        reading.notes.add(problem)
     if not writer.header.rows:
         causes = "; ".join(remark["what"] for remark in reading.notes.remarks.values() if remark["dropped"])
         raise OffrlError(f"{reading.name} gives no transitions: {causes or 'it has no rows'}.")

@@ -16,7 +16,11 @@ Names: TypeAlias = str | Sequence[str] | None
 """Column names or globs: a list, or one text with commas. "none" turns a role off."""
 
 FOR_EVERY_FORMAT = ("time_limit", "episode_end", "actions")  # the other options are for tables only
-_CHOICES = {"episode_end": ("terminated", "truncated"), "actions": ("discrete", "continuous"), "decimal": (".", ",")}
+_CHOICES = {
+    "episode_end": ("terminated", "truncated"),
+    "actions": ("discrete", "multi-discrete", "continuous"),
+    "decimal": (".", ","),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,10 @@ class Notes:
     """
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all, as the source is read again."""
         self.messages: list[str] = []
         self.remarks: dict[str, dict[str, Any]] = {}  # by what they say
         self.figures: dict[str, Any] = {}  # behind some of the messages, by their key in the account

@@ -58,6 +58,13 @@ class Encoding:
     choices: tuple[tuple[Any, ...], ...] | None = None
     """What each discrete action stands for: a value for each action column. None if actions are stored as logged."""
     masks: tuple[Field, ...] = ()
+    levels: tuple[tuple[Any, ...], ...] | None = None
+    """For each part of a MultiDiscrete action, what its ids stand for. None for other actions."""
+
+    @property
+    def renumbers_levels(self) -> bool:
+        """Whether some id of a MultiDiscrete action stands for anything but itself."""
+        return any(values != tuple(range(len(values))) for values in self.levels or ())
 
     @property
     def texts(self) -> list[Field]:
@@ -65,10 +72,12 @@ class Encoding:
         return [field for field in self.features if field.labels is not None]
 
     def labels(self) -> list[Any]:
-        """List all that gives stored ids their meaning: the labels of each text feature, and then the choices."""
+        """List all that gives stored ids their meaning: the labels of each text feature, and then of the actions."""
         labels: list[Any] = [field.labels for field in self.texts]
         if self.choices:
             labels.append(self.choices)
+        if self.renumbers_levels:
+            labels.append(self.levels)
         return labels
 
     def layout(self) -> list[tuple[str, int]]:
@@ -108,6 +117,10 @@ class Encoding:
 
     def logged_actions(self, actions: np.ndarray) -> np.ndarray:
         """Turn stored actions into what the log would have. Several columns lie along the last axis."""
+        if self.levels:
+            dtype = object if any(isinstance(values[0], str) for values in self.levels) else None
+            parts = [np.array(values, dtype)[actions[..., [part]]] for part, values in enumerate(self.levels)]
+            return np.concatenate(parts, axis=-1)
         if self.choices is None:
             return actions
         is_text = any(isinstance(value, str) for value in self.choices[0])
@@ -117,12 +130,13 @@ class Encoding:
         return table[actions]
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        content = {
             "features": [field.to_json() for field in self.features],
             "actions": [field.to_json() for field in self.actions],
             "choices": self.choices,
             "masks": [field.to_json() for field in self.masks],
         }
+        return content | {"levels": self.levels} if self.levels else content
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Encoding":
@@ -132,6 +146,7 @@ class Encoding:
             actions=tuple(map(Field.from_json, content["actions"])),
             choices=choices,
             masks=tuple(map(Field.from_json, content["masks"])),
+            levels=tuple(map(tuple, content["levels"])) if "levels" in content else None,
         )
 
 

@@ -11,7 +11,8 @@ MOST_DEPTH = 16  # of nested spaces, objects and lists
 MOST_AXES = 31  # of one row of an array; HDF5 takes 32 in all
 MOST_VALUES = 1 << 25  # in one observation or action; a 4K colour frame has 25 million
 MOST_ROWS = 1 << 40  # of a store
-MOST_LABELS = 4096  # of a text feature, or of actions
+MOST_LABELS = 30_000  # of a text feature; its ids are int16
+MOST_CHOICES = 4096  # of a log's discrete action, or of one column of it
 MOST_LINE_BYTES = 1 << 26  # of one line of text, or of a file of metadata
 BLOCK_BYTES = 1 << 23  # of rows that are handled at once
 

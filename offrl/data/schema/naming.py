@@ -19,6 +19,12 @@ class _LogColumn(NamedTuple):
     field: Field
 
 
+def _columns_of(field: Field) -> list[_LogColumn]:
+    if field.width is None:
+        return [_LogColumn(field.name, field)]
+    return [_LogColumn(f"{field.name}[{index}]", field) for index in range(field.width)]
+
+
 def _log_columns(schema: Schema, part: str) -> dict[str, list[_LogColumn]]:
     """Find the log's column for each value of each leaf of "obs" or "action". It is empty if there are none."""
     encoding = schema.encoding
@@ -26,14 +32,12 @@ def _log_columns(schema: Schema, part: str) -> dict[str, list[_LogColumn]]:
         return {}
     space = schema.space(part)
     fields = encoding.features if part == "obs" else encoding.actions
+    if part == "action" and encoding.levels:
+        return {"action": [column for field in fields for column in _columns_of(field)]}
     texts = [_LogColumn(field.name, field) for field in fields if field.labels is not None]
     if len(texts) + sum(field.size for field in fields) != size_of(space):
         return {}
-    numbers = [
-        _LogColumn(field.name if field.width is None else f"{field.name}[{index}]", field)
-        for field in fields
-        for index in range(field.size)
-    ]
+    numbers = [column for field in fields if field.labels is None for column in _columns_of(field)]
 
     columns = {}
     for name, leaf in spaces.leaves(space, part).items():

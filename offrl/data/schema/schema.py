@@ -12,6 +12,8 @@ from offrl.data.schema import limits, spaces
 from offrl.data.schema.encoding import NO_LABEL, Encoding
 from offrl.errors import OffrlError
 
+_MOST_LABELS_OF_VERSION_1 = 4096
+
 
 @dataclass(frozen=True)
 class EnvRecord:
@@ -57,8 +59,10 @@ class Schema:
 
     def format_version(self) -> int:
         """Return the lowest format version, of stores and of runs, whose readers understand this schema."""
-        has_gaps = self.encoding is not None and any(field.has_gaps for field in self.encoding.features)
-        return 2 if has_gaps or not self.has_reward else 1
+        encoding = self.encoding or Encoding((), ())
+        has_gaps = any(field.has_gaps for field in encoding.features)
+        has_many_labels = any(len(field.labels or ()) > _MOST_LABELS_OF_VERSION_1 for field in encoding.features)
+        return 2 if has_gaps or has_many_labels or encoding.renumbers_levels or not self.has_reward else 1
 
     @cached_property
     def gaps(self) -> spaces.Columns:
@@ -120,7 +124,8 @@ class Schema:
         if self.encoding:
             fields = self.encoding.features + self.encoding.actions + self.encoding.masks
             limits.within(len(fields), limits.MOST_COLUMNS, "The log", "columns")
-            limits.within(len(self.encoding.choices or ()), limits.MOST_LABELS, "action", "labels")
+            for choices in (self.encoding.choices or (), *(self.encoding.levels or ())):
+                limits.within(len(choices), limits.MOST_CHOICES, "action", "labels")
             for part in fields:
                 limits.within(part.size, limits.MOST_VALUES, f'"{part.name}"', "values")
                 limits.within(len(part.labels or ()), limits.MOST_LABELS, f'"{part.name}"', "labels")

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from offrl.data.ingest.actions import is_discrete
 from offrl.data.ingest.incoming import Reading
@@ -45,6 +45,8 @@ def _plain_ids(count: int) -> list[Choice]:
 class Actions:
     """Finds a log's action space, and puts its actions into it: `add` them all, `settle` the space, then `encode`."""
 
+    levels = None  # as `MultiActions` has them
+
     def __init__(self, parser: Parser, reading: Reading) -> None:
         self._reading = reading
         self._name = ", ".join(name for name, _ in parser.readers["action"])
@@ -78,7 +80,7 @@ class Actions:
         if self._seen is not None:
             distinct, _ = _distinct(actions)
             self._seen.update(distinct)
-            if len(self._seen) > limits.MOST_LABELS:
+            if len(self._seen) > limits.MOST_CHOICES:
                 self._seen = None
 
     def settle(self, dtype: type[np.floating]) -> Space:
@@ -96,7 +98,7 @@ class Actions:
             return Box(self._low.astype(dtype), self._high.astype(dtype), dtype=dtype)
         if seen is None:
             raise OffrlError(
-                f'{owner}: "{self._name}" takes over {limits.MOST_LABELS:,} values, too many to be choices.'
+                f'{owner}: "{self._name}" takes over {limits.MOST_CHOICES:,} values, too many to be choices.'
             )
         self._is_discrete = True
         return self._numbered(seen)
@@ -143,6 +145,51 @@ class Actions:
             return np.nan_to_num(actions)
         distinct, which = _distinct(np.nan_to_num(actions))
         return np.array([self._ids.get(action, 0) for action in distinct])[which, None]
+
+
+class MultiActions:
+    """Makes a MultiDiscrete action of a log's action columns, with a part for each. It is used like `Actions`."""
+
+    choices = None  # as `Actions` has them
+
+    def __init__(self, parser: Parser, reading: Reading) -> None:
+        if "mask" in parser.sizes:
+            raise OffrlError(
+                f"{reading.name}: a mask is for one discrete action. Pass --mask none, or other --actions."
+            )
+        self._owner = reading.name
+        self._columns = [(name, reader) for name, reader in parser.readers["action"] for _ in range(reader.size)]
+        self._seen = [np.zeros(0) for _ in self._columns]  # each part's values as the parser gives them, sorted
+        self._ids: list[np.ndarray] = []  # of those values
+        self.levels: tuple[tuple[Any, ...], ...] | None = None
+
+    def distinct(self) -> int:
+        return sum(map(len, self._seen))
+
+    def add(self, actions: np.ndarray) -> None:
+        self._seen = [np.union1d(seen, values) for seen, values in zip(self._seen, actions.T, strict=True)]
+        for (name, _), seen in zip(self._columns, self._seen, strict=True):
+            if len(seen) > limits.MOST_CHOICES:
+                raise OffrlError(
+                    f'{self._owner}: "{name}" takes over {limits.MOST_CHOICES:,} values, too many to be choices.'
+                )
+
+    def settle(self, dtype: type[np.floating]) -> Space:
+        """Give ids to each part's values so far, in sorted order."""
+        if not self.distinct():
+            raise OffrlError(f'{self._owner} has no complete row with an action in "{self._columns[0][0]}".')
+        logged = []
+        for (_, reader), seen in zip(self._columns, self._seen, strict=True):
+            texts = list(reader.ids) if isinstance(reader, Vocabulary) else None
+            logged.append([_as_logged(value, texts) for value in seen.tolist()])
+        self.levels = tuple(tuple(sorted(values)) for values in logged)
+        self._ids = [np.argsort(np.argsort(np.array(values, object))) for values in logged]
+        return MultiDiscrete([len(values) for values in logged])
+
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """Replace each part's values by their ids. Rows that have no action get an arbitrary one."""
+        parts = zip(self._seen, self._ids, actions.T, strict=True)
+        return np.stack([ids.take(seen.searchsorted(values), mode="clip") for seen, ids, values in parts], axis=1)
 
 
 def _common_start(names: Sequence[str]) -> str:

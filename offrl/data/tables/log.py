@@ -1,25 +1,29 @@
 """A table of logged decisions, whose labels, action space and order are certain only at its end."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, starmap
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 from gymnasium import Space
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from offrl.data.ingest.actions import action_kind
 from offrl.data.ingest.incoming import EnvFacts, Incoming, MisleadingSampleError, Reading, ReadOptions
 from offrl.data.ingest.prefetch import prefetched
+from offrl.data.ingest.scratch import Scratch
 from offrl.data.schema import spaces
 from offrl.data.schema.encoding import Encoding, Field, name_key, size_of
-from offrl.data.schema.limits import MOST_LABELS
+from offrl.data.schema.limits import MOST_CHOICES
 from offrl.data.schema.schema import Schema
 from offrl.data.tables.batches import Rows
-from offrl.data.tables.cells import Vocabulary, lookalikes
-from offrl.data.tables.choices import Actions
+from offrl.data.tables.cells import Vocabulary
+from offrl.data.tables.choices import Actions, MultiActions
+from offrl.data.tables.labels import note_odd_labels, question_labels
 from offrl.data.tables.names import USUAL, says_done, says_terminated
 from offrl.data.tables.ordering import Ordering
 from offrl.data.tables.parsing import Keys, Parser, Reader
@@ -27,6 +31,7 @@ from offrl.data.tables.readers import parquet
 from offrl.data.tables.readers.open import explained, format_of, read_table
 from offrl.data.tables.roles import assign_roles
 from offrl.data.tables.sample import Sample
+from offrl.data.tables.survey import survey
 from offrl.data.tables.times import is_time_of_day
 from offrl.data.tables.unpacking import Unpacker
 from offrl.errors import OffrlError
@@ -41,15 +46,23 @@ def read_log(source: Any, reading: Reading, *, one_pass: bool) -> Incoming:
     """Read a table file, a folder of them or a DataFrame as rows in episode order.
 
     With `one_pass`, rows are passed on as they come, and `MisleadingSampleError` is raised if the first ones did not
-    show all. Otherwise all are read and kept on disk first.
+    show all. Otherwise all are read and kept on disk first, and read again if a column was misjudged.
     """
     try:
-        log = _Log(source, reading)
-        return log.streamed() if one_pass else log.buffered()
+        return _Log(source, reading).streamed() if one_pass else _read_buffered(source, reading)
     except OSError as error:
         raise OffrlError(
             f"Cannot keep the rows of {reading.name} beside the output: {error.strerror or error}."
         ) from error
+
+
+def _read_buffered(source: Any, reading: Reading) -> Incoming:
+    scratch = reading.scratch.enter_context(Scratch(reading.scratch.parent))
+    with suppress(MisleadingSampleError):
+        return _Log(source, replace(reading, scratch=scratch)).buffered()
+    scratch.close()
+    reading.notes.clear()
+    return _Log(source, reading, survey(source, reading)).buffered()
 
 
 def with_own_description(source: Any, reading: Reading) -> Reading:
@@ -92,21 +105,13 @@ def _check_fits(env: Schema, parser: Parser, reading: Reading) -> None:
             )
 
     kind = action_kind(env.action_space)
-    if reading.options.actions not in (None, kind):
+    asked = reading.options.actions
+    # Mappings saved by earlier releases call a MultiDiscrete continuous.
+    if asked not in (None, kind) and (asked, kind) != ("continuous", "multi-discrete"):
         raise OffrlError(f"The environment's actions are {kind}. Leave out --actions or --env.")
     masked = parser.sizes.get("mask")
     if masked and not (isinstance(env.action_space, Discrete) and env.action_space.n == masked):
         raise OffrlError(f"{reading.name} has masks for {masked} actions, unlike the environment. Pass --mask.")
-
-
-def _note_odd_labels(field: Field, reading: Reading) -> None:
-    if pair := lookalikes(field.labels or ()):
-        reading.notes.add(f'"{field.name}" has both {pair[0]!r} and {pair[1]!r}. They are kept apart.')
-    for label in field.labels or ():
-        if label in ("NA", "N/A", "NaN", "nan", "NULL", "null", "None"):
-            reading.notes.add(
-                f'{label!r} in "{field.name}" is taken as a label. If it means no value, empty those cells.'
-            )
 
 
 class _Assumptions(NamedTuple):
@@ -123,16 +128,17 @@ class _Assumptions(NamedTuple):
 class _Log:
     """A log that is being read. `buffered` or `streamed` gives its rows."""
 
-    def __init__(self, source: Any, reading: Reading) -> None:
+    def __init__(self, source: Any, reading: Reading, surveyed: Mapping[str, pa.Array] | None = None) -> None:
         self._reading = reading
         batches = prefetched(read_table(source, reading))
         reading.scratch.callback(batches.close)
-        self._sample = Sample(batches, reading)
+        self._sample = Sample(batches, reading, surveyed)
         self._roles = assign_roles(self._sample, reading)
         self._parser = Parser(self._sample, self._roles, reading)
         if reading.env:
             _check_fits(reading.env.schema, self._parser, reading)
-        self._actions = Actions(self._parser, reading)
+        is_multi_discrete = reading.options.actions == "multi-discrete" and not reading.env
+        self._actions = (MultiActions if is_multi_discrete else Actions)(self._parser, reading)
 
         order = self._roles["order"]
         by_time_of_day = len(order) == 1 and is_time_of_day(self._sample.values(order[0]))
@@ -141,15 +147,16 @@ class _Log:
         # One whole number that is called the state is its id, as in a tabular MDP. The count is None for all else.
         is_named_state = name_key(self._roles["obs"][0]).removesuffix("_id") in USUAL["obs"]
         self._state_count = 0 if is_named_state and self._parser.sizes["obs"] == 1 else None
-        self._parse_error: OffrlError | None = None
+        self._parse_error: OffrlError | MisleadingSampleError | None = None
 
     def buffered(self) -> Incoming:
         """Read all rows before any is passed on, and sort them if need be."""
         for rows in self._sample.batches():
             records, keys = self._parse(rows)
             self._ordering.keep(records, keys)
-        self._parser.gaps.report(self._reading.notes)
-        return self._incoming(self._ordering, self._ordering.rows)
+        incoming = self._incoming(self._ordering, self._ordering.rows)
+        self._report(incoming.schema)
+        return incoming
 
     def streamed(self) -> Incoming:
         """Pass rows on as they are read, assuming that they are in order and that the sample has shown all labels."""
@@ -178,7 +185,7 @@ class _Log:
             schema = self._schema()
             if type(schema.action_space) is not type(incoming.schema.action_space):
                 raise MisleadingSampleError
-            self._parser.gaps.report(self._reading.notes)
+            self._report(schema)
             return schema
 
         try:
@@ -193,7 +200,7 @@ class _Log:
         try:
             for rows in self._sample.rest:
                 yield self._parse(rows)
-        except OffrlError as error:
+        except (OffrlError, MisleadingSampleError) as error:
             self._parse_error = error
             raise
 
@@ -215,7 +222,7 @@ class _Log:
         self._actions.add(records["action"][~records["obs_only"] & ~records["incomplete"]])
         if self._state_count is not None:
             ids = np.nan_to_num([records[name] for name in {"obs", "next_obs"} & self._parser.sizes.keys()])
-            are_ids = ((ids == ids.round()) & (ids >= 0) & (ids < MOST_LABELS)).all()
+            are_ids = ((ids == ids.round()) & (ids >= 0) & (ids < MOST_CHOICES)).all()
             self._state_count = max(self._state_count, int(ids.max()) + 1) if are_ids else None
         return records, keys
 
@@ -227,7 +234,7 @@ class _Log:
         actions = _fields(self._parser.readers["action"])
         masks = _fields(self._parser.readers["mask"])
         action_space = env.schema.action_space if env else self._actions.settle(self._parser.float_type("action"))
-        encoding = Encoding(features, actions, self._actions.choices, masks)
+        encoding = Encoding(features, actions, self._actions.choices, masks, self._actions.levels)
 
         observation_space: Space
         if env:
@@ -237,8 +244,6 @@ class _Log:
         else:
             observation_space = encoding.observation_space(self._parser.float_type("obs"))
 
-        for field in (*features, *actions):
-            _note_odd_labels(field, self._reading)
         return Schema(
             observation_space,
             action_space,
@@ -248,13 +253,28 @@ class _Log:
             has_reward=bool(self._roles["reward"]),
         )
 
+    def _report(self, schema: Schema) -> None:
+        """Add to the account what all rows have shown of the gaps and the labels."""
+        reading = self._reading
+        encoding = schema.encoding
+        assert encoding is not None
+        self._parser.gaps.report(reading.notes)
+        for field in (*encoding.features, *encoding.actions):
+            note_odd_labels(field, reading)
+        for field in encoding.texts:
+            if field.name not in self._roles.categorical:
+                question_labels(field, self._parser.gaps.rows, reading)
+        if self._state_count and isinstance(schema.observation_space, Box) and not reading.env:
+            name = encoding.features[0].name
+            reading.notes.add(f'"{name}" has gaps, and is taken as an amount. If it is an id, pass --categorical.')
+
     def _keeps_propensity(self, space: Space) -> bool:
         """Say whether the log has propensities that go with this action space."""
         count = self._parser.sizes.get("propensity")
         if count is None:
             return False
         name = self._roles["propensity"][0]
-        if not isinstance(space, Discrete) and self._reading.options.propensity is None:
+        if not (isinstance(space, Discrete) or self._actions.levels) and self._reading.options.propensity is None:
             self._reading.notes.add(f'"{name}" is not kept: propensities are for discrete actions.')
             return False
         actions_index_list = isinstance(space, Discrete) and count >= space.n and not self._actions.choices

@@ -10,14 +10,13 @@ import pyarrow.compute as pc
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
-from offrl.data.schema.encoding import name_key
 from offrl.data.tables import cells
 from offrl.data.tables.batches import Rows, as_bools, is_text
 from offrl.data.tables.cells import CellError, Numbers, Vocabulary
 from offrl.data.tables.gaps import Gaps
-from offrl.data.tables.names import USUAL
 from offrl.data.tables.roles import END_FLAGS, Roles
 from offrl.data.tables.sample import Sample
+from offrl.data.tables.survey import Foresight
 from offrl.data.tables.times import Times
 from offrl.errors import OffrlError
 
@@ -69,7 +68,7 @@ class Parser:
     def __init__(self, sample: Sample, roles: Roles, reading: Reading) -> None:
         self._reading = reading
         self._roles = roles
-        self._known = {name for name in sample.names if name not in roles.unused or sample.kind(name) != "empty"}
+        self._foresight = Foresight(sample, roles, reading)
         self.readers, self._order_readers = _readers(sample, roles, reading)
         self.sizes = {  # values a row, of the roles that the log has
             role: sum(reader.size for _, reader in readers) for role, readers in self.readers.items() if readers
@@ -99,9 +98,12 @@ class Parser:
 
     def __call__(self, rows: Rows) -> tuple[np.ndarray, Keys]:
         """Return the records, and the keys that put them in order."""
-        for name in rows.columns.keys() - self._known:
-            self._report_late_column(name, rows)
-        values = {role: read_matrix(self.readers[role], rows, self._reading) for role in self.sizes}
+        self._foresight.check(rows)
+        try:
+            values = {role: read_matrix(self.readers[role], rows, self._reading) for role in self.sizes}
+        except OffrlError:
+            self._foresight.check_kinds(rows, [*self.readers["obs"], *self.readers["action"]])
+            raise
         self._note_precision(rows)
 
         records = np.zeros(len(rows.numbers), self.record)
@@ -225,18 +227,6 @@ class Parser:
             keys[f"order_{index}"] = key.fill_null(last)
         return keys
 
-    def _report_late_column(self, name: str, rows: Rows) -> None:
-        """Note a column that had no value in the sample, once it has one. An end flag is refused."""
-        column = rows.columns[name]
-        if column.null_count == len(column):
-            return
-        row = rows.numbers[as_bools(column.is_valid()).argmax()]
-        options = self._reading.options
-        if any(name_key(name) in USUAL[role] and getattr(options, role) is None for role in END_FLAGS):
-            raise self._reading.error(row, f'"{name}" appears for the first time. Put it in the first rows too.')
-        self._reading.notes.add(f'"{name}" first appears in {self._reading.where(row)}, and is not used.')
-        self._known.add(name)
-
 
 def _readers(
     sample: Sample, roles: Roles, reading: Reading
@@ -277,7 +267,7 @@ def _holds_labels(sample: Sample, name: str, role: str, reading: Reading) -> boo
         raise OffrlError(
             f'{reading.name}: the feature "{name}" holds dates or times. Turn it into a number, or leave it out.'
         )
-    is_choice = role == "action" and reading.options.actions == "discrete"
+    is_choice = role == "action" and reading.options.actions in ("discrete", "multi-discrete")
     if kind == "text" and is_text(values) and cells.has_units(values) and not is_choice:
         raise OffrlError(
             f'{reading.name}: column "{name}" has amounts with units, such as "{values[0]}". '

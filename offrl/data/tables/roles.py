@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offrl.data.ingest.incoming import Reading
+from offrl.data.ingest.incoming import MisleadingSampleError, Reading
 from offrl.data.schema.encoding import name_key
 from offrl.data.tables.names import (
     OWNERS,
@@ -39,6 +39,7 @@ class Roles:
     columns: dict[str, list[str]]
     inverted: set[str]  # of "terminated" and "truncated"
     categorical: set[str]
+    ignored: set[str]
     unused: list[str]
 
     def __getitem__(self, role: str) -> list[str]:
@@ -86,6 +87,8 @@ def assign_roles(sample: Sample, reading: Reading) -> Roles:
         kept = _without_successors([name for name in matched_obs if name in free])
         columns["obs"] = [name for name in dict.fromkeys(matched_obs) if name in named_obs or name in kept]
     if not columns["obs"]:
+        if not sample.is_surveyed and any(sample.kind(name) == "empty" for name in free):
+            raise MisleadingSampleError
         raise OffrlError(f"{owner} has no column left to be the observation. Pass --obs.")
     columns["next_obs"] = _successors(columns["obs"], columns.get("next_obs"), free, owner)
 
@@ -97,7 +100,8 @@ def assign_roles(sample: Sample, reading: Reading) -> Roles:
         )
 
     used = {name for names in columns.values() for name in names}
-    return Roles(columns, inverted, set(categorical), [name for name in sample.names if name not in used])
+    unused = [name for name in sample.names if name not in used]
+    return Roles(columns, inverted, set(categorical), set(ignored), unused)
 
 
 def _asked_roles(sample: Sample, reading: Reading) -> tuple[dict[str, list[str]], set[str]]:

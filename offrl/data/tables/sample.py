@@ -1,6 +1,6 @@
-"""The first rows of a table, and what they show each column to be. Later rows are held to that."""
+"""The first rows of a table, and what they show each column to be. Later rows may prove that wrong."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain, islice
 from typing import Literal, TypeAlias
@@ -18,19 +18,47 @@ from offrl.errors import OffrlError
 
 SAMPLE_ROWS = 5000
 _MOST_BATCHES = 16  # in a sample, however few rows they have
-_CELLS_INSPECTED = 1000  # roughly, of a column of text or lists
+CELLS_INSPECTED = 1000  # roughly, of a column of text or lists
+CODE = r"^\s*0\d+\s*$"  # digits that are no amount, as in 01067
 _LIST_START = r"^\s*(\[|array\(|tensor\(|\(.*,\s)"
 
 Kind: TypeAlias = Literal["empty", "list", "number", "truth", "time", "text"]
 
 
+def spread_of(values: pa.Array) -> pa.Array:
+    """Take enough of `values` to judge them by, evenly spaced."""
+    stride = max(len(values) // CELLS_INSPECTED, 1)
+    return values.take(np.arange(0, len(values), stride))
+
+
+def _kind_of(values: pa.Array) -> Kind:
+    """Tell what a column holds. "truth" is true and false in words."""
+    if not len(values):
+        return "empty"
+    if is_list(values) or (is_text(values) and cells.matches(values, _LIST_START).all()):
+        return "list"
+    if is_time(values):
+        return "time"
+    if not is_text(values):
+        return "text" if pa.types.is_binary(values.type) else "number"
+    if as_bools(pc.is_in(cells.tidy(values), pa.array([*cells.TRUTHS, "0", "1"]))).all():
+        return "number" if cells.looks_numeric(values).all() else "truth"
+    is_code = cells.matches(values, CODE).any() and not cells.matches(values, "[.,]").any()
+    return "number" if cells.looks_numeric(values).mean() >= 0.5 and not is_code else "text"
+
+
 class Sample:
     """The first batches of a table, as `head`. The others wait unread in `rest`.
 
-    `values`, `kind` and `width` take a column's name, and work out their answer once.
+    `values`, `kind` and `width` take a column's name, and work out their answer once. `surveyed` has values from
+    all of the table, if its first rows have proved misleading.
     """
 
-    def __init__(self, batches: Iterator[Rows], reading: Reading) -> None:
+    def __init__(
+        self, batches: Iterator[Rows], reading: Reading, surveyed: Mapping[str, pa.Array] | None = None
+    ) -> None:
+        self.is_surveyed = surveyed is not None
+        self._surveyed = surveyed or {}
         self._reading = reading
         self.head: list[Rows] = []
         for rows in islice(batches, _MOST_BATCHES):
@@ -48,6 +76,7 @@ class Sample:
         self.width = cache(self._width)
 
         names = list(dict.fromkeys(name for rows in self.head for name in rows.columns))
+        names = list(dict.fromkeys([*names, *self._surveyed]))
         # An object that is null throughout a batch shows there as one empty column.
         parents = {name[:index] for name in names for index, letter in enumerate(name) if letter == "."}
         self.names = [name for name in names if name not in parents or len(self.values(name))]
@@ -64,38 +93,29 @@ class Sample:
                 yield part
 
     def _values(self, name: str) -> pa.Array:
-        """Return some of a column's cells that are not empty. Those of text all differ."""
+        """Return some of a column's cells that are not empty. What begins as labels stays so, whatever follows."""
+        first = self._first_values(name)
+        return self._surveyed[name] if name in self._surveyed and _kind_of(first) != "text" else first
+
+    def _first_values(self, name: str) -> pa.Array:
+        """Return some of a column's first cells that are not empty. Those of text all differ."""
         parts = list(self._filled_parts(name)) or [pa.nulls(0)]
         values = pa.concat_arrays([part for part in parts if part.type == parts[0].type])
         if not is_text(values):
             return values.slice(0, SAMPLE_ROWS)
 
-        values = values[: 2 * SAMPLE_ROWS].unique()
-        stride = max(len(values) // _CELLS_INSPECTED, 1)
-        values = values.take(np.arange(0, len(values), stride))
+        values = spread_of(values[: 2 * SAMPLE_ROWS].unique())
         return values.filter(cells.tidy(values).is_valid())
 
     def _kind(self, name: str) -> Kind:
-        """Tell what a column holds. "truth" is true and false in words."""
-        values = self.values(name)
-        if not len(values):
-            return "empty"
-        if is_list(values) or (is_text(values) and cells.matches(values, _LIST_START).all()):
-            return "list"
-        if is_time(values):
-            return "time"
-        if not is_text(values):
-            return "text" if pa.types.is_binary(values.type) else "number"
-        if as_bools(pc.is_in(cells.tidy(values), pa.array([*cells.TRUTHS, "0", "1"]))).all():
-            return "number" if cells.looks_numeric(values).all() else "truth"
-        is_code = cells.matches(values, r"^\s*0\d+\s*$").any() and not cells.matches(values, "[.,]").any()  # as 01067
-        return "number" if cells.looks_numeric(values).mean() >= 0.5 and not is_code else "text"
+        return _kind_of(self.values(name))
 
     def _width(self, name: str) -> int | None:
         """Return how many numbers a column's lists usually have, or None if it holds no lists."""
         if self.kind(name) != "list":
             return None
-        _, item_rows = cells.list_items(next(self._filled_parts(name))[:_CELLS_INSPECTED])
+        lists = next(self._filled_parts(name)) if len(self._first_values(name)) else self.values(name)
+        _, item_rows = cells.list_items(lists[:CELLS_INSPECTED])
         _, lengths = np.unique(item_rows, return_counts=True)
         widths, counts = np.unique(lengths, return_counts=True)
         width = int(widths[counts.argmax()]) if len(widths) else 1

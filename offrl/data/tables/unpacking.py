@@ -9,7 +9,7 @@ from offrl.data.schema.encoding import NO_LABEL, spread
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.tables.cells import Vocabulary
-from offrl.data.tables.choices import Actions
+from offrl.data.tables.choices import Actions, MultiActions
 from offrl.data.tables.names import FILE
 from offrl.data.tables.parsing import Parser
 from offrl.data.tables.roles import Roles
@@ -28,7 +28,13 @@ class Unpacker:
     """
 
     def __init__(
-        self, schema: Schema, parser: Parser, actions: Actions, roles: Roles, termination_key: str, reading: Reading
+        self,
+        schema: Schema,
+        parser: Parser,
+        actions: Actions | MultiActions,
+        roles: Roles,
+        termination_key: str,
+        reading: Reading,
     ) -> None:
         self._schema = schema
         self._actions = actions

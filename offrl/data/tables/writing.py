@@ -112,6 +112,9 @@ def _columns_by_role(schema: Schema, block: Columns) -> dict[str, Table]:
     if encoding.choices:
         parts = [pa.array(values).take(block["action"]) for values in zip(*encoding.choices, strict=True)]
         roles["action"] = {f"action_{index}" if len(parts) > 1 else "action": part for index, part in enumerate(parts)}
+    if encoding.levels:
+        parts = [pa.array(values).take(ids) for values, ids in zip(encoding.levels, block["action"].T, strict=True)]
+        roles["action"] = {f"action_{index}": part for index, part in enumerate(parts)}
     if encoding.choices and schema.has_mask:
         for role in ("mask", "next_mask"):
             names = [f"{_FIELDS[role]}_{choice[0]}" for choice in encoding.choices]

@@ -72,7 +72,7 @@ LIES = [
     ({"provenance": [5]}, "malformed"),
     ({"provenance": "NESTING"}, "nested too deeply"),
     (log([{"width": 10**12}]), '"x" has 1,000,000,000,000 values'),
-    (log([{"labels": ["a"] * 4097}]), '"x" has 4,097 labels'),
+    (log([{"labels": ["a"] * 30_001}]), '"x" has 30,001 labels'),
     (log([], [["a"]] * 4097), "action has 4,097 labels"),
 ]
 

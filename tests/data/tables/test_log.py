@@ -238,8 +238,8 @@ def test_rows_after_the_first_are_held_to_the_same_rules(convert, tmp_path, monk
     for index, x in enumerate([np.float32([1]), np.float64([123456789.123])]):
         bandit([0], x=x, late=[None, "here"][index]).to_parquet(tmp_path / "parts" / f"{index}.parquet")
     data = convert(tmp_path / "parts", one_step=True)
-    assert data.transitions()["obs"].ravel().tolist() == [1, 123456789.123]
-    assert '"late" first appears' in str(offrl.info(data)["reading"]["notes"])
+    assert data.transitions()["obs"]["numbers"].ravel().tolist() == [1, 123456789.123]
+    assert data.transitions()["obs"]["labels"].ravel().tolist() == [-1, 0]
     (tmp_path / "text").mkdir()
     for index, x in enumerate(["950", "1.500"]):
         (tmp_path / "text" / f"{index}.csv").write_text(f"x;action;reward\n{x};0;1\n")

@@ -202,7 +202,7 @@ def test_options_settle_what_is_ambiguous(convert):
         ("log.jsonl", '{"a":' + "[" * 30 + "1" + "]" * 30 + "}", "levels of nesting"),
         ("log.json", '{"type": "SampleBatch", "obs": "BCJNGGhA", "rewards": [1]}', "pickle, which offrl never loads"),
         ("log.csv", "x," * 30_000 + "\n", "columns, and offrl takes at most 20,000"),
-        ("log.csv", "x,action,reward\n" + "".join(f"id{n},0,1\n" for n in range(5000)), "over 4,096 labels"),
+        ("log.csv", "x,action,reward\n" + "".join(f"id{n},0,1\n" for n in range(30_001)), "over 30,000 labels"),
         ("log.parquet", FRAME.to_parquet()[:-50], "Cannot read .*log.parquet"),
         ("log.xlsx", CLEAN, "Cannot read .*log.xlsx"),
         ("log.docx", CLEAN, "not a dataset or a table"),
