@@ -32,7 +32,7 @@ class Rounding:
         """Describe the first feature that varies too little beside its size to survive, if there is one."""
         for name, low in self._low.items():
             high = self._high[name]
-            stored = np.finfo(np.dtype(self._names.leaves[name].dtype))
+            stored = np.finfo(str(self._names.leaves[name].dtype))
             size = np.maximum(np.abs(low), np.abs(high))
             is_blurred = (high - low < _FEWEST_STEPS * float(stored.eps) * size) & (high - low > _FLOAT64_NOISE * size)
             if is_blurred.any():

@@ -37,7 +37,7 @@ class Foresight:
             raise MisleadingSampleError
 
     def check_kinds(self, rows: Rows, readers: Iterable[tuple[str, cells.Numbers | cells.Vocabulary]]) -> None:
-        """Raise if a column of numbers has text, and had so few numbers in the sample that labels may outnumber them."""
+        """Raise if a column of numbers has text, and so few numbers in the sample that labels may outnumber them."""
         if self._sample.is_surveyed:
             return
         for name, reader in readers:

@@ -292,6 +292,7 @@ def test_a_bad_cell_is_raised_from_the_first_reading(convert, monkeypatch, frame
     frame = frame.astype({column: object})
     frame.loc[row, column] = value
     readings = treat_as_large(monkeypatch)
+    monkeypatch.setattr("offrl.data.tables.survey._FEW_NUMBERS", 2)  # as the sample is so small
     with pytest.raises(offrl.OffrlError, match=message):
         convert(frame.to_csv(index=False))
     assert readings == [True]
