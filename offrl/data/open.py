@@ -10,7 +10,7 @@ from typing import Any
 from offrl.data import cache
 from offrl.data.buckets.fetch import fetch
 from offrl.data.dataset import Dataset, store_of, summary
-from offrl.data.formats.detect import find_reader, locate
+from offrl.data.formats.detect import FORMATS, find_format, locate
 from offrl.data.ingest.episodes import UnclearEndingError
 from offrl.data.ingest.importing import warn_of_notes, write_store
 from offrl.data.ingest.incoming import FOR_EVERY_FORMAT, EnvFacts, MisleadingSampleError, Reading, ReadOptions
@@ -31,20 +31,31 @@ def is_store(path: Path) -> bool:
 
     That includes what is missing, or is named like a store and is nothing else, so that opening it says what is wrong.
     """
-    return not path.exists() or (path.suffix.lower() in STORE_SUFFIXES and find_reader(path) is None)
+    return not path.exists() or (path.suffix.lower() in STORE_SUFFIXES and find_format(path) is None)
 
 
 def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
     """Write the rows of a DataFrame, or of a path that is not a store. `how` is as for `write_store`."""
-    read = find_reader(source) if isinstance(source, Path) else None
-    if read is None:
+    format = find_format(source) if isinstance(source, Path) else None
+    if format is None:
+        if reading.options.image_size is not None:
+            raise OffrlError(
+                f"--image-size is for {_takers('image_size')}, and {reading.name} is a table. Leave it out."
+            )
         _import_log(store, source, reading, **how)
         return
 
-    needless = reading.options.given().keys() - set(FOR_EVERY_FORMAT)
+    needless = reading.options.given().keys() - {*FOR_EVERY_FORMAT, *format.options}
     if needless:
-        raise OffrlError(f"--{min(needless).replace('_', '-')} is for tables, and {source} is not one. Leave it out.")
-    write_store(read(source, reading), reading, store, **how)
+        option = min(needless)
+        raise OffrlError(f"--{option.replace('_', '-')} is for {_takers(option)}, and not for {source}. Leave it out.")
+    write_store(format.read(source, reading), reading, store, **how)
+
+
+def _takers(option: str) -> str:
+    """Name the kinds of source that an option is for."""
+    tables = [] if option == "image_size" else ["tables"]
+    return ", ".join(tables + [name for name, format in FORMATS.items() if option in format.options])
 
 
 def _import_log(store: Path, source: Any, reading: Reading, **how: Any) -> None:

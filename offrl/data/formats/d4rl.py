@@ -15,6 +15,7 @@ _IN_INFOS = ("action_mask", "next_action_mask", "propensity")
 
 def read(path: Path, reading: Reading) -> Incoming:
     file = hdf5.File(path, reading)
+    flat.check_layout(reading, file.names(), file.walk())
     names = _array_names(file)
     format = "d3rlpy" if "episode_terminals" in names else "d4rl"
     return flat.read(reading, format, names, file.array)

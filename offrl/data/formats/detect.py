@@ -8,12 +8,14 @@ entry in `FORMATS`, with `matches` or `hdf5_names` so that it is recognised. For
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeAlias
 
 import h5py
+from h5py import h5l
 
-from offrl.data.formats import d3rlpy, d4rl, flat, minari, npz, pickles
+from offrl.data.formats import d3rlpy, d4rl, lerobot, minari, npz, ogbench, pickles, robomimic, robots
 from offrl.data.formats.arrays import hdf5
 from offrl.data.formats.minari_episodes import MAIN_FILE
 from offrl.data.ingest.incoming import Incoming, Reading
@@ -35,20 +37,26 @@ class Format:
     read: Reader
     write: Exporter | None = None
     matches: Callable[[Path], bool] | None = None  # whether a file or a folder is in this format
-    hdf5_names: tuple[str, ...] = ()  # an HDF5 file that has all of these at its root is in this format
+    hdf5_names: tuple[
+        str, ...
+    ] = ()  # an HDF5 file that has all of these is in this format; the last part may be a glob
+    options: tuple[str, ...] = ()  # that its reader takes, beside those for every format
 
 
 def _is_minari_folder(path: Path) -> bool:
     folder = minari.data_folder(path) if path.is_dir() else None
     if folder is None:
         return False
-    return (folder / minari.METADATA).is_file() or find_reader(folder / MAIN_FILE) is minari.read
+    return (folder / minari.METADATA).is_file() or find_format(folder / MAIN_FILE) is FORMATS["minari"]
 
 
 FORMATS = {  # by the name that `--to` takes
     "minari": Format(minari.read, minari.write, matches=_is_minari_folder, hdf5_names=("episode_0",)),
     "d4rl": Format(d4rl.read, d4rl.write),  # reads the HDF5 files that no other entry recognises
     "d3rlpy": Format(d3rlpy.read, d3rlpy.write, hdf5_names=("num_episodes", "columns")),
+    "lerobot": Format(lerobot.read, matches=lerobot.matches, options=robots.OPTIONS),
+    "robomimic": Format(robomimic.read, hdf5_names=("data/demo_*",), options=robots.OPTIONS),
+    "ogbench": Format(ogbench.read, matches=ogbench.matches, options=robots.OPTIONS),
     "npz": Format(npz.read, matches=npz.matches),
     "pickle": Format(pickles.refuse, matches=pickles.matches),
 }
@@ -69,17 +77,17 @@ def locate(name: Path) -> Path:
     return local if minari.data_folder(local) else name
 
 
-def find_reader(path: Path) -> Reader | None:
-    """Return the `read` of the format that `path` is in. Return None if it is not another tool's dataset."""
+def find_format(path: Path) -> Format | None:
+    """Return the format that `path` is in. Return None if it is not another tool's dataset."""
     for format in FORMATS.values():
         if format.matches and format.matches(path):
-            return format.read
+            return format
     if not _is_hdf5_file(path):
         return None
     try:
-        return _find_hdf5_reader(path)
+        return _find_hdf5_format(path)
     except hdf5.FAULTS:  # it may be a store, and if it is not, the message for a damaged store fits as well
-        return None if _is_named_like_store(path) else d4rl.read
+        return None if _is_named_like_store(path) else FORMATS["d4rl"]
 
 
 def _is_hdf5_file(path: Path) -> bool:
@@ -95,26 +103,33 @@ def _is_named_like_store(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES["hdf5"]
 
 
-def _find_hdf5_reader(path: Path) -> Reader | None:
-    """Tell the format by the names at the file's root.
+def _find_hdf5_format(path: Path) -> Format | None:
+    """Tell the format by the names in the file.
 
     It looks as a store's reader does: between commits, and with no HDF5 lock that would stop a writer.
     """
     if journal.journal_path(path.resolve()).exists():
         return None  # only a store has a journal
     with journal.committed_content(path.resolve()) as content, h5py.File(content, "r") as file:
-
-        def has(name: str) -> bool:
-            return file.id.links.exists(name.encode())
-
-        is_store = "offrl" in file.attrs or (has("episode_end") and has("final_obs"))
+        is_store = "offrl" in file.attrs or (_has(file, "episode_end") and _has(file, "final_obs"))
         if is_store:
             return None
         for format in FORMATS.values():
-            if format.hdf5_names and all(map(has, format.hdf5_names)):
-                return format.read
-
-        roles_found = [role for role in flat.REQUIRED if any(map(has, flat.NAMES[role]))]
-        if len(roles_found) > 1 or not _is_named_like_store(path):
-            return d4rl.read
+            if format.hdf5_names and all(_has(file, name) for name in format.hdf5_names):
+                return format
+        if len(file) or not _is_named_like_store(path):
+            return FORMATS["d4rl"]  # whose reader lists what the file holds, if it is of no known layout
         return None
+
+
+def _has(group: h5py.Group, pattern: str) -> bool:
+    """Say whether a group holds something of this name, without following any link."""
+    name, _, rest = pattern.partition("/")
+    if "*" in name:
+        return any(fnmatchcase(member.decode(errors="replace"), name) for member in group.id)
+    if not group.id.links.exists(name.encode()):
+        return False
+    if not rest:
+        return True
+    is_plain = group.id.links.get_info(name.encode()).type == h5l.TYPE_HARD
+    return is_plain and group.get(name, getclass=True) is h5py.Group and _has(group[name], rest)

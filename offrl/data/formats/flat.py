@@ -1,6 +1,6 @@
 """Reads arrays that have a row for each transition, under their usual names, in HDF5 or `.npz`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -23,7 +23,7 @@ NAMES = {  # that an array may have, for each role; the first is D4RL's, and an 
     "next_action_mask": ("next_action_mask", "next_action_masks", "infos/next_action_mask"),
     "propensity": ("propensity", "propensities", "infos/propensity"),
 }
-REQUIRED = ("obs", "action", "reward")
+REQUIRED = ("obs", "action")
 
 
 def usual_name(role: str) -> str:
@@ -35,16 +35,28 @@ def name_for(role: str, names: Sequence[str]) -> str | None:
     return next((name for name in NAMES[role] if name in names), None)
 
 
-def roles(reading: Reading, names: Sequence[str]) -> dict[str, str]:
-    """Return the name of the array that plays each role."""
-    found = {role: name for role in NAMES if (name := name_for(role, names))}
-    missing = [usual_name(role) for role in REQUIRED if role not in found]
+def usual_among(role: str, names: Sequence[str]) -> list[str]:
+    """Return `name_for` as a list, which may be empty."""
+    name = name_for(role, names)
+    return [name] if name else []
+
+
+def check_layout(reading: Reading, names: Sequence[str], held: Iterable[str]) -> None:
+    """Raise unless `names` has one for each required role. The message lists what the file has `held`."""
+    missing = [usual_name(role) for role in REQUIRED if not name_for(role, names)]
     if missing:
         raise OffrlError(
             f"{reading.name} is not a dataset that offrl knows: it has no {' or '.join(missing)}. It holds "
-            f"{', '.join(lazy.listed(names)) or 'nothing'}. Rename its arrays, or pass them to `offrl.from_arrays`."
+            f"{', '.join(lazy.listed(held)) or 'nothing'}. offrl needs arrays at the top level with a row for each "
+            "step: observations, actions, and if there are any, rewards, terminals and timeouts. "
+            "Save them so, or pass them to `offrl.from_arrays`."
         )
 
+
+def roles(reading: Reading, names: Sequence[str]) -> dict[str, str]:
+    """Return the name of the array that plays each role."""
+    check_layout(reading, names, names)
+    found = {role: name for role in NAMES if (name := name_for(role, names))}
     if "terminated" in found and "truncated" in found:
         found.pop("done", None)
     if "action_mask" not in found or "next_obs" not in found:
@@ -53,16 +65,18 @@ def roles(reading: Reading, names: Sequence[str]) -> dict[str, str]:
 
 
 def unused(names: Sequence[str], *used: str) -> list[str]:
-    return lazy.listed(name for name in names if name not in used)
+    is_used = set(used)
+    return lazy.listed(name for name in names if name not in is_used)
 
 
 def read(reading: Reading, format: str, names: Sequence[str], open_array: Callable[[str], lazy.Array]) -> Incoming:
     """Read a file that holds arrays of these `names`. Only those that play a role are opened."""
     found = _columns(reading, names)
     arrays = {column: open_array(name) for column, name in found.items()}
-    rows = len(arrays["reward"])
+    counted = lazy.counted_by(arrays)
+    rows = len(arrays[counted])
     for array in arrays.values():
-        array.expect_rows(rows, f'as many as "{found["reward"]}"')
+        array.expect_rows(rows, f'as many as "{found[counted]}"')
 
     if found.get("truncated") == "episode_terminals" and "terminated" in arrays:  # d3rlpy 1: set at every ending
         arrays["truncated"] = _cleared_where(arrays["truncated"], arrays["terminated"])
@@ -90,7 +104,7 @@ def _columns(reading: Reading, names: Sequence[str]) -> dict[str, str]:
     if next_group := _group_for("next_obs", names):
         with_groups.append(next_group)
     found = roles(reading, with_groups)
-    places = _ordered_places(reading, group, _places_in(group, names))
+    places = ordered_places(reading, group, _places_in(group, names))
     if "next_obs" in found and set(_places_in(found["next_obs"], names)) != set(places):
         raise OffrlError(
             f'{reading.name}: "{found["next_obs"]}" must have the same parts as "{group}", which has '
@@ -112,7 +126,7 @@ def _places_in(group: str, names: Sequence[str]) -> list[parts.Place]:
     return [tuple(name.split("/")[1:]) for name in names if name.startswith(f"{group}/")]
 
 
-def _ordered_places(reading: Reading, group: str, places: list[parts.Place]) -> list[parts.Place]:
+def ordered_places(reading: Reading, group: str, places: list[parts.Place]) -> list[parts.Place]:
     """Check the parts of a group, and put them in the order of their space. An environment's are matched by key."""
     owner = f'{reading.name}: "{group}"'
     limits.within(len(places), limits.MOST_LEAVES, owner, "parts")

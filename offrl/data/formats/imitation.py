@@ -13,15 +13,16 @@ from offrl.errors import OffrlError
 
 def read(archive: Archive, reading: Reading) -> Incoming:
     found = flat.roles(reading, archive.names)
-    names = {role: found[role] for role in flat.REQUIRED}
+    names = {role: found[role] for role in ("obs", "action", "reward") if role in found}
     names["done"] = "terminal"  # one for each episode, and set at time limits too
     arrays = {role: archive.array(name) for role, name in names.items()}
     indices = archive.mapped("indices")
 
-    rows = len(arrays["reward"])
+    counted = lazy.counted_by(arrays)
+    rows = len(arrays[counted])
     episodes = len(arrays["done"])
-    arrays["action"].expect_rows(rows, "one for each reward")
-    arrays["obs"].expect_rows(rows + episodes, "one for each reward, and a final one for each episode")
+    arrays["action"].expect_rows(rows, f"one for each {counted}")
+    arrays["obs"].expect_rows(rows + episodes, f"one for each {counted}, and a final one for each episode")
     edges = _episode_edges(indices, rows, arrays["done"])
     if edges is None:
         raise OffrlError(f"{archive.label('indices')} does not split {rows:,} rows into {episodes:,} episodes.")
@@ -53,7 +54,7 @@ def _read_episode(arrays: dict[str, lazy.Array], index: int, start: int, stop: i
         raise OffrlError(f"{arrays['done'].label} is {done} in row {index}, and must be 0 or 1. Correct it.")
 
     length = stop - start
-    steps = {role: arrays[role].sliced(start, stop) for role in ("action", "reward")}
+    steps = {role: arrays[role].sliced(start, stop) for role in ("action", "reward") if role in arrays}
     steps["done"] = lazy.marker(length, length - 1 if done else None)
     obs = arrays["obs"].sliced(start + index, stop + index + 1)  # each earlier episode has a final one
     return lazy.episode({"obs": obs}, steps)

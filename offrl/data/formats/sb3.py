@@ -25,6 +25,17 @@ def read(archive: Archive, reading: Reading) -> Incoming:
     if position > capacity:
         raise OffrlError(f"{archive.label('pos')} is {position:,}, past the buffer's {capacity:,} rows.")
 
+    # `timeouts` stays all zeros unless `handle_timeout_termination` is on, which `optimize_memory_usage` rules out.
+    lacks_timeouts = "done" in arrays and "truncated" in arrays and not arrays["truncated"].any()
+    if lacks_timeouts:
+        del arrays["truncated"]
+    assumes_terminations = lacks_timeouts and not reading.options.episode_end
+    if assumes_terminations and not reading.limit and "next_obs" not in arrays:
+        reading.notes.add(
+            'With optimize_memory_usage, Stable-Baselines3 records no timeouts, so each of "dones" is taken as a '
+            "termination. If episodes also end at a time limit, pass --time-limit N or --env ENV."
+        )
+
     oldest = position if is_full else 0
     rows = capacity if is_full else position
     if is_full and "next_obs" not in arrays:  # optimize_memory_usage puts the newest successor over the oldest row
@@ -48,12 +59,14 @@ def read(archive: Archive, reading: Reading) -> Incoming:
 
     unused = flat.unused(archive.names, *names.values(), "pos", "full")
     incoming = streaming.incoming(reading, "sb3", segments, rows * envs, unused)
+    if assumes_terminations:
+        incoming = replace(incoming, done_means="terminated")
     return _with_action_units(incoming, segments(), reading)
 
 
 def _ring_shape(archive: Archive, names: dict[str, str], arrays: dict[str, np.ndarray]) -> tuple[int, ...]:
     """Return the (rows, environments) that every array begins with."""
-    shape = arrays["reward"].shape
+    shape = arrays["reward"].shape if "reward" in arrays else arrays["action"].shape[:2]
     for role, values in arrays.items():
         if len(shape) != 2 or values.shape[:2] != shape:
             raise OffrlError(

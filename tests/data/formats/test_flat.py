@@ -117,7 +117,7 @@ def test_the_environment_gives_the_spaces_and_must_fit(save, flat, convert):
         ({"timeouts": np.zeros((7, 2))}, r'"timeouts" has rows of the shape \(2,\)'),
         ({"actions": np.zeros(6)}, '"actions" has 6 rows, and must have 7'),
         ({"rewards": [0, 0, np.nan, 0, 0, 0, 0]}, 'row 2: "reward" is nan'),
-        ({"rewards": None}, "has no rewards. It holds"),
+        ({"actions": None}, "has no actions. It holds"),
         ({"rewards": 1.0}, '"rewards" is a single value'),
         ({"observations": np.array([b"a.png"] * 7)}, '"observations" holds values of type'),
     ],

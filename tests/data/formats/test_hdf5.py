@@ -10,7 +10,7 @@ import pytest
 import offrl
 from offrl import OffrlError
 from offrl.data.formats import d4rl
-from offrl.data.formats.detect import find_reader
+from offrl.data.formats.detect import find_format
 
 
 @pytest.fixture
@@ -100,20 +100,20 @@ def test_half_a_file(name, save, flat):
 
 def test_stores_and_tables_have_no_reader(store_path, tmp_path, save, flat):
     offrl.from_arrays(store_path, obs=[0.5], action=[0], reward=[1], terminated=[True])
-    assert find_reader(store_path) is None
+    assert find_format(store_path) is None
     if store_path.is_file():
         with h5py.File(store_path, "r+") as file:  # holds HDF5's lock, as another program might
-            assert find_reader(store_path) is None
+            assert find_format(store_path) is None
             del file.attrs["offrl"]
-        assert find_reader(store_path) is None
+        assert find_format(store_path) is None
         store_path.write_bytes(store_path.read_bytes()[:3000])
-        assert find_reader(store_path) is None
+        assert find_format(store_path) is None
     (tmp_path / "part-0.csv").write_text("obs,action\n")
     (tmp_path / "metadata.json").write_text("{}")
-    assert find_reader(tmp_path) is find_reader(tmp_path / "part-0.csv") is None
-    assert find_reader(path := save("in.h5", flat)) is d4rl.read
+    assert find_format(tmp_path) is find_format(tmp_path / "part-0.csv") is None
+    assert find_format(path := save("in.h5", flat)).read is d4rl.read
     (tmp_path / "in.h5-journal").touch()
-    assert find_reader(path) is None
+    assert find_format(path) is None
 
 
 def test_opening_imports_no_heavy_library():

@@ -54,6 +54,19 @@ def test_the_overwritten_row_of_a_buffer_without_successors_is_left_out(buffer, 
     assert rows["reward"].tolist() == [3, 4, 103, 104]
 
 
+def test_timeouts_that_were_never_recorded_do_not_overrule_a_time_limit(save, convert):
+    obs = np.array([0, 1, 2, 10, 11, 20, 21, 0], np.float32).reshape(8, 1, 1)
+    dones = np.isin(obs[..., 0], [2, 11])
+    buffer = {"observations": obs, "actions": np.ones((8, 1, 1), int), "rewards": obs[..., 0], "dones": dones}
+    path = save("in.npz", buffer | {"timeouts": np.zeros((8, 1)), "pos": 7, "full": False})
+    with pytest.warns(OffrlWarning, match="optimize_memory_usage, Stable-Baselines3 records no timeouts"):
+        assert convert(path).episodes["terminated"].tolist() == [True, True, False]
+    data = convert(path, time_limit=3)
+    assert data.episodes["terminated"].tolist() == [False, True, False]
+    assert data.transitions()["next_obs"][:2].ravel().tolist() == [1, 2]  # and never the reset to 10
+    assert not convert(path, episode_end="truncated").episodes["terminated"].any()
+
+
 @pytest.mark.parametrize(("saved", "expected"), [(1, 2), (2, 2)])
 def test_only_scaled_actions_are_scaled_back(saved, expected, buffer, save, convert):
     data = convert(save("in.npz", buffer | {"actions": saved * buffer["actions"]}), env="Pendulum-v1")

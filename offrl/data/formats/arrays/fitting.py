@@ -26,7 +26,7 @@ _FIRST_ROWS = 4 * actions.MOST_EVIDENT_IDS  # mostly enough to show that actions
 
 def schema_for(reading: Reading, segments: Segments) -> tuple[Schema, tuple[str, ...]]:
     """Return the schema, and which of its spaces are inferred."""
-    sample = next((segment for segment in segments() if len(segment["reward"])), None)
+    sample = next((segment for segment in segments() if len(segment["action"])), None)
     if sample is None:
         raise OffrlError(f"{reading.name} gives no transitions: it has no rows.")
     obs_shapes = {name: array.shape[1:] for name, array in sample.items() if name.partition("/")[0] == "obs"}
@@ -49,7 +49,7 @@ def schema_for(reading: Reading, segments: Segments) -> tuple[Schema, tuple[str,
 
     if has_mask and not isinstance(action_space, Discrete):
         raise OffrlError(f"{sample['action_mask'].label} needs discrete actions. Leave it out of the file.")
-    schema = Schema(observation_space, action_space, has_mask, has_propensity="propensity" in sample)
+    schema = Schema(observation_space, action_space, has_mask, "propensity" in sample, has_reward="reward" in sample)
     inferred = () if reading.env else ("obs", "action")
     return schema, inferred
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,21 @@ class File:
                 found.append(member)
             limits.within(len(found) + len(waiting), limits.MOST_LEAVES, self._label(name), "parts or more")
         return found
+
+    def walk(self, group: str = "") -> Iterator[str]:
+        """Yield the name of each array under a group, with its shape, to show what a file holds."""
+        for child in self.names(group):
+            name = f"{group}/{child}".removeprefix("/")
+            if self.names(name) and name.count("/") < limits.MOST_DEPTH:
+                yield from self.walk(name)
+                continue
+            try:
+                with _explained(name):
+                    shape = self._dataset(name).shape
+            except OffrlError:  # a link or an empty group, say
+                yield name
+            else:
+                yield f"{name} {shape}"
 
     def attributes(self, *names: str) -> dict[str, Any]:
         """Return those of these attributes that the root has."""

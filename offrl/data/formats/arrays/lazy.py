@@ -1,7 +1,7 @@
 """Describes arrays in other tools' files, which are read a block of rows at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -89,13 +89,34 @@ def marker(rows: int, row: int | None) -> Array:
     return Array("a flag", (rows,), np.dtype(bool), lambda start, stop: np.arange(start, stop) == row)
 
 
+def joined(arrays: Sequence[Array]) -> Array:
+    """Put the values of several arrays side by side, as one vector a row. A single array stays as it is."""
+    first = arrays[0]
+    if len(arrays) == 1:
+        return first
+    for array in arrays:
+        array.expect_rows(len(first), f"as many as {first.label}")
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return np.concatenate([array.read(start, stop).reshape(stop - start, -1) for array in arrays], axis=1)
+
+    width = sum(math.prod(array.shape[1:]) for array in arrays)
+    return Array(first.label, (len(first), width), np.result_type(*(array.dtype for array in arrays)), read)
+
+
+def counted_by(segment: Segment) -> str:
+    """Return the column whose length the others must have: the reward, or in data without one the action."""
+    return "reward" if "reward" in segment else "action"
+
+
 def episode(states: Segment, steps: Segment) -> Segment:
     """Make the segment of an episode whose `states` have one row more than its `steps`."""
-    count = len(steps["reward"])
+    counted = counted_by(steps)
+    count = len(steps[counted])
     for array in steps.values():
-        array.expect_rows(count, "one for each reward")
+        array.expect_rows(count, f"one for each {counted}")
     for array in states.values():
-        array.expect_rows(count + 1, "one for each reward, and the final one")
+        array.expect_rows(count + 1, f"one for each {counted}, and the final one")
 
     padded = {name: array.padded() for name, array in steps.items()}
     marks = {"first": marker(count + 1, 0), "obs_only": marker(count + 1, count)}
@@ -117,4 +138,6 @@ def explained(label: object, faults: tuple[type[Exception], ...]) -> Iterator[No
         raise
     except faults as error:
         cause = "the file is cut short" if "truncated file" in str(error) else str(error)
+        if isinstance(error, KeyError) and " " not in cause:
+            cause = f"it has no {cause}"
         raise OffrlError(f"{label} cannot be read: {cause}. Copy or download it again.") from error

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from offrl.data.formats.arrays import fitting
+from offrl.data.formats.arrays import fitting, lazy
 from offrl.data.formats.arrays.lazy import Array, Segment
 from offrl.data.ingest import episodes
 from offrl.data.ingest.incoming import Incoming, Reading
@@ -18,6 +18,8 @@ _FLAGS = (*episodes.FLAGS, "first", "obs_only")
 def incoming(reading: Reading, format: str, segments: fitting.Segments, rows: int, unused: Sequence[str]) -> Incoming:
     """Make the `Incoming` of a source that has no spaces of its own."""
     schema, inferred = fitting.schema_for(reading, segments)
+    if not schema.has_reward:
+        reading.notes.add("There are no rewards, so these are demonstrations: `bc` can learn from them.")
     renamed = (_with_schema_names(schema, segment) for segment in segments())
     return Incoming(format, schema, blocks(schema, renamed), rows, inferred=inferred, unused=unused)
 
@@ -43,7 +45,7 @@ def blocks(schema: Schema, segments: Iterable[Segment]) -> Iterator[spaces.Colum
         shapes = {name: row_shapes[name.removeprefix("next_")] for name in segment}
         _check_shapes(segment, shapes)
 
-        rows = len(segment["reward"])
+        rows = len(segment[lazy.counted_by(segment)])
         size = limits.block_rows(sum(array.row_bytes for array in segment.values()))
         for start in range(0, rows, size):
             stop = min(start + size, rows)
@@ -55,9 +57,10 @@ def blocks(schema: Schema, segments: Iterable[Segment]) -> Iterator[spaces.Colum
 
 
 def _check_shapes(segment: Segment, shapes: dict[str, tuple[int, ...]]) -> None:
-    rows = len(segment["reward"])
+    counted = lazy.counted_by(segment)
+    rows = len(segment[counted])
     for name, array in segment.items():
-        array.expect_rows(rows, "one for each reward")
+        array.expect_rows(rows, f"one for each {counted}")
         if not fitting.fits(array.shape[1:], shapes[name]):
             raise OffrlError(f"{array.label} has rows of the shape {array.shape[1:]}, and needs {shapes[name]}.")
 
