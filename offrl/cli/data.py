@@ -58,6 +58,8 @@ def _describe_size(info: dict[str, Any]) -> str:
 
 
 def _describe_returns(info: dict[str, Any]) -> str | None:
+    if not info["has_reward"]:
+        return "none: the data has no reward"
     if not info["transitions"]:
         return None
     return ", ".join(f"{name} {number(info[f'return_{name}'])}" for name in ("mean", "std", "min", "median", "max"))
@@ -84,6 +86,7 @@ def _draw_histogram(edges: list[float], counts: list[int]) -> str:
 @click.option("--workers", type=int, help="Processes that share the steps. Default: 1, or a cluster's CPUs.")
 @options.ray
 @options.env_args
+@options.wrapping
 @options.seed
 @click.option("--compress/--no-compress", default=None, help="Default: compress images only.")
 @click.option("--append", is_flag=True, help="Add to the store if it exists.")
