@@ -11,12 +11,13 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from offrl import files
-from offrl.data.dataset import Dataset, nested_transitions, store_of
+from offrl.data.dataset import Dataset, store_of
 from offrl.data.merging import merged_schema, translate_ids, unknown_label
-from offrl.data.open import open_store
+from offrl.data.open import as_dataset, open_store
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError, as_numbers
+from offrl.data.splitting import first_part
 from offrl.data.store.copying import extents, stored_blocks
 from offrl.data.store.reader import Store
 from offrl.data.store.writer import Writer, check_destination
@@ -99,7 +100,7 @@ def _schema_in_terms_of(own: Schema, policy: Schema) -> Schema:
     """Give the data's `own` schema a policy's labels and actions, or raise if it has a label that the policy lacks."""
     if own.labels() == policy.labels():
         return replace(own, action_space=policy.action_space)
-    target = replace(policy, has_mask=own.has_mask, has_propensity=own.has_propensity)
+    target = replace(policy, has_mask=own.has_mask, has_propensity=own.has_propensity, has_reward=own.has_reward)
     if unknown := unknown_label(own, target):
         raise OffrlError(f"it has {unknown}, which the policy has never seen")
     return target
@@ -151,9 +152,15 @@ def split(
     *,
     fraction: float = 0.8,
     seed: int = 0,
+    by: str | None = None,
+    group: str | None = None,
     overwrite: bool = False,
 ) -> tuple[Dataset, Dataset]:
-    """Write a random `fraction` of the episodes to the store `first` and the others to `second`, each in order."""
+    """Write a random `fraction` of the episodes to the store `first` and the others to `second`, each in order.
+
+    `by` names a numeric feature, such as a day, and gives `first` the episodes that start earliest by it. `group` names
+    one, such as a site, whose episodes all go to the same side. With both, a group goes by its earliest episode.
+    """
     if not 0 < fraction < 1:
         raise OffrlError(f"fraction must lie between 0 and 1, not {fraction}.")
     seed = whole_number("seed", seed, 0)
@@ -165,9 +172,13 @@ def split(
     if len(lengths) < 2:
         raise OffrlError(f"{store.origin.path} has fewer than 2 episodes, so it cannot be split by episode.")
 
-    chosen = draw_episodes(len(lengths), fraction, seed)
+    if by is None and group is None:
+        chosen = draw_episodes(len(lengths), fraction, seed)
+    else:
+        chosen = first_part(store, fraction, seed, by, group)
     parts = [chosen, ~chosen]
     origin = {"made_by": "split", "fraction": float(fraction), "seed": seed}
+    origin |= {name: value for name, value in [("by", by), ("group", group)] if value is not None}
     with ExitStack() as stack:
         writers = []
         for out, part in zip([first, second], parts, strict=True):
@@ -211,6 +222,8 @@ def filter(
     files.check_writable(out)
     store = open_store(data)
 
+    if not store.header.schema.has_reward and criteria.keys() & {"min_return", "max_return", "top"}:
+        raise OffrlError(f"{store.origin.path} has no reward, and so no returns. Filter it by length.")
     chosen = _within_bounds(store.episodes, criteria)
     if not chosen.any():
         raise OffrlError(f"No episode passes the filter. {store.origin.path} has {_describe_ranges(store)}.")
@@ -245,24 +258,27 @@ def _describe_ranges(store: Store) -> str:
     if not store.header.rows:
         return "no episodes"
     episodes = store.episodes
-    ranges = [f"{name}s from {episodes[name].min():g} to {episodes[name].max():g}" for name in ("return", "length")]
+    measures = ("return", "length") if store.header.schema.has_reward else ("length",)
+    ranges = [f"{name}s from {episodes[name].min():g} to {episodes[name].max():g}" for name in measures]
     return " and ".join(ranges)
 
 
 def relabel(
     data: Dataset | PathLike, out: PathLike, reward: Callable[[dict[str, Any]], Any], *, overwrite: bool = False
 ) -> Dataset:
-    """Copy `data` to the store `out` with new rewards.
+    """Copy `data` to the store `out` with new rewards, or with its first.
 
     `reward` gets consecutive blocks of rows, as `Dataset.transitions` gives them, and returns a number for each row.
     The copy names no environment, whose rewards would no longer be the data's.
     """
     files.check_writable(out)
-    store = open_store(data)
+    dataset = as_dataset(data)
+    store = store_of(dataset)
     origin = {"made_by": "relabel"}
-    with _writer([store], Path(out), store.header.rows, origin, env=None, overwrite=overwrite) as writer:
+    schema = replace(store.header.schema, has_reward=True)
+    with _writer([store], Path(out), store.header.rows, origin, schema=schema, env=None, overwrite=overwrite) as writer:
         for (start, stop), (rows, finals) in zip(extents(store), stored_blocks(store), strict=True):
-            rewards = as_numbers("reward", reward(nested_transitions(store, start, stop)))
+            rewards = as_numbers("reward", reward(dataset.transitions(start, stop)))
             if rewards.shape not in ((stop - start,), (stop - start, 1)):
                 raise OffrlError(f"The reward function got {stop - start} rows and returned the shape {rewards.shape}.")
             try:

@@ -165,3 +165,11 @@ def test_a_refused_edit_leaves_nothing_and_changes_nothing(write, tmp_path, edit
     with pytest.raises(OffrlError, match=message):
         edit(data, tmp_path / "out.h5")
     assert list(tmp_path.iterdir()) == [data.path] and data.path.read_bytes() == before
+
+
+def test_demonstrations_have_no_returns_to_filter_by_until_they_are_relabelled(write, tmp_path):
+    data = write("a", reward=None)
+    with pytest.raises(OffrlError, match="has no reward"):
+        offrl.filter(data, tmp_path / "out.h5", top=0.5)
+    labelled = offrl.relabel(data, tmp_path / "out.h5", lambda rows: np.ones(len(rows["terminated"])))
+    assert labelled.episodes["return"].tolist() == LENGTHS

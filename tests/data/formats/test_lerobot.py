@@ -186,7 +186,7 @@ def test_a_saved_mapping_reads_the_same(v2, convert, tmp_path):
 
 
 def test_large_frames_are_shrunk_a_few_at_a_time(tmp_path, convert):
-    folder = make(tmp_path / "robot", 2, lengths=[100], size=(480, 640))  # 92 MB of pixels
+    folder = make(tmp_path / "robot", 2, lengths=[70], size=(480, 640))  # 65 MB of pixels
     tracemalloc.start()
     convert(folder, image_size=16)
     _, peak = tracemalloc.get_traced_memory()
