@@ -41,7 +41,7 @@ def export(**arguments: Any) -> dict[str, Any]:
 def _describe_predictions(result: dict[str, Any]) -> str:
     rows = [("wrote", result["path"]), ("checkpoint", result["checkpoint"]), ("rows", f"{result['rows']:,}")]
     if result["unfamiliar"] is not None:
-        rows.append(("unfamiliar", f"{result['unfamiliar']:,} far outside the training data"))
+        rows.append(("unfamiliar", f"{result['unfamiliar']:,} with new labels, new gaps or far-off values"))
     return table(rows)
 
 
@@ -50,6 +50,7 @@ def _describe_predictions(result: dict[str, Any]) -> str:
 @click.argument("source", metavar="INPUT")
 @click.argument("out")
 @options.checkpoint
+@click.option("--strict", is_flag=True, help="Refuse new labels, and gaps in columns that had none in training.")
 @click.option("--decimal", metavar=".|,", help="The decimal mark, where 1.234 could be either.")
 @click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8, UTF-16 or Windows-1252.")
 @click.option("--sheet", metavar="NAME", help="Of a workbook.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from offrl.estimators.logged import Logged
+from offrl.models.matching import check_takes_gaps
 from offrl.models.model import Model
 
 
@@ -24,6 +25,7 @@ class Decisions:
     @staticmethod
     def of_model(model: Model, logged: Logged) -> "Decisions":
         """Run a policy as it is deployed: greedy, with its own normalisers and bounds, and within the log's masks."""
+        check_takes_gaps(model.schema, logged.schema, logged.name)
         frame_stack = model.settings.frame_stack
         to_logged = _to_logged_actions(model, logged)
 

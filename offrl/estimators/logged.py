@@ -10,6 +10,7 @@ from gymnasium.spaces import Discrete
 from offrl.data.schema import limits
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
+from offrl.models.matching import check_has_reward
 from offrl.nets.returns import decayed_sums
 from offrl.replay.table import Table
 from offrl.replay.windows import Windows
@@ -28,6 +29,8 @@ class Logged:
     """Holds all episodes of a table, or the `chosen` ones. Rows are numbered from 0 among those, in order."""
 
     def __init__(self, table: Table, gamma: float, chosen: np.ndarray | None = None) -> None:
+        self.name = table.store.origin.path if table.store else "The data"
+        check_has_reward(table.schema, self.name, "estimating a value")
         self.table = table
         self.schema = table.schema
         self.gamma = gamma

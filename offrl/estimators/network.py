@@ -54,8 +54,8 @@ class LearnerFitter:
         resolved = resolve(self._algorithm, {"gamma": logged.gamma}, settings)
         self.model = Model(self._algorithm, logged.schema, resolved.learner, {}, 0)
         for _, state in logged.states(np.arange(len(logged))):
-            for name, normalizer in self.model.preprocess.normalizers():
-                normalizer.observe(state[name])
+            for name, observer in self.model.preprocess.observers():
+                observer.observe(state[name])
         self._updater = Updater(self.model, resolved, "auto", 0)
 
     def reset(self, seed: int) -> None:

@@ -84,9 +84,12 @@ def _tried_in_same_state(logged: Logged, probes: np.ndarray) -> np.ndarray:
 
 
 def _neighbours(logged: Logged, shuffled: np.ndarray) -> np.ndarray:
-    """Find the nearest rows to each of the first `PROBES`, among as many as fit, by standardised features."""
+    """Find the nearest rows to each of the first `PROBES`, among as many as fit, by standardised features.
+
+    Columns of too many labels for one-hot vectors do not count, as hardly any two rows would agree in them.
+    """
     space = logged.schema.observation_space
-    preprocess = Preprocess(space, 1, normalize=True)
+    preprocess = Preprocess(space, 1, normalize=True, encoding=logged.schema.encoding)
     width = sum(part[0].numel() for part in tensors_of(preprocess.example()))
     rows = shuffled[: min(max(MOST_VALUES // width, PROBES), MOST_ROWS)]
 
@@ -95,7 +98,7 @@ def _neighbours(logged: Logged, shuffled: np.ndarray) -> np.ndarray:
         normalizer.observe(columns[name])
     tensors = {name: torch.from_numpy(part) for name, part in columns.items()}
     obs = preprocess(spaces.unflatten(space, tensors, "obs"))
-    points = torch.cat([part.flatten(1) for part in tensors_of(obs)], dim=1)  # (rows, width)
+    points = torch.cat([part.flatten(1) * part.is_floating_point() for part in tensors_of(obs)], dim=1).float()
 
     if logged.action_count:
         count = NEIGHBOURS_PER_ACTION * logged.action_count

@@ -24,6 +24,7 @@ class BC(Learner):
     PARTS = (*Learner.PARTS, "actor")
     POLICY = ("actor",)
     SCORES_ARE_LOGITS = True
+    NEEDS_REWARD = False
 
     def __init__(self, task: Task, settings: BCSettings) -> None:
         super().__init__(task, settings)

@@ -34,6 +34,9 @@ class LearnerSettings:
     optimizer: str = setting("adam", "From Python, also a torch.optim class.", choices=tuple(MOMENTS))
     clip_grad_norm: float = setting(0.0, "Scale the gradient down to this norm. 0: never.")
     clip_grad_value: float = setting(0.0, "Clip each element of the gradient to this size. 0: never.")
+    embed_over: int | None = setting(
+        None, "Embed a log's columns of more labels. 0: never. auto: 256, but 0 with your own modules.", structural=True
+    )
 
 
 class Progress(NamedTuple):
@@ -66,6 +69,8 @@ class Learner(nn.Module):
     """By a network's name, more such defaults for when the run that is fine-tuned does not have that network."""
     SCORES_ARE_LOGITS: ClassVar[bool] = False
     """Whether a softmax of `forward` gives discrete actions' probabilities. `predict` and `export` then offer them."""
+    NEEDS_REWARD: ClassVar[bool] = True
+    """Whether `update` reads the reward. If so, it is refused data that has none."""
     VARIANTS: ClassVar[tuple[Hashable, ...]] = (None,)
     """Every value that `variant` returns."""
     USES_NOISE: ClassVar[bool] = False

@@ -6,6 +6,7 @@ from typing import Any
 from offrl.errors import unknown
 from offrl.learners.registry import Algorithm, find_algorithm
 from offrl.models.model import Model
+from offrl.models.ranges import recall_means
 from offrl.models.settings import recorded_settings, resolve
 from offrl.runs.folder import RunFolder
 
@@ -36,5 +37,6 @@ def load_model(run: RunFolder, checkpoint: str | int, given: Mapping[str, Any]) 
     settings = resolve(algorithm, recorded_settings(algorithm, record.settings))
     model = Model(algorithm, record.schema, settings.learner, run.own_parts(given, wanted), record.seed)
     model.load(run.checkpoints.weights(run.checkpoints.find(checkpoint)), run.path)
+    recall_means(run.path, model)
     model.inferred = record.inferred
     return model

@@ -5,11 +5,12 @@ from typing import TypeAlias
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.errors import OffrlError
+from offrl.learners.registry import ALGORITHMS, Algorithm
 
 Bounds: TypeAlias = tuple[np.ndarray, np.ndarray]  # the lowest and the highest values
 
@@ -24,6 +25,32 @@ def check_match(have: Schema, owner: object, want: Schema, other: object, inferr
         raise OffrlError(f"{owner} does not match {other}: {mismatch}")
 
 
+def check_can_learn(algorithm: Algorithm, data: Schema, owner: object) -> None:
+    """Refuse data that lacks what the algorithm learns from."""
+    if algorithm.learner.NEEDS_REWARD:
+        check_has_reward(data, owner, algorithm.name)
+
+
+def check_has_reward(data: Schema, owner: object, purpose: str) -> None:
+    """Refuse data that has no reward, and say what works without one. `purpose` names what needs it."""
+    if not data.has_reward:
+        able = " or ".join(name for name, other in ALGORITHMS.items() if not other.learner.NEEDS_REWARD)
+        raise OffrlError(
+            f"{owner} has no reward, which {purpose} needs. Imitate its actions with {able}, which `offrl evaluate` "
+            "can score in an environment, or convert it again with a column for --reward."
+        )
+
+
+def check_takes_gaps(policy: Schema, data: Schema, owner: object) -> None:
+    """Refuse data with gaps for a policy that came from no log, and so has nothing to stand in for them."""
+    gappy = [field.name for field in data.encoding.features if field.has_gaps] if data.encoding else []
+    if gappy and policy.encoding is None:
+        raise OffrlError(
+            f'{owner} has gaps in "{gappy[0]}", and only a policy that was trained on a log takes those. '
+            "Fill them, or convert it with --drop-incomplete."
+        )
+
+
 def _mismatch(have: Schema, want: Schema, inferred: Container[str]) -> str | None:
     """Describe the first difference that matters, and what to do about it."""
     if have.labels() != want.labels():
@@ -33,7 +60,11 @@ def _mismatch(have: Schema, want: Schema, inferred: Container[str]) -> str | Non
     if have.encoding and want.encoding and have.encoding.layout() != want.encoding.layout():
         return "their features differ in name or order. Convert both with one --mapping."
 
-    if not _fits(have.observation_space, want.observation_space, "obs", may_be_narrower="obs" in inferred):
+    observations = have.observation_space
+    if have.encoding and have.encoding.texts:  # the labels are the same, and either side may have gaps in them
+        assert isinstance(observations, Dict) and isinstance(want.observation_space, Dict)
+        observations = Dict(observations.spaces | {"labels": want.observation_space["labels"]})
+    if not _fits(observations, want.observation_space, "obs", may_be_narrower="obs" in inferred):
         return _describe_spaces("observations", have.observation_space, want.observation_space)
     is_masked = have.has_mask or want.has_mask  # a mask names every action
     if not _fits(

@@ -1,5 +1,6 @@
 """A learner with all that stands between it and the raw data."""
 
+import math
 import re
 from collections.abc import Container, Mapping, Set
 from dataclasses import replace
@@ -19,6 +20,7 @@ from offrl.learners.learner import LearnerSettings, Task
 from offrl.learners.registry import ALGORITHMS, Algorithm
 from offrl.nets.actions import ContinuousActions, DiscreteActions
 from offrl.nets.batch import Batch, assemble
+from offrl.nets.labels import MOST_ONE_HOT
 from offrl.nets.optimizer import Optimizer
 from offrl.nets.preprocess import Preprocess
 from offrl.replay.stream import Needs
@@ -68,7 +70,10 @@ class Model(nn.Module):
         self.inferred: Container[str] = ()  # which spaces were guessed from a dataset's values
         self.untrained: list[str] = []  # the networks that `load` found no weights for
         self.actions = DiscreteActions(space) if isinstance(space, Discrete) else ContinuousActions(space)
-        self.preprocess = Preprocess(schema.observation_space, settings.frame_stack, settings.normalize_obs)
+        most_one_hot = MOST_ONE_HOT if settings.embed_over is None else settings.embed_over or math.inf
+        self.preprocess = Preprocess(
+            schema.observation_space, settings.frame_stack, settings.normalize_obs, schema.encoding, most_one_hot
+        )
 
         task = Task(
             example_obs=self.preprocess.example(),
@@ -87,9 +92,9 @@ class Model(nn.Module):
             )
         self.eval()
 
-    def observe(self, fields: Mapping[str, Tensor], name: str = "obs") -> Any:
-        """Preprocess the observations among `fields` whose columns are called after `name`."""
-        return self.preprocess(spaces.unflatten(self.schema.observation_space, fields, name))
+    def observe(self, state: Mapping[str, Tensor]) -> Any:
+        """Preprocess the observations of a state."""
+        return self.preprocess(spaces.unflatten(self.schema.observation_space, state, "obs"))
 
     def forward(self, state: Mapping[str, Tensor], exploring: bool = False) -> Tensor:
         policy = self.learner.exploring_forward if exploring else self.learner
@@ -120,7 +125,7 @@ class Model(nn.Module):
         """Make a batch as a learner takes it, with its observations preprocessed."""
         tensors = {name: torch.as_tensor(part, device=self.device) for name, part in fields.items()}
         raw = assemble(self.schema, tensors)
-        return replace(raw, obs=self.observe(tensors), next_obs=self.observe(tensors, "next_obs"))
+        return replace(raw, obs=self.preprocess(raw.obs, self.training), next_obs=self.preprocess(raw.next_obs))
 
     @property
     def device(self) -> torch.device:
@@ -160,10 +165,12 @@ class Model(nn.Module):
         """Take each part of the learner that `weights` has. A target that they lack starts as a copy of its network.
 
         The policy and the normalisers must fit, and with `exactly` everything. Other networks that do not are left
-        as they are, and named in `untrained`.
+        as they are, and named in `untrained`. So are the stand-ins for gaps, which early runs lack, but unnamed.
         """
         own = self.state_dict()
-        taken = _with_missing_targets(weights, own.keys())
+        stand_ins = {id(buffer) for _, module in self.preprocess.stand_ins() for buffer in module.buffers()}
+        taken = {name: tensor for name, tensor in self.state_dict(keep_vars=True).items() if id(tensor) in stand_ins}
+        taken |= _with_missing_targets(weights, own.keys())
         parts: dict[str, nn.Module] = {"preprocess": self.preprocess}
         parts |= {f"learner.{name}": module for name, module in self.learner.named_children()}
 

@@ -9,9 +9,10 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from offrl.data.schema import spaces
-from offrl.data.schema.values import as_numbers, check_is_bare, checked
+from offrl.data.schema.values import as_numbers, check_is_bare
 from offrl.errors import OffrlError
 from offrl.files import PathLike
+from offrl.models.gaps import Gaps
 from offrl.models.loading import load_model
 from offrl.models.model import Model
 from offrl.replay.windows import delivered_dtype
@@ -24,7 +25,8 @@ class Policy:
     Both are NumPy values. It is not constructed directly: `load_policy` returns one.
 
     If it was trained on a converted log, it also takes rows with the log's columns (a dict, a Series, a list of dicts
-    or a DataFrame), and answers in the log's labels.
+    or a DataFrame), and answers in the log's labels. A cell may be None, NaN or empty. A label that training never
+    had, or a gap in a column that had none, gets an answer and an `OffrlWarning`.
 
     A policy trained with `frame_stack=k` takes the last k observations, oldest first, along one more axis,
     as Gymnasium's `FrameStackObservation` gives them.
@@ -32,6 +34,7 @@ class Policy:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._gaps = Gaps(model.schema)
 
     @property
     def observation_space(self) -> Space:
@@ -73,14 +76,21 @@ class Policy:
         schema = self._model.schema
         check_is_bare(schema.observation_space, obs)
         if schema.encoding and _is_rows(obs, schema.observation_space):
-            return self._state_of_rows(obs)
+            state, is_single = self._state_of_rows(obs)
+        else:
+            state, is_single = self._state_of_arrays(obs)
+            self._gaps.warn_of_new(state)
+        return {name: torch.from_numpy(part) for name, part in state.items()}, is_single
 
+    def _state_of_arrays(self, obs: Any) -> tuple[spaces.Columns, bool]:
+        """Do as `_state` does, for values of the observation space."""
+        schema = self._model.schema
         frame_stack = self._model.settings.frame_stack
         leaves = schema.observed()
         state = {}
         batch_sizes = set()  # None stands for a single observation
         for name, given in spaces.flatten(schema.observation_space, obs, "obs").items():
-            values = as_numbers(name, given)
+            values = as_numbers(name, _with_marker(given, self._gaps.marker(name)))
             frame_shape = spaces.shape_of(leaves[name])
             shape = (frame_stack, *frame_shape) if frame_stack > 1 else frame_shape
             if shape not in (values.shape, values.shape[1:]):
@@ -89,24 +99,24 @@ class Policy:
 
             frames = values.reshape(-1, *frame_shape)
             row_numbers = np.arange(len(frames)) // frame_stack
-            frames = checked(schema, {name: frames}, row_numbers)[name]
-            state[name] = torch.from_numpy(frames.reshape(-1, *shape).astype(delivered_dtype(name, leaves[name])))
+            frames = self._gaps.checked({name: frames}, row_numbers)[name]
+            state[name] = frames.reshape(-1, *shape).astype(delivered_dtype(name, leaves[name]))
 
         if len(batch_sizes) > 1:
             raise OffrlError("The parts of obs have different numbers of rows.")
         return state, batch_sizes == {None}
 
-    def _state_of_rows(self, rows: Any) -> tuple[dict[str, torch.Tensor], bool]:
+    def _state_of_rows(self, rows: Any) -> tuple[spaces.Columns, bool]:
         """Do as `_state` does, for rows with a log's columns."""
         from offrl.data.tables.raw_rows import encode_rows
 
         columns, is_single = encode_rows(self._model.schema, rows)
-        state, is_one_stack = self._state(spaces.unflatten(self.observation_space, columns, "obs"))
+        state, is_one_stack = self._state_of_arrays(spaces.unflatten(self.observation_space, columns, "obs"))
         if "action_mask" in columns:
             mask = columns["action_mask"]
             if is_one_stack:  # the rows are the frames of one observation, and the newest has its mask
                 mask = mask[-1:]
-            state["action_mask"] = torch.from_numpy(mask)
+            state["action_mask"] = mask
         return state, is_single or is_one_stack
 
     def _mask(self, given: Any, rows: int) -> torch.Tensor:
@@ -115,6 +125,13 @@ class Policy:
         if not self._model.learner.task.discrete or mask.shape not in ((size,), (rows, size)):
             raise OffrlError(f"action_mask has the shape {mask.shape}. It needs an entry for each discrete action.")
         return torch.from_numpy(np.broadcast_to(mask, (rows, size)) != 0)
+
+
+def _with_marker(given: Any, marker: float | None) -> Any:
+    """Put the `marker` of a gap, if there is one, in place of each None in nested lists."""
+    if marker is not None and isinstance(given, list | tuple):
+        return [_with_marker(item, marker) for item in given]
+    return marker if given is None else given
 
 
 def _is_rows(obs: Any, space: Space) -> bool:

@@ -17,7 +17,7 @@ from offrl.data.schema.schema import Schema
 from offrl.data.store.maps import MappedColumn
 from offrl.errors import OffrlError, notify
 from offrl.models.model import Model
-from offrl.nets.preprocess import Normalizer
+from offrl.nets.preprocess import Normalizer, Observer, moments_of
 from offrl.replay.table import Table
 from offrl.runs.record import Record
 
@@ -50,10 +50,13 @@ class Ranges:
     most_distance: float = 0.0  # a greater Mahalanobis distance is far
 
     def unfamiliar_features(self, columns: spaces.Columns) -> np.ndarray:
-        """Find for each row the feature that takes it farthest from the data, or -1 if it is not far."""
+        """Find for each row the feature that takes it farthest from the data, or -1 if it is not far.
+
+        A missing number is never far, and a row that has one is judged only feature by feature.
+        """
         values = np.concatenate([_flat(columns[name]) for name in self.leaves], axis=1, dtype=np.float64)
         margin = np.maximum(self.std, 1e-6 * np.abs(self.mean) + 1e-12)  # a constant may be rounded differently
-        excess = np.maximum(self.low - values, values - self.high) / margin
+        excess = np.fmax(np.maximum(self.low - values, values - self.high) / margin, 0)
         for place, ids in self.seen.items():
             excess[:, place] = np.where(np.isin(values[:, place], ids), 0, np.inf)
         alone = np.where(excess.max(axis=1) > 1, excess.argmax(axis=1), -1)
@@ -92,8 +95,8 @@ def _scan(column: MappedColumn, size: int, holds_ids: bool, stride: int) -> _Col
     done = 0
     for rows in map(_flat, column.blocks()):
         by_feature = np.ascontiguousarray(rows.T)  # NumPy reduces long rows many times faster than short ones
-        low = np.minimum(low, by_feature.min(axis=1))
-        high = np.maximum(high, by_feature.max(axis=1))
+        low = np.fmin(low, np.fmin.reduce(by_feature, axis=1))
+        high = np.fmax(high, np.fmax.reduce(by_feature, axis=1))
         if holds_ids:
             for place, ids in enumerate(by_feature):
                 seen[place].update(np.unique(ids).tolist())
@@ -125,7 +128,10 @@ def _measure(schema: Schema, table: Table) -> Ranges | None:
     low = np.concatenate([scan.low for scan in scans])
     high = np.concatenate([scan.high for scan in scans])
     sample = np.concatenate([scan.sample for scan in scans], axis=1)
-    ranges = Ranges(list(sizes), low, high, sample.mean(axis=0), sample.std(axis=0), seen)
+    is_empty = low > high
+    low[is_empty] = high[is_empty] = 0
+    _, mean, variance = moments_of(sample)
+    ranges = Ranges(list(sizes), low, high, mean, np.sqrt(variance), seen)
     return _with_joint(ranges, sample)
 
 
@@ -133,6 +139,7 @@ def _with_joint(ranges: Ranges, sample: np.ndarray) -> Ranges:
     """Add how the amounts that vary do so together, if they are few enough for the sample to tell."""
     widths = ranges.high - ranges.low
     places = [place for place, width in enumerate(widths) if place not in ranges.seen and width > 0]
+    sample = sample[~np.isnan(sample[:, places]).any(axis=1)]
     if not 2 <= len(places) <= min(MOST_JOINT_FEATURES, len(sample) // FEWEST_ROWS_PER_JOINT_FEATURE):
         return ranges
 
@@ -151,17 +158,36 @@ def _as_json(schema: Schema, table: Table) -> str | None:
     return None if ranges is None else json.dumps(vars(ranges), default=np.ndarray.tolist)
 
 
-def fit_normalizer(normalizer: Normalizer, table: Table, name: str) -> None:
-    """Show a new normaliser every row of a column."""
+def fit_observer(observer: Observer, table: Table, name: str) -> None:
+    """Show a new normaliser, or another observer, every row of a column."""
+    buffers = observer.state_dict()
 
     def fitted() -> dict[str, Any]:
         for rows in table.columns[name].blocks():
-            normalizer.observe(rows)
-        return {key: buffer.tolist() for key, buffer in normalizer.named_buffers()}
+            observer.observe(rows)
+        return {key: buffer.tolist() for key, buffer in buffers.items()}
 
-    values = table.remembered(["normalizer", name, normalizer.moments.shape], fitted)
-    for key, buffer in normalizer.named_buffers():
+    shapes = {key: buffer.shape for key, buffer in buffers.items()}
+    values = table.remembered(["observer", name, shapes], fitted)
+    for key, buffer in buffers.items():
         buffer.copy_(buffer.new_tensor(values[key]))
+
+
+def recall_means(run: Path, model: Model) -> None:
+    """Give a model the means that stand in for gaps from the run's ranges, if its checkpoint is too early for them."""
+    lacking = {
+        name: observer
+        for name, observer in model.preprocess.stand_ins()
+        if isinstance(observer, Normalizer) and not observer.moments.any()
+    }
+    ranges = load_ranges(run, model) if lacking else None
+    if ranges is None:
+        return
+    leaves = model.schema.observed()
+    sizes = [math.prod(spaces.shape_of(leaves[name])) for name in ranges.leaves]
+    for name, means in zip(ranges.leaves, np.split(ranges.mean, np.cumsum(sizes)[:-1]), strict=True):
+        if name in lacking:
+            lacking[name].observe(means.reshape(1, *spaces.shape_of(leaves[name])))
 
 
 def ranges_content(record: Record, table: Table | None) -> bytes | None:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 SHORTEST_CNN_SIDE = 8  # pixels; a smaller image is flattened
+EMBEDDING_WIDTH = 8
+EMBEDDING_GAIN = 10.0  # a label is in few batches, so each of its steps has to count for more
 ILLEGAL_SCORE = -1e30  # not -inf, so that a row with no legal action stays finite
 
 
@@ -49,15 +51,36 @@ def tensors_of(obs: Any) -> list[Tensor]:
     return [tensor for part in parts for tensor in tensors_of(part)]
 
 
+class Embedding(nn.Module):
+    """Learns a vector for each id below `size`. All start at 0, and that of id 0 stays there.
+
+    So an id that training never met gives the same as id 0, and a rare one nearly so.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.vectors = nn.Parameter(torch.zeros(size, EMBEDDING_WIDTH))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return nn.functional.embedding(ids, self.vectors, padding_idx=0) * EMBEDDING_GAIN
+
+
 class Encoder(nn.Module):
-    """Makes one feature vector from a preprocessed observation: images through a CNN, then all side by side."""
+    """Makes one feature vector from a preprocessed observation, with all its parts side by side.
+
+    Images go through a CNN. Whole numbers go through an embedding, and the `example` must have the highest.
+    """
 
     def __init__(self, example: Any) -> None:
         super().__init__()
         self.parts = nn.ModuleList()
         for part in tensors_of(example):
-            is_image = part.dim() == 4 and min(part.shape[2:]) >= SHORTEST_CNN_SIDE  # (B, channels, height, width)
-            self.parts.append(cnn(*part.shape[1:]) if is_image else nn.Identity())
+            if not part.is_floating_point():
+                self.parts.append(Embedding(int(part.max()) + 1))
+            elif part.dim() == 4 and min(part.shape[2:]) >= SHORTEST_CNN_SIDE:  # (B, channels, height, width)
+                self.parts.append(cnn(*part.shape[1:]))
+            else:
+                self.parts.append(nn.Identity())
 
     def forward(self, obs: Any) -> Tensor:
         features = [encode(part).flatten(1) for encode, part in zip(self.parts, tensors_of(obs), strict=True)]

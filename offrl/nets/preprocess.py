@@ -1,7 +1,7 @@
 """Turning raw observations into what a network takes."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -10,10 +10,14 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from offrl.data.schema import spaces
+from offrl.data.schema.encoding import Encoding
+from offrl.nets.labels import MOST_ONE_HOT, Labels
+
+LABELS = "obs/labels"  # the column of a log's text features
 
 
 class Normalizer(nn.Module):
-    """Standardises each feature with the mean and spread of all rows seen so far."""
+    """Standardises each feature with the mean and spread of all its values so far. NaN is no value."""
 
     mean: Tensor
     scale: Tensor
@@ -31,17 +35,28 @@ class Normalizer(nn.Module):
     def observe(self, rows: np.ndarray) -> None:
         """Merge in the moments of `rows` (Chan et al., 1979)."""
         count, mean, variance = self.moments.cpu().numpy()
-        share = len(rows) / (count + len(rows))
-        shift = rows.mean(axis=0, dtype=np.float64) - mean
-        variance = (1 - share) * (variance + share * shift**2) + share * rows.var(axis=0, dtype=np.float64)
+        new_count, new_mean, new_variance = moments_of(rows)
+        share = new_count / np.maximum(count + new_count, 1)
+        shift = new_mean - mean
+        variance = (1 - share) * (variance + share * shift**2) + share * new_variance
         mean = mean + share * shift
-        self.moments.copy_(torch.as_tensor(np.stack([count + len(rows), mean, variance])))
+        self.moments.copy_(torch.as_tensor(np.stack([count + new_count, mean, variance])))
 
         spread = np.sqrt(variance)
         # A feature that has been constant keeps its scale, or its first change would be blown up.
         is_constant = spread <= 1e-7 * np.abs(mean) + 1e-12
         self.mean.copy_(torch.as_tensor(mean))
         self.scale.copy_(torch.as_tensor(1 / np.where(is_constant, 1.0, spread)))
+
+
+def moments_of(rows: np.ndarray) -> tuple[int | np.ndarray, np.ndarray, np.ndarray]:
+    """Return each feature's count, mean and variance, leaving out NaN. They are 0 for a feature with no value."""
+    is_missing = np.isnan(rows)
+    if not is_missing.any():
+        return len(rows), rows.mean(axis=0, dtype=np.float64), rows.var(axis=0, dtype=np.float64)
+    count = len(rows) - is_missing.sum(axis=0)
+    mean = np.nansum(rows, axis=0, dtype=np.float64) / np.maximum(count, 1)
+    return count, mean, np.nansum((rows - mean) ** 2, axis=0) / np.maximum(count, 1)
 
 
 class OneHot(nn.Module):
@@ -105,23 +120,86 @@ class Amounts(nn.Module):
         return values.unsqueeze(1) if values.dim() == 1 else values
 
 
-class Preprocess(nn.Module):
-    """Keeps an observation's structure and makes each part float32: one-hot ids, pixels, or scaled amounts."""
+class LoggedAmounts(Amounts):
+    """Passes on a log's numbers, with a feature's mean in place of NaN.
 
-    def __init__(self, space: Space, frame_stack: int, normalize: bool) -> None:
+    Each feature that `has_gaps` gets one more value after all the numbers, which is 1 where it is missing.
+    """
+
+    def __init__(self, leaf: Box, normalize: bool, has_gaps: np.ndarray) -> None:
+        super().__init__(leaf, normalize)
+        self._rank = len(leaf.shape)
+        self.unapplied = None if normalize else Normalizer(spaces.shape_of(leaf))  # kept for its means
+        edges = np.flatnonzero(np.diff(has_gaps.ravel(), prepend=False, append=False))
+        self._stretches_with_gaps = edges.reshape(-1, 2).tolist()  # of neighbouring features: start and stop
+
+    @property
+    def statistics(self) -> Normalizer:
+        statistics = self.unapplied or self.normalizer
+        assert isinstance(statistics, Normalizer)
+        return statistics
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = values.float()
+        is_missing = values.isnan()
+        amounts = super().forward(torch.where(is_missing, self.statistics.mean, values))
+        if not self._stretches_with_gaps:
+            return amounts
+
+        flat = (*values.shape[: values.dim() - self._rank], self.statistics.mean.numel())  # (B, [frames,] features)
+        flags = is_missing.float().reshape(flat)
+        parts = [flags[..., start:stop] for start, stop in self._stretches_with_gaps]
+        return torch.cat([amounts.reshape(flat), *parts], dim=-1)
+
+
+Observer: TypeAlias = Normalizer | Labels
+"""A module that takes statistics of a column, through `observe`."""
+
+
+class Preprocess(nn.Module):
+    """Keeps an observation's structure and makes each part float32: one-hot ids, pixels, or scaled amounts.
+
+    With a log's `encoding`, a float may be NaN and a label's id unknown. See `Labels` for `most_one_hot`.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        frame_stack: int,
+        normalize: bool,
+        encoding: Encoding | None = None,
+        most_one_hot: float = MOST_ONE_HOT,
+    ) -> None:
         super().__init__()
         self._space = space
         self._frames = (frame_stack,) if frame_stack > 1 else ()
         self._leaves = spaces.leaves(space, "obs")
-        self.parts = nn.ModuleDict({name: _part(leaf, normalize) for name, leaf in self._leaves.items()})
+        had_gaps = features_with_gaps(space, encoding)
+        self.parts = nn.ModuleDict()
+        for name, leaf in self._leaves.items():
+            if encoding is None or name not in had_gaps:
+                self.parts[name] = _part(leaf, normalize)
+            elif isinstance(leaf, Box):
+                self.parts[name] = LoggedAmounts(leaf, normalize, had_gaps[name])
+            else:
+                self.parts[name] = Labels(encoding.texts, most_one_hot)
 
-    def forward(self, obs: Any) -> Any:
-        raw = spaces.flatten(self._space, obs, "obs")
-        return spaces.unflatten(self._space, {name: part(raw[name]) for name, part in self.parts.items()}, "obs")
+    def forward(self, obs: Any, is_training: bool = False) -> Any:
+        outputs = {}
+        for name, values in spaces.flatten(self._space, obs, "obs").items():
+            part = self.parts[name]
+            outputs[name] = part(part.hide_some(values) if is_training and isinstance(part, Labels) else values)
+        return spaces.unflatten(self._space, outputs, "obs")
 
     def example(self) -> Any:
-        """Return the output for a batch of two, from which networks take their input sizes."""
+        """Return the output for a batch of two, from which networks take their input sizes.
+
+        It has each text column's last label, and so tells how many rows an embedding needs.
+        """
         raw = {name: torch.zeros(2, *self._frames, *spaces.shape_of(leaf)) for name, leaf in self._leaves.items()}
+        for name, part in self.parts.items():
+            if isinstance(part, Labels):
+                raw[name] += part.last_ids()
         return self(spaces.unflatten(self._space, raw, "obs"))
 
     def normalizers(self) -> Iterable[tuple[str, Normalizer]]:
@@ -129,6 +207,35 @@ class Preprocess(nn.Module):
         for name, part in self.parts.items():
             if isinstance(part, Amounts) and isinstance(part.normalizer, Normalizer):
                 yield name, part.normalizer
+
+    def stand_ins(self) -> Iterable[tuple[str, Observer]]:
+        """Do as `normalizers` does, for the statistics that serve only to stand in for what is missing."""
+        for name, part in self.parts.items():
+            if isinstance(part, Labels):
+                yield name, part
+            elif isinstance(part, LoggedAmounts) and part.unapplied:
+                yield name, part.unapplied
+
+    def observers(self) -> list[tuple[str, Observer]]:
+        """List all that must observe a dataset before training on it."""
+        return [*self.normalizers(), *self.stand_ins()]
+
+
+def features_with_gaps(space: Space, encoding: Encoding | None) -> spaces.Columns:
+    """Mark the values of an observation whose column in the log had gaps.
+
+    It has an entry for each leaf that can hold a gap at all: the labels and the floats, if they came from a log.
+    """
+    if encoding is None:
+        return {}
+    numbers = np.repeat([field.has_gaps for field in encoding.features], [field.size for field in encoding.features])
+    texts = np.array([field.has_gaps for field in encoding.texts], bool)
+    marks = encoding.observations(space, numbers[None], texts[None])
+    return {
+        name: marks[name][0]
+        for name, leaf in spaces.leaves(space, "obs").items()
+        if np.dtype(leaf.dtype).kind == "f" or (name == LABELS and encoding.texts)
+    }
 
 
 def _part(leaf: spaces.Leaf, normalize: bool) -> nn.Module:

@@ -9,12 +9,14 @@ from gymnasium.spaces import Box
 from offrl.data.schema import spaces
 from offrl.errors import OffrlError
 from offrl.files import PathLike
+from offrl.models.gaps import Gaps
 from offrl.models.model import Model
 from offrl.models.policy import Policy
 from offrl.shipping.formats import Runner
 from offrl.shipping.graph import Graph
 
 BATCH_SIZES = (1, 2, 7, 64)
+GAP_SHARE = 0.1  # of the made-up values, for a policy from a log
 TOLERANCE = 1e-4  # as a share of an output's size; float32 sums in another order differ by about 1e-6
 
 
@@ -22,10 +24,13 @@ def random_state(model: Model, rows: int) -> spaces.Columns:
     """Draw a batch of inputs for the model. The same number of rows gives the same batch."""
     rng = np.random.default_rng(rows)
     state = model.example_state((rows,), rng)
+    gaps = Gaps(model.schema)
     for name, leaf in model.schema.observed().items():
         if isinstance(leaf, Box) and state[name].dtype.kind in "iu":  # pixels would otherwise all be nearly black
             low, high = (np.clip(bound.astype(float), -255, 255).astype(int) for bound in (leaf.low, leaf.high))
             state[name] = rng.integers(low, high + 1, state[name].shape).astype(state[name].dtype)
+        if gaps.marker(name) is not None:
+            state[name][rng.random(state[name].shape) < GAP_SHARE] = gaps.marker(name)
     return state
 
 

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from gymnasium.spaces import Discrete
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import spaces
 from offrl.data.schema.encoding import name_key
 from offrl.data.schema.schema import Schema
-from offrl.data.schema.values import BadValueError, checked
+from offrl.data.schema.values import BadValueError
 from offrl.data.tables.batches import Rows
 from offrl.data.tables.raw_rows import RowEncoder
+from offrl.models.gaps import Gaps
 from offrl.models.ranges import Ranges
 from offrl.replay.windows import delivered_dtype
 from offrl.shipping.graph import Graph
@@ -32,12 +34,14 @@ class Answers:
         self._reading = reading
         self._schema = graph.model.schema
         self._names_by_leaf = encoder.names_by_leaf()
+        self._gaps = Gaps(self._schema)
+        self.can_flag = ranges is not None or self._schema.encoding is not None
         self.rows = 0
         self.unfamiliar = 0
         self.without_legal_action = 0
 
     def __call__(self, rows: Rows) -> dict[str, pa.Array]:
-        columns = self._encoder(rows)
+        columns, novel_feature = self._encoder(rows)
         state = self._state(columns, rows.numbers)
         blocks = [
             self._graph.answer({name: part[start : start + ROWS_AT_ONCE] for name, part in state.items()})
@@ -50,13 +54,13 @@ class Answers:
             for label, column in zip(_action_labels(self._schema), values.T, strict=True):
                 table[f"{_PREFIXES[name]}_{label}"] = pa.array(column)
         self.rows += len(rows.numbers)
-        return table | self._unfamiliar_columns(columns)
+        return table | self._unfamiliar_columns(columns, novel_feature)
 
     def _state(self, columns: spaces.Columns, row_numbers: np.ndarray) -> spaces.Columns:
         """Check the encoded rows, and return them as the graph's inputs."""
         self._check_fit_float32(columns, row_numbers)
         try:
-            state = checked(self._schema, columns, row_numbers)
+            state = self._gaps.checked(columns, row_numbers)
         except BadValueError as error:
             names = self._names_by_leaf[error.column]
             where = f'column "{names[0]}"' if len(names) == 1 else f'one of "{names[0]}" to "{names[-1]}"'
@@ -79,18 +83,17 @@ class Answers:
                 problem = f'column "{names[place]}" is {values[row, place]}, which is too large. Correct it.'
                 raise self._reading.error(row_numbers[row], problem)
 
-    def _unfamiliar_columns(self, columns: spaces.Columns) -> dict[str, pa.Array]:
-        """Say which rows are far outside the training data and by which feature, if the run can tell."""
-        if self._ranges is None:
+    def _unfamiliar_columns(self, columns: spaces.Columns, novel_feature: np.ndarray) -> dict[str, pa.Array]:
+        """Say which rows are new to the policy and by which feature, if the run can tell."""
+        if not self.can_flag:
             return {}
-        features = self._ranges.unfamiliar_features(columns)  # -1 for a familiar row
-        is_unfamiliar = features >= 0
-        names = pa.array([name for leaf in self._ranges.leaves for name in self._names_by_leaf[leaf]])
-        self.unfamiliar += int(is_unfamiliar.sum())
-        return {
-            "unfamiliar": pa.array(is_unfamiliar),
-            "unfamiliar_feature": names.take(pa.array(features, mask=~is_unfamiliar)),
-        }
+        feature = pa.array(novel_feature, pa.string())
+        if self._ranges is not None:
+            farthest = self._ranges.unfamiliar_features(columns)  # -1 for a familiar row
+            names = pa.array([name for leaf in self._ranges.leaves for name in self._names_by_leaf[leaf]])
+            feature = pc.coalesce(feature, names.take(pa.array(farthest, mask=farthest < 0)))
+        self.unfamiliar += len(feature) - feature.null_count
+        return {"unfamiliar": feature.is_valid(), "unfamiliar_feature": feature}
 
 
 def _action_labels(schema: Schema) -> list[str]:

@@ -1,5 +1,6 @@
 """Writes a policy as a file that runs without offrl."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -11,9 +12,11 @@ import torch
 from offrl import files
 from offrl.data.export import check_export
 from offrl.data.schema import spaces
+from offrl.data.schema.encoding import NO_LABEL
 from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError
 from offrl.files import PathLike
+from offrl.models.gaps import Gaps
 from offrl.models.loading import load_model
 from offrl.runs.folder import RunFolder
 from offrl.runs.run import Run, open_folder
@@ -112,6 +115,9 @@ def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[s
 
     model = graph.model
     schema = {name: part for name, part in model.schema.to_json().items() if name != "has_propensity"}
+    gaps = Gaps(model.schema)
+    markers = {name.replace("/", "."): gaps.marker(name) for name in state}
+    missing = {name: "NaN" if math.isnan(marker) else marker for name, marker in markers.items() if marker is not None}
     return {
         "format_version": 1,
         "offrl": version("offrl"),
@@ -119,6 +125,8 @@ def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[s
         "checkpoint": checkpoint,
         "inputs": signature(state),
         "outputs": signature(graph.answer(state)),
+        "missing": missing,  # by input, the value to pass for a gap
+        "new_label": NO_LABEL if NO_LABEL in missing.values() else None,
         "frame_stack": model.settings.frame_stack,
         **schema,
     }

@@ -38,7 +38,9 @@ class Predictions:
     path: Path
     checkpoint: int
     rows: int
-    unfamiliar: int | None  # how many rows are far outside the training data, if the run can tell
+    unfamiliar: (
+        int | None
+    )  # how many rows have a new label or gap, or are far from the training data, if the run can tell
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -55,6 +57,7 @@ def predict(
     *,
     checkpoint: str | int = "last",
     overwrite: bool = False,
+    strict: bool = False,
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -64,6 +67,8 @@ def predict(
 
     Q-values (`q_LABEL`) or probabilities (`probability_LABEL`) follow, then `unfamiliar` and `unfamiliar_feature` for
     rows far outside the training data. An input column with one of those names gets the prefix `logged_`.
+
+    A row is also flagged for a label that training never had, or a gap in a column that had none. `strict` refuses it.
 
     Return a DataFrame, or stream the rows to `out` (.csv, .parquet or .jsonl) and return its `path` with the counts
     of `rows` and `unfamiliar` ones. `parts` are as for `load_policy`.
@@ -90,7 +95,7 @@ def predict(
     options = ReadOptions(decimal=decimal, encoding=encoding, sheet=sheet)
     reading = Reading("The DataFrame" if is_frame else str(table), options)
     sample = Sample(read(reading), reading)
-    encoder = RowEncoder(model.schema, sample, reading)
+    encoder = RowEncoder(model.schema, sample, reading, strict)
     answers = Answers(Graph(model), ranges, encoder, reading)
     result: pd.DataFrame | Predictions
     if path is None and isinstance(table, pd.DataFrame):
@@ -105,8 +110,9 @@ def predict(
             with files.sole_writer(path), files.drafting(path) as draft:
                 check_export(path, "table", overwrite)  # again, as another process may have written it meanwhile
                 write(blocks, draft, path)
-            result = Predictions(path, number, answers.rows, answers.unfamiliar if ranges else None)
+            result = Predictions(path, number, answers.rows, answers.unfamiliar if answers.can_flag else None)
 
+    encoder.warn_of_novelties()
     for remark in reading.notes.remarks.values():
         notify(f"{reading.name}: left out rows that are {remark['what']} ({remark['count']:,}).")
     if model.schema.has_mask and not encoder.has_masks:
@@ -118,7 +124,9 @@ def predict(
             f"{reading.name}: all actions are allowed where the mask allows none ({answers.without_legal_action:,})."
         )
     if ranges is None:
-        notify(f"{folder.path} has no statistics of its training observations, so unfamiliar rows cannot be flagged.")
+        notify(
+            f"{folder.path} has no statistics of its training observations, so rows far from them cannot be flagged."
+        )
     return result
 
 

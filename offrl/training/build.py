@@ -10,8 +10,9 @@ from offrl.engines.choose import choose_device
 from offrl.envs.make import Envs
 from offrl.errors import notify
 from offrl.learners.registry import Algorithm
+from offrl.models.matching import check_can_learn, check_takes_gaps
 from offrl.models.model import Model
-from offrl.models.ranges import fit_normalizer
+from offrl.models.ranges import fit_observer, recall_means
 from offrl.models.settings import RolloutSettings, Settings, recorded_settings, resolve
 from offrl.models.updater import Updater
 from offrl.replay.table import Table, map_store
@@ -54,6 +55,11 @@ def build(
 ) -> Learning:
     """Build the model, its engine and its online experience. `resumed` is the run and checkpoint to go on from."""
     algorithm = resources.algorithm
+    if resources.data is not None:
+        stored = resources.data.header.schema
+        check_can_learn(algorithm, stored, resources.data.origin.path)
+        check_takes_gaps(record.schema, stored, resources.data.origin.path)
+    record = _one_hot_for_own_code(record)
     settings = resolve(algorithm, recorded_settings(algorithm, record.settings))
     table = None if resources.data is None else map_store(resources.data)
     model = Model(algorithm, record.schema, settings.learner, resources.parts, record.seed)
@@ -62,8 +68,8 @@ def build(
     elif record.source:
         _load_weights(model, Path(record.source["run"]), record.source["checkpoint"], exactly=False)
     elif table is not None:
-        for name, normalizer in model.preprocess.normalizers():
-            fit_normalizer(normalizer, table, name)
+        for name, observer in model.preprocess.observers():
+            fit_observer(observer, table, name)
 
     device = choose_device(record.device, record.engine, model, settings.learner.batch_size)
     updater = make_updater(model.to(device), settings, record.engine, record.seed)
@@ -76,8 +82,18 @@ def build(
     return replace(learning, explorer=explorer, experience=experience)
 
 
+def _one_hot_for_own_code(record: Record) -> Record:
+    """Turn embeddings off, unless they were asked for, if the user's own code is to take a log's labels."""
+    has_labels = record.schema.encoding is not None and record.schema.encoding.texts
+    has_own_modules = not set(record.parts) <= {"init", "loss", "optimizer"}
+    if has_labels and has_own_modules and not record.source and record.settings.get("embed_over") is None:
+        return replace(record, settings=record.settings | {"embed_over": 0})
+    return record
+
+
 def _load_weights(model: Model, run: Path, checkpoint: int, *, exactly: bool) -> None:
     model.load(Checkpoints(run).weights(checkpoint), run, exactly=exactly)
+    recall_means(run, model)
     if model.untrained:
         notify(f"{run} has no weights for the {' and '.join(model.untrained)}: training starts them afresh.")
 

@@ -77,7 +77,7 @@ def test_a_run_without_a_log_takes_numbered_columns_or_lists(box_run, box_data):
 def test_a_bad_cell_is_named_and_nothing_is_written(log_run, tmp_path, line, message):
     (tmp_path / "in.csv").write_text(f"ward,height,weight\neast,160,1\n{line}\n")
     with pytest.raises(offrl.OffrlError, match=message):
-        offrl.predict(log_run, tmp_path / "in.csv", tmp_path / "out.csv")
+        offrl.predict(log_run, tmp_path / "in.csv", tmp_path / "out.csv", strict=True)
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
 
 

@@ -1,26 +1,30 @@
 """Rows with a log's columns, as the observations that its store would hold for them."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.schema import spaces
-from offrl.data.schema.encoding import Encoding, Field, name_key
+from offrl.data.schema.encoding import NO_LABEL, Encoding, Field, name_key
 from offrl.data.schema.naming import MOST_TABLE_COLUMNS
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
+from offrl.data.tables import cells
 from offrl.data.tables.batches import Rows, by_key, rows_of
-from offrl.data.tables.cells import Vocabulary
-from offrl.data.tables.parsing import Reader, read_matrix, refuse_cells
+from offrl.data.tables.parsing import Reader, read_column, read_matrix, refuse_cells
 from offrl.data.tables.readers.open import read_table
 from offrl.data.tables.sample import Sample
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, notify
 
 _MOST_SHOWN_NAMES = 10
+_MOST_SHOWN_LABELS = 8
+_MOST_SHOWN_LETTERS = 60
 
 
 def _table_fields(leaves: Mapping[str, spaces.Leaf], names: Container[str] = ()) -> tuple[Field, ...]:
@@ -57,21 +61,52 @@ def expected_names(schema: Schema) -> list[str]:
     return [field.name for field in _encoding_of(schema).features]
 
 
+def _listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
 def _lacking_error(missing: list[str], owner: str) -> OffrlError:
-    shown = ", ".join(f'"{name}"' for name in missing[:_MOST_SHOWN_NAMES])
-    if len(missing) > _MOST_SHOWN_NAMES:
-        shown += ", ..."
+    shown = _listed([f'"{name}"' for name in missing], _MOST_SHOWN_NAMES)
     return OffrlError(f"{owner} lacks {shown}, which the policy was trained on. Add what is missing.")
+
+
+class Encoded(NamedTuple):
+    """Rows as observations, with `action_mask` too if they have the log's mask columns."""
+
+    columns: Columns
+    novel_feature: np.ndarray
+    """For each row, the name of a column with a new label or a gap that training had none of, or else None."""
+
+
+@lru_cache(maxsize=64)  # acting on one row at a time would spend its time on this
+def _ids_of(labels: tuple[str, ...]) -> dict[str, int]:
+    return {label: index for index, label in enumerate(labels)}
+
+
+class _KnownLabels:
+    """Reads a column of labels as their ids in training. A new label is `NO_LABEL`, and a missing one NaN."""
+
+    def __init__(self, labels: tuple[str, ...]) -> None:
+        self._ids = _ids_of(labels)
+
+    def __call__(self, column: pa.Array) -> np.ndarray:
+        encoded = cells.labels(column)
+        ids = [self._ids.get(label, NO_LABEL) for label in encoded.dictionary.to_pylist()]
+        return pa.array(ids, pa.float64()).take(encoded.indices).to_numpy(zero_copy_only=False)
 
 
 class RowEncoder:
     """Turns a table's rows into observations of `schema`.
 
-    For data that came from no log, the columns are those of `Dataset.to_pandas`.
+    For data that came from no log, the columns are those of `Dataset.to_pandas`, and must have no gaps. Otherwise
+    a cell is *novel* if it has a new label, or is empty in a column that had no gaps. `strict` refuses those.
     """
 
-    def __init__(self, schema: Schema, sample: Sample, reading: Reading) -> None:
+    def __init__(self, schema: Schema, sample: Sample, reading: Reading, strict: bool = False) -> None:
         self._schema = schema
+        self._is_strict = strict
+        self._novel_rows = 0
+        self._first_novelty = ""
         self._encoding = _encoding_of(schema, sample.names)
         self._reading = reading
         spelled = {name_key(name): name for name in sample.names} | {name: name for name in sample.names}
@@ -91,12 +126,14 @@ class RowEncoder:
 
         def reader(field: Field) -> tuple[str, Reader]:
             name = str(find(field))
-            if field.labels is not None:
-                return name, Vocabulary(field.labels, fixed=True)
             return name, replace(numbers[name], width=field.width, remedy="Correct it")
 
         self._numbers = [reader(field) for field in amounts]
-        self._texts = [reader(field) for field in self._encoding.texts]
+        self._texts = [(str(find(field)), _KnownLabels(field.labels or ())) for field in self._encoding.texts]
+        # A field and a column for each value of an observation: the numbers, and then the labels.
+        self._fields = [field for field in amounts for _ in range(field.size)] + self._encoding.texts
+        self._columns = np.array([find(field) for field in self._fields], object)
+        self._had_gaps = np.array([field.has_gaps for field in self._fields])
         self._masks = [reader(field) for field in masks]
         self.has_masks = bool(masks)
         self.label_columns = [name for name, _ in self._texts]
@@ -115,20 +152,58 @@ class RowEncoder:
         leaves = self._encoding.observations(self._schema.observation_space, amounts, labels)
         return {leaf: names.ravel().tolist() for leaf, names in leaves.items()}
 
-    def __call__(self, rows: Rows) -> Columns:
-        """Return the observations, and `action_mask` too if the rows have the log's mask columns."""
-        numbers = self._matrix(self._numbers, rows)
-        ids = self._matrix(self._texts, rows)
+    def __call__(self, rows: Rows) -> Encoded:
+        numbers = self._matrix(self._numbers, rows, allows_gaps=self._schema.encoding is not None)
+        ids = np.zeros((len(rows.numbers), len(self._texts)))
+        for place, (name, reader) in enumerate(self._texts):
+            ids[:, place] = read_column(reader, rows, name, self._reading)
+
+        is_missing = np.isnan(np.hstack([numbers, ids]))
+        is_novel = is_missing & ~self._had_gaps
+        is_novel[:, numbers.shape[1] :] |= ids == NO_LABEL
+        has_novelty = is_novel.any(axis=1)
+        if has_novelty.any() and not self._novel_rows:
+            self._meet_first_novelty(rows, is_novel, is_missing)
+        self._novel_rows += int(has_novelty.sum())
+
+        ids[np.isnan(ids)] = NO_LABEL
         columns = self._encoding.observations(self._schema.observation_space, numbers, ids)
         if self._masks:
-            columns["action_mask"] = self._matrix(self._masks, rows) != 0
-        return columns
+            columns["action_mask"] = self._matrix(self._masks, rows, allows_gaps=False) != 0
+        return Encoded(columns, np.where(has_novelty, self._columns[is_novel.argmax(axis=1)], None))
 
-    def _matrix(self, readers: list[tuple[str, Reader]], rows: Rows) -> np.ndarray:
+    def warn_of_novelties(self) -> None:
+        """Warn once of all the rows so far that had a novel cell."""
+        if self._novel_rows:
+            count = f" {self._novel_rows:,} rows have a new label or a new gap." if self._novel_rows > 1 else ""
+            notify(self._first_novelty + count)
+
+    def _meet_first_novelty(self, rows: Rows, is_novel: np.ndarray, is_missing: np.ndarray) -> None:
+        """Refuse the first novel cell, or word the warning about it."""
+        row, place = np.unravel_index(is_novel.argmax(), is_novel.shape)
+        field = self._fields[place]
+        name = self._columns[place]
+        if is_missing[row, place]:
+            problem = "is empty, which it never was in training"
+            remedy = "Fill it"
+        else:
+            problem = (
+                f'is "{rows.column(name)[row].as_py()!s:.{_MOST_SHOWN_LETTERS}}", which the training data never had'
+            )
+            remedy = f"Use one of: {_listed(field.labels or (), _MOST_SHOWN_LABELS)}"
+
+        if self._is_strict:
+            raise self._reading.error(rows.numbers[row], f'column "{name}" {problem}. {remedy}.')
+        outcome = f"The policy takes it as {'missing' if field.has_gaps else 'average'}"
+        self._first_novelty = str(self._reading.error(rows.numbers[row], f'column "{name}" {problem}. {outcome}.'))
+
+    def _matrix(self, readers: list[tuple[str, Reader]], rows: Rows, allows_gaps: bool) -> np.ndarray:
         if not readers:
             return np.zeros((len(rows.numbers), 0))
         matrix = read_matrix(readers, rows, self._reading)
-        refuse_cells(~np.isfinite(matrix), readers, rows, self._reading, "is empty or not finite. Fill it.")
+        refuse_cells(np.isinf(matrix), readers, rows, self._reading, "is infinite. Correct it.")
+        if not allows_gaps:
+            refuse_cells(np.isnan(matrix), readers, rows, self._reading, "is empty. Fill it.")
         return matrix
 
 
@@ -145,5 +220,6 @@ def encode_rows(schema: Schema, given: Any) -> tuple[Columns, bool]:
 
     sample = Sample(batches, reading)
     encoder = RowEncoder(schema, sample, reading)
-    blocks = [encoder(rows) for rows in sample.batches()]
+    blocks = [encoder(rows).columns for rows in sample.batches()]
+    encoder.warn_of_novelties()
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}, is_single

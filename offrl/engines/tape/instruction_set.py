@@ -7,7 +7,7 @@ booleans are whole numbers. An address counts bytes and a stride counts values, 
 
 from enum import IntEnum, auto
 
-OP, ROWS, COLS, DEPTH = range(4)  # DEPTH is the length of a matrix product's sums
+OP, ROWS, COLS, DEPTH = range(4)  # DEPTH is the length of a matrix product's sums, or of an indexed table
 INPUT_COUNT = DEPTH  # what an elementwise instruction keeps in that place
 
 ROW_LENGTH = 36
@@ -57,5 +57,7 @@ class Op(IntEnum):
     # Whole arrays.
     MATMUL = auto()
     ADAM = auto()
+    TAKE_ROWS = auto()  # the rows of a that b lists
+    ADD_TO_ROWS = auto()  # adds each row of a to the output's row that b lists
     LAYER_NORM = auto()
     LAYER_NORM_BACKWARD = auto()

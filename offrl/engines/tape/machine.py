@@ -11,6 +11,7 @@ from offrl.engines.tape.instruction_set import (
     ADVANCE,
     COL_STRIDE,
     COLS,
+    DEPTH,
     INPUT_COUNT,
     OP,
     OUT,
@@ -280,6 +281,23 @@ def _adam(n: int, weight_at: int, gradient_at: int, mean_at: int, square_at: int
 
 
 @compiled()
+def _index_rows(op: int, rows: int, cols: int, length: int, out_at: int, a_at: int, index_at: int) -> None:
+    """Take rows from a table of this `length`, or add to them. An index outside it takes NaN, and adds nothing."""
+    index = as_float32(index_at)
+    for row in range(rows):
+        is_inside = 0 <= index[row] < length
+        table_row = int(index[row]) if is_inside else 0
+        if op == Op.TAKE_ROWS:
+            out, a = as_float32(out_at + 4 * row * cols), as_float32(a_at + 4 * table_row * cols)
+            for col in range(cols):
+                out[col] = a[col] if is_inside else f32(np.nan)
+        elif is_inside:
+            out, a = as_float32(out_at + 4 * table_row * cols), as_float32(a_at + 4 * row * cols)
+            for col in range(cols):
+                out[col] += a[col]
+
+
+@compiled()
 def execute(code: np.ndarray, starts: np.ndarray, variants: np.ndarray, queue: np.ndarray, scratch: int) -> None:
     """Run one step for each entry of `variants`. Variant `v` is instructions `starts[v]` to `starts[v + 1]`.
 
@@ -302,6 +320,8 @@ def execute(code: np.ndarray, starts: np.ndarray, variants: np.ndarray, queue: n
                 multiply(code, k, step, queue, scratch)
             elif op == Op.ADAM:
                 _adam(code[k, COLS], out, a, b, c, code[k, D])
+            elif op == Op.TAKE_ROWS or op == Op.ADD_TO_ROWS:
+                _index_rows(op, code[k, ROWS], code[k, COLS], code[k, DEPTH], out, a, b)
             else:
                 d = code[k, D] + step * code[k, D + ADVANCE]
                 e = code[k, E] + step * code[k, E + ADVANCE]

@@ -74,6 +74,8 @@ SMOOTH = operations("""
     F.layer_norm(a, [12], b[0], b[1]); F.layer_norm(a, [5, 12]) * b
     F.mse_loss(a, b); F.mse_loss(a, b, reduction="sum"); F.huber_loss(a, b, delta=0.5); F.smooth_l1_loss(a, b)
     F.huber_loss(a, b, reduction="none"); F.l1_loss(a, b)
+    F.embedding(b.argmax(0), a); F.embedding(b.argmax(0).view(3, 4).T, a, padding_idx=2).transpose(0, 2) * b[0, :4]
+    F.embedding(b.argmax(1)[::2], a.T, padding_idx=-1); F.embedding(b.argmax(0), a[:, :1]).sum()
 """)
 LAYOUTS = operations("""
     a.add_(b); a.T.mul_(b[:, 0]); a[:, ::3].sub_(1).add(a.sum()); a.mul_(a); a.sigmoid_(); a.clamp_(-1, 1)
@@ -115,6 +117,17 @@ def test_small_results_keep_their_relative_accuracy(name):
     sizes = np.geomspace(1e-20, 60, 4000, dtype=np.float32)
     values = np.stack([sizes, -sizes])
     assert_replays(lambda a, b: getattr(a, name)(), values, values, rtol=1e-6, atol=0)
+
+
+def test_index_outside_an_embedding_gives_nan_and_no_gradient():
+    def looked_up(a, b):
+        rows = F.embedding(b, a.requires_grad_())
+        return torch.cat([rows, *torch.autograd.grad(rows.sum(), a)]).flatten()
+
+    tables = np.float32([[[5], [7]]] * 2)
+    tape = Tape(job_for(looked_up, tables, np.zeros((2, 4), np.int64)))
+    found = tape.run({"a": tables[:1], "b": np.int64([[-1, 1, 2, 1 << 40]])}, [None])
+    np.testing.assert_array_equal(found[0], [math.nan, 7, math.nan, math.nan, 0, 1])
 
 
 def test_inputs_may_be_in_fortran_order():

@@ -1,6 +1,6 @@
-"""The rules for gathering and scattering one value a row.
+"""The rules for gathering and scattering one value a row, and for looking up rows in a table.
 
-They compare the index with every position, so a wrong index cannot reach outside the tensor.
+A wrong index cannot reach outside a tensor: the former compare it with every position, and the machine checks a row's.
 """
 
 import torch
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from offrl.engines.tape.instruction_set import Op
 from offrl.engines.tape.lowering.registry import require, rule
-from offrl.engines.tape.program import Program, Value
+from offrl.engines.tape.program import Operand, Program, Value
+
+LONGEST_TABLE = 1 << 24  # float32 holds every index of it
 
 
 def _one_hot(p: Program, a: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -37,3 +39,27 @@ def _scatter_add(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, so
     require(source.shape == index.shape, "scattering part of a tensor")
     scattered = p.map(Op.WHERE, _one_hot(p, a, dim, index), source, 0)
     p.map(Op.ADD, scattered, a, out=out)
+
+
+def _index_rows(p: Program, op: Op, table_shape: torch.Size, out: Tensor, a: Tensor, index: Tensor) -> None:
+    length, width = table_shape
+    require(length <= LONGEST_TABLE, f"an embedding of over {LONGEST_TABLE:,} rows")
+    require(out.is_contiguous(), "an embedding whose result is not contiguous")
+    inputs = [part if part.is_contiguous() else p.map(Op.COPY, part) for part in (a, index)]
+    p.emit(op, (index.numel(), width, length), *map(Operand, [out, *inputs]))
+
+
+@rule("embedding")
+def _embedding(p: Program, out: Tensor, table: Tensor, index: Tensor, *options_of_backward: object) -> None:
+    _index_rows(p, Op.TAKE_ROWS, table.shape, out, table, index)
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(
+    p: Program, out: Tensor, gradient: Tensor, index: Tensor, length: int, padding: int, by_frequency: bool
+) -> None:
+    require(not by_frequency, "an embedding with scale_grad_by_freq")
+    p.map(Op.COPY, 0, out=out)
+    _index_rows(p, Op.ADD_TO_ROWS, out.shape, out, gradient, index)
+    if padding >= 0:
+        p.map(Op.COPY, 0, out=out[padding])
