@@ -43,10 +43,9 @@ def check_has_reward(data: Schema, owner: object, purpose: str) -> None:
 
 def check_takes_gaps(policy: Schema, data: Schema, owner: object) -> None:
     """Refuse data with gaps for a policy that came from no log, and so has nothing to stand in for them."""
-    gappy = [field.name for field in data.encoding.features if field.has_gaps] if data.encoding else []
-    if gappy and policy.encoding is None:
+    if data.gaps and policy.encoding is None:
         raise OffrlError(
-            f'{owner} has gaps in "{gappy[0]}", and only a policy that was trained on a log takes those. '
+            f"{owner} has gaps, and only a policy that was trained on a log takes those. "
             "Fill them, or convert it with --drop-incomplete."
         )
 

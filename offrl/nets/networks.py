@@ -11,7 +11,6 @@ from torch import Tensor, nn
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 SHORTEST_CNN_SIDE = 8  # pixels; a smaller image is flattened
 EMBEDDING_WIDTH = 8
-EMBEDDING_GAIN = 10.0  # a label is in few batches, so each of its steps has to count for more
 ILLEGAL_SCORE = -1e30  # not -inf, so that a row with no legal action stays finite
 
 
@@ -62,7 +61,7 @@ class Embedding(nn.Module):
         self.vectors = nn.Parameter(torch.zeros(size, EMBEDDING_WIDTH))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return nn.functional.embedding(ids, self.vectors, padding_idx=0) * EMBEDDING_GAIN
+        return nn.functional.embedding(ids, self.vectors, padding_idx=0)
 
 
 class Encoder(nn.Module):

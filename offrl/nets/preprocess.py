@@ -228,11 +228,9 @@ def features_with_gaps(space: Space, encoding: Encoding | None) -> spaces.Column
     """
     if encoding is None:
         return {}
-    numbers = np.repeat([field.has_gaps for field in encoding.features], [field.size for field in encoding.features])
-    texts = np.array([field.has_gaps for field in encoding.texts], bool)
-    marks = encoding.observations(space, numbers[None], texts[None])
+    marks = encoding.gaps(space)
     return {
-        name: marks[name][0]
+        name: marks.get(name, np.zeros(spaces.shape_of(leaf), bool))
         for name, leaf in spaces.leaves(space, "obs").items()
         if np.dtype(leaf.dtype).kind == "f" or (name == LABELS and encoding.texts)
     }
