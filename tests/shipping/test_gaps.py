@@ -1,18 +1,17 @@
 """Logs with gaps, new labels, many labels or no reward, from training to an export."""
 
 import json
-import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import offrl
 from offrl.engines.capturable import Capturable
 from offrl.models.policy import model_of
 from offrl.models.updater import example_inputs
+from offrl.runs.checkpoints import Checkpoints
 
 QUICK = {"hidden": (32,), "batch_size": 64, "lr": 0.01, "engine": "tape", "eval_every": 0, "progress": False}
 FEATURES = ["ward", "shop", "dose", "age"]
@@ -43,8 +42,7 @@ def gappy_run(gappy_data):
 
 
 def test_a_policy_learns_from_missingness_itself_and_from_many_labels(gappy_run):
-    known = make_log()["shop"].dropna()
-    log = make_log(seed=1).query("shop in @known")
+    log = make_log(seed=1).dropna(subset="shop")
     is_right = offrl.load_policy(gappy_run).act(log[FEATURES]) == log["action"]
     assert is_right.groupby(log["action"]).mean().min() > 0.9
     assert json.loads((gappy_run.path / "run.json").read_text())["format_version"] == 2
@@ -92,7 +90,7 @@ def test_every_spelling_of_a_gap_gives_one_answer_and_no_warning(gappy_run, recw
     assert not recwarn
 
 
-def test_a_gap_that_training_never_had_is_the_mean_and_is_flagged(log_data, log, train, tmp_path):
+def test_a_gap_that_training_never_had_is_the_mean_and_is_flagged(log_data, log, train, tmp_path, monkeypatch):
     run = train("dqn", log_data, tmp_path / "run", normalize_obs=False, holdout=0)
     rows = log[:3].assign(
         ward=["east", "east", "north"], height=[np.nan, log["height"].mean(), 170], weight=log["weight"].mean()
@@ -111,11 +109,10 @@ def test_a_gap_that_training_never_had_is_the_mean_and_is_flagged(log_data, log,
             policy.act(obs)
 
     # An earlier release saved no stand-ins, but the ranges have the means.
-    early = shutil.copytree(run, tmp_path / "early")
-    for path in early.rglob("*.safetensors"):
-        save_file({name: part for name, part in load_file(path).items() if "preprocess" not in name}, path)
+    early = {name: part for name, part in Checkpoints(run.path).weights(3).items() if "preprocess" not in name}
+    monkeypatch.setattr(Checkpoints, "weights", lambda self, number: early)
     with pytest.warns(offrl.OffrlWarning):
-        np.testing.assert_allclose(offrl.predict(early, rows[:2])["q_low"], result["q_low"][:2], rtol=1e-5)
+        np.testing.assert_allclose(offrl.predict(run, rows[:2])["q_low"], result["q_low"][:2], rtol=1e-5)
 
 
 def test_stacked_frames_with_gaps_train_on_the_tape_and_need_no_host(gappy_data, tmp_path):
