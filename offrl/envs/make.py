@@ -116,8 +116,7 @@ class Envs(ExitStack):
         except (gym.error.Error, TypeError):  # it may not take the same arguments
             return None
         self.callback(vector.close)
-        # Some, such as ALE's, preprocess, and so are not the environment that was asked for.
-        return vector if vector.single_observation_space == self.observation_space else None
+        return vector if _has_spaces(vector, self.observation_space, self.action_space) else None
 
     def _make(self) -> gym.Env:
         env = self._filtered(self._wrapped(self._make_bare()))
@@ -220,4 +219,21 @@ def _record_of(env: gym.Env | VectorEnv) -> EnvRecord | None:
     args = {"max_episode_steps": spec.max_episode_steps} | spec.kwargs
     defaults = {"max_episode_steps": registered.max_episode_steps} | registered.kwargs
     changed = {key for key in args if key not in defaults or repr(args[key]) != repr(defaults[key])}
-    return _record(spec.id, {key: args[key] for key in sorted(changed - UNRECORDED_ARGS)})
+    record = _record(spec.id, {key: args[key] for key in sorted(changed - UNRECORDED_ARGS)})
+    if record and isinstance(env, VectorEnv) and spec.kwargs.get("vectorization_mode") == "vector_entry_point":
+        return record if _makes_single_form(record, env) else None
+    return record
+
+
+def _makes_single_form(record: EnvRecord, vector: VectorEnv) -> bool:
+    """Tell whether a record makes the environment that a native vector one has in each lane."""
+    try:
+        with gym.make(record.id, **record.args) as single:
+            return _has_spaces(vector, single.observation_space, single.action_space)
+    except (gym.error.Error, TypeError):  # it may have no single form, or one that takes other arguments
+        return False
+
+
+def _has_spaces(vector: VectorEnv, observation_space: gym.Space, action_space: gym.Space) -> bool:
+    """Tell whether each lane has these spaces. Some native ones, such as ALE's, preprocess, and so have others."""
+    return vector.single_observation_space == observation_space and vector.single_action_space == action_space

@@ -4,23 +4,24 @@ A stepper works on columns with a row for each *lane*, that is, each environment
 a store, `next_` columns with the true successor, and `valid`, which is false where a lane did not step.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Discrete
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.spaces import Box, Discrete
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
+from offrl.envs.ale import AleGames
+from offrl.envs.calls import reset_env, step_env
+from offrl.envs.casts import CastError, Casts
+from offrl.envs.guards import GuardedSyncEnv, OverwriteDetector
 from offrl.errors import OffrlError
 from offrl.seeds import derive_seed
-
-OLD_RESET = "reset(seed=None, options=None) must take a seed and return (obs, info)."
-OLD_STEP = "step() must return (obs, reward, terminated, truncated, info), not four values."
 
 
 class Stepper:
@@ -31,19 +32,24 @@ class Stepper:
     fresh: np.ndarray
     """Whether that is the first observation of an episode."""
 
-    def __init__(self, observation_space: gym.Space, action_space: gym.Space, lanes: int, mask: Any) -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, lanes: int, mask: Any, casts: Casts | None = None
+    ) -> None:
         """Set up the lanes. `mask` is one lane's `info["action_mask"]` from the first reset, or None."""
         has_mask = isinstance(action_space, Discrete) and mask is not None and np.shape(mask) == (action_space.n,)
         self.schema = Schema(observation_space, action_space, has_mask)
         self.lanes = lanes
         self.fresh = np.ones(lanes, bool)
+        self._casts = casts or Casts(observation_space)
 
         # These are worked out once, to keep a step cheap.
-        self._types = {
-            name: ((lanes, *spaces.shape_of(leaf)), leaf.dtype) for name, leaf in self.schema.observed().items()
-        }
+        self._leaves = self.schema.observed()
+        self._types = {name: ((lanes, *spaces.shape_of(leaf)), leaf.dtype) for name, leaf in self._leaves.items()}
         self._next_names = {name: f"next_{name}" for name in self._types}
-        self._plain_shape = observation_space.shape if list(self._types) == ["obs"] else None
+        is_plain = isinstance(observation_space, Box) and not has_mask
+        self._plain_shape = observation_space.shape if is_plain else None
+        self._plain_dtype = observation_space.dtype
+        self._holds_floats = np.dtype(observation_space.dtype).kind == "f"
         self._all_lanes = np.ones(lanes, bool)
         self._no_lanes = np.zeros(lanes, bool)
 
@@ -63,7 +69,11 @@ class Stepper:
     def _put(self, state: Columns, lanes: Any, obs: Any, info: Any) -> None:
         """Copy observations into one lane of `state`, or a slice of them: an environment may reuse its arrays."""
         try:
-            if type(obs) is np.ndarray and obs.shape == self._plain_shape and type(lanes) is int:  # the usual case
+            if (  # the usual case
+                type(obs) is np.ndarray
+                and obs.shape == self._plain_shape
+                and (self._holds_floats or obs.dtype is self._plain_dtype)
+            ):
                 state["obs"][lanes] = obs
                 return
             parts = {"obs": obs} if "obs" in state else spaces.flatten(self.schema.observation_space, obs, "obs")
@@ -72,12 +82,24 @@ class Stepper:
                 place = state[name][lanes, ...]
                 if value.size != place.size:  # NumPy would repeat it to fit
                     raise ValueError(f'"{name}" has the shape {value.shape}.')
+                if value.dtype is not place.dtype:
+                    self._casts.check(name, self._leaves[name], value)
                 place[...] = value
+                self._casts.check_ids(name, place)
             if self.schema.has_mask:
-                state["action_mask"][lanes] = info.get("action_mask", 1)
-        except (TypeError, ValueError) as error:
+                state["action_mask"][lanes] = self._checked_mask(info["action_mask"]) if "action_mask" in info else 1
+        except CastError:
+            raise
+        except (TypeError, ValueError, OverflowError) as error:
             space = spaces.describe(self.schema.observation_space)
             raise OffrlError(f"The environment gave an observation that is not in {space}: {error}") from error
+
+    def _checked_mask(self, mask: Any) -> np.ndarray:
+        values = np.asarray(mask)
+        leaf = self._leaves["action_mask"]
+        if values.dtype is not leaf.dtype:
+            self._casts.check("action_mask", leaf, values)
+        return values
 
     def _transition(self, actions: Columns, successor: Columns, **outcome: np.ndarray) -> Columns:
         """Join the columns of a step from the present state."""
@@ -106,7 +128,7 @@ class SerialStepper(Stepper):
     def _reset(self, lane: int) -> tuple[Any, dict[str, Any]]:
         # 31 bits, because some environments hand the seed to generators that take no more.
         seed = derive_seed(self._seed, lane, self.episodes[lane]) >> 32
-        return _reset(self._envs[lane], seed)
+        return reset_env(self._envs[lane], seed)
 
     def _action(self, actions: Columns, lane: int) -> Any:
         if self._is_discrete:
@@ -123,7 +145,7 @@ class SerialStepper(Stepper):
         for lane, env in enumerate(self._envs):
             if valid is not None and not valid[lane]:
                 continue
-            obs, gained, has_terminated, is_truncated, info = _step(env, self._action(actions, lane))
+            obs, gained, has_terminated, is_truncated, info = step_env(env, self._action(actions, lane))
             reward[lane] = gained if isinstance(gained, float) else np.asarray(gained).item()
             self._put(successor, lane, obs, info)
             if has_terminated or is_truncated:
@@ -164,13 +186,28 @@ class VectorStepper(Stepper):
     """Steps a Gymnasium vector environment, in any of its autoreset modes."""
 
     def __init__(self, env: VectorEnv, seed: int) -> None:
-        self._env = env
         self._mode = _autoreset_mode(env)
-        obs, info = _reset(env, seed >> 33)  # small, as a single environment's is, with room to add each lane's number
+        casts = Casts(env.single_observation_space)
+        is_sync = isinstance(env.unwrapped, SyncVectorEnv)
+        if is_sync and (self._mode == AutoresetMode.SAME_STEP or casts.has_narrow_parts):
+            env = GuardedSyncEnv(env, casts)
+        self._env = env
+        if getattr(env.unwrapped, "batch_size", env.num_envs) in range(1, env.num_envs):
+            raise OffrlError(
+                "The vector environment steps only some of its environments at a time. Leave out batch_size."
+            )
+
+        obs, info = reset_env(
+            env, seed >> 33
+        )  # small, as a single environment's is, with room to add each lane's number
         mask = info["action_mask"][0] if "action_mask" in info else None
-        super().__init__(env.single_observation_space, env.single_action_space, env.num_envs, mask)
+        super().__init__(env.single_observation_space, env.single_action_space, env.num_envs, mask, casts)
+        if self._plain_shape is not None:
+            self._plain_shape = (self.lanes, *self._plain_shape)
         self.state = self._read(obs, info)
         self._ended = self._no_lanes
+        self._overwrites = None if is_sync else OverwriteDetector(self.state)
+        self._games = AleGames.of(info)
 
     def _read(self, obs: Any, info: dict[str, Any]) -> Columns:
         state = self._blank()
@@ -184,22 +221,28 @@ class VectorStepper(Stepper):
         shape, dtype = self._types["action_mask"]
         masks = np.ones(shape, dtype)
         if "action_mask" in info:
+            given = info["action_mask"]
+            is_batched = isinstance(given, np.ndarray) and given.dtype == dtype
             for lane in np.flatnonzero(info.get("_action_mask", self._all_lanes)):
-                masks[lane] = info["action_mask"][lane]
+                masks[lane] = given[lane] if is_batched else self._checked_mask(given[lane])
         return masks
 
     def step(self, actions: Columns) -> Columns:
         copies = {name: part.copy() for name, part in actions.items()}
         given = spaces.unflatten(self.schema.action_space, copies, "action")
-        obs, reward, terminated, truncated, info = _step(self._env, given)
+        obs, reward, terminated, truncated, info = step_env(self._env, given)
         state = successor = self._read(obs, info)
 
-        # In NEXT_STEP mode, a lane spends the step after an ending on its reset.
-        valid = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else self._all_lanes
+        were_reset = self._games.were_reset(info) if self._games else None
+
+        valid = self._all_lanes
+        if self._mode == AutoresetMode.NEXT_STEP:  # a lane spends the step after an ending on its reset
+            valid = ~self._ended if were_reset is None else ~were_reset
         terminated, truncated = np.logical_and(terminated, valid), np.logical_and(truncated, valid)
         ended = terminated | truncated
-        if self._mode == AutoresetMode.SAME_STEP and ended.any():
-            successor = self._finals(state, np.flatnonzero(ended), info)
+        have_finals = ended if were_reset is None else were_reset
+        if self._mode == AutoresetMode.SAME_STEP and have_finals.any():
+            successor = self._finals(state, np.flatnonzero(have_finals), info)
         elif self._mode == AutoresetMode.NEXT_STEP and self.schema.has_mask:
             # The policy is asked for the reset step's action too, and a final mask may allow none.
             state = state | {"action_mask": state["action_mask"] | ended[:, None]}
@@ -210,6 +253,8 @@ class VectorStepper(Stepper):
         self.state = state
         self._ended = ended
         self.fresh = ~valid if self._mode == AutoresetMode.NEXT_STEP else ended
+        if self._games:  # if the game goes on, the next episode begins where this one ends
+            self.fresh = self.fresh | terminated
         return step
 
     def _finals(self, state: Columns, lanes: np.ndarray, info: dict[str, Any]) -> Columns:
@@ -223,6 +268,8 @@ class VectorStepper(Stepper):
         masks = self._masks(info.get("final_info", {})) if self.schema.has_mask else self._all_lanes
         for lane in lanes:
             self._put(successor, lane, finals[lane], {"action_mask": masks[lane]})
+        if self._overwrites:
+            self._overwrites.check(lanes, self.state, successor, state)
         return successor
 
     def restart(self) -> None:
@@ -236,32 +283,6 @@ class VectorStepper(Stepper):
                     raise OffrlError("The vector environment ignores reset_mask. Use another autoreset mode.")
                 part[~ended] = self.state[name][~ended]
             self.state = after
-
-
-def _old_gym(remedy: str) -> OffrlError:
-    return OffrlError(f"The environment follows the old Gym interface. In Gymnasium, {remedy}")
-
-
-def _reset(env: gym.Env | VectorEnv, seed: int) -> tuple[Any, dict[str, Any]]:
-    try:
-        result = env.reset(seed=seed)
-    except TypeError as error:
-        if "reset() got an unexpected keyword argument" in str(error):
-            raise _old_gym(OLD_RESET) from error
-        raise
-    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise _old_gym(OLD_RESET)
-    return result
-
-
-def _step(env: gym.Env | VectorEnv, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-    try:
-        obs, reward, terminated, truncated, info = env.step(action)
-    except ValueError as error:
-        if "(expected 5, got 4)" in str(error):  # a wrapper may have been the first to unpack it
-            raise _old_gym(OLD_STEP) from error
-        raise
-    return obs, reward, terminated, truncated, info
 
 
 def limit_to_budget(step: Columns, budget: int) -> int:
