@@ -228,10 +228,11 @@ def _record_of(env: gym.Env | VectorEnv) -> EnvRecord | None:
 def _makes_single_form(record: EnvRecord, vector: VectorEnv) -> bool:
     """Tell whether a record makes the environment that a native vector one has in each lane."""
     try:
-        with gym.make(record.id, **record.args) as single:
-            return _has_spaces(vector, single.observation_space, single.action_space)
+        single = gym.make(record.id, **record.args)
     except (gym.error.Error, TypeError):  # it may have no single form, or one that takes other arguments
         return False
+    single.close()
+    return _has_spaces(vector, single.observation_space, single.action_space)
 
 
 def _has_spaces(vector: VectorEnv, observation_space: gym.Space, action_space: gym.Space) -> bool:

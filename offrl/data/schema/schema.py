@@ -35,14 +35,16 @@ class EnvRecord:
         return 2 if self.is_wrapped else 1
 
     def to_json(self) -> dict[str, Any]:
-        content = {"id": self.id, "args": self.args, "module": self.module}
+        content: dict[str, Any] = {"id": self.id, "args": self.args, "module": self.module}
         if self.is_wrapped:
             content |= {"wrappers": list(self.wrappers), "obs_keys": list(self.obs_keys)}
         return content
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "EnvRecord":
-        names = {key: tuple(map(str, content[key])) for key in ("wrappers", "obs_keys") if key in content}
+        names: dict[str, Any] = {
+            key: tuple(map(str, content[key])) for key in ("wrappers", "obs_keys") if key in content
+        }
         return EnvRecord(**content | names)
 
 
