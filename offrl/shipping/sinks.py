@@ -1,24 +1,25 @@
 """Writes blocks of rows, which all have the same columns, in the format that a name asks for."""
 
-import json
-import math
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from offrl.data.tables.batches import is_list
+from offrl.data.tables.cells import FORMULA_START
 from offrl.data.tables.writing import write_csv_tables
 from offrl.errors import OffrlError
-from offrl.shipping.carried import as_text
+from offrl.shipping.carried import JSON, as_text, json_text
 
 # A sink takes the blocks, the draft to write them to, and the path that the draft will be renamed to.
 Sink: TypeAlias = Callable[[Iterator[pa.Table], Path, Path], None]
 
 JSON_ROWS_AT_ONCE = 1000  # bounds the memory that rows take as Python objects
+_NEGATIVE_NUMBER = r"^-[\d.,]+([eE][-+]?\d+)?%?$"
 
 
 def _csv(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
@@ -32,8 +33,18 @@ def _for_csv(table: pa.Table) -> pa.Table:
         column = chunks.combine_chunks()
         value_type = column.type.value_type if is_list(column) else column.type
         is_writable = pa.types.is_primitive(value_type) or pa.types.is_decimal(column.type)
-        columns.append(column if is_writable else as_text(column))
+        has_gaps_in_lists = is_list(column) and column.flatten().null_count > 0
+        columns.append(column if is_writable and not has_gaps_in_lists else _guarded(as_text(column)))
     return pa.table(columns, table.column_names)
+
+
+def _guarded(cells: pa.Array) -> pa.Array:
+    """Put an apostrophe before text that a spreadsheet would run, but not before a negative number.
+
+    The result is of the large type of text, which `write_csv_tables` leaves as it is.
+    """
+    guarded = pc.replace_substring_regex(cells, f"^({FORMULA_START})", r"'\1")
+    return pc.if_else(pc.match_substring_regex(cells, _NEGATIVE_NUMBER), cells, guarded).cast(pa.large_string())
 
 
 def _parquet(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
@@ -43,19 +54,20 @@ def _parquet(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
             file.write_table(table)
 
 
-def _finite(value: Any) -> Any:
-    """Replace NaN and infinity, which JSON lacks, with None."""
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _json_cells(column: pa.Array) -> list[str]:
+    if column.type != JSON:
+        return list(map(json_text, column.to_pylist()))
+    # A line break can only be white space between the parts of a value.
+    return pc.replace_substring_regex(column.storage, r"[\r\n]", " ").fill_null("null").to_pylist()
 
 
 def _json_lines(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
     with draft.open("w", encoding="utf-8") as file:
         for batch in chain.from_iterable(table.to_batches(JSON_ROWS_AT_ONCE) for table in tables):
-            for row in batch.to_pylist():
-                cells = {name: _finite(value) for name, value in row.items()}
-                file.write(json.dumps(cells, ensure_ascii=False, default=str) + "\n")
+            keys = list(map(json_text, batch.schema.names))
+            for cells in zip(*map(_json_cells, batch.columns), strict=True):
+                members = ", ".join(f"{key}: {cell}" for key, cell in zip(keys, cells, strict=True))
+                file.write(f"{{{members}}}\n")
 
 
 _SINKS: dict[str, Sink] = {".csv": _csv, ".csv.gz": _csv, ".csv.bz2": _csv, ".parquet": _parquet, ".jsonl": _json_lines}

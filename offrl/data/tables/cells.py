@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from offrl.data.schema import limits
 from offrl.data.tables.batches import as_bools, is_list, is_text
+from offrl.data.tables.values import TRUE_FRACTION, problem_of
 
 MISSING = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "\\n"]
 TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}  # in any column of numbers
@@ -44,6 +45,8 @@ _NUMBER_FORMATTING = [  # patterns, and what replaces each
     (r"^\((.*)\)$", r"-\1"),  # an accountant's negative number
     (" %", "%"),
 ]
+_ROUNDED_ID = r"^\s*\d[.,]\d+[eE]\+(1[1-9]|[2-9]\d)\s*$"  # as Excel and pandas write a long one: 1.23457E+17
+_LOST_DIGITS = "an id that has lost digits as a floating-point number. Write the column again, as text or integers"
 _LIST_PUNCTUATION = r"(np\.\w+|array|tensor)\(|dtype=[\w.]+|[\[\](),;]"
 
 
@@ -64,6 +67,12 @@ def refuse(bad: np.ndarray, column: pa.Array, expected: str) -> None:
     if len(shown) > _MOST_SHOWN_LETTERS:
         shown = shown[:_MOST_SHOWN_LETTERS] + "..."
     raise CellError(index, f'is "{shown}", {expected}')
+
+
+def refuse_unusable(column: pa.Array) -> None:
+    """Raise a `CellError` if a reader has found that the whole column must not be used."""
+    if problem := problem_of(column):
+        raise CellError(0, problem)
 
 
 def matches(array: pa.Array, pattern: str) -> np.ndarray:
@@ -139,6 +148,7 @@ class Numbers:
 
     def __call__(self, column: pa.Array) -> np.ndarray:
         """Return a matrix of shape (rows, size)."""
+        refuse_unusable(column)
         if column.null_count == len(column):
             return np.full((len(column), self.size), np.nan)
         return self._scalars(column)[:, None] if self.width is None else self._lists(column, self.width)
@@ -206,6 +216,7 @@ def fits_float32(column: pa.Array) -> bool:
 
 def flags(column: pa.Array) -> np.ndarray:
     """Read a column of true and false as 1 and 0, with NaN where it is empty."""
+    refuse_unusable(column)
     if is_text(column):
         with suppress(pa.ArrowInvalid):  # the quick way, for true, false, 1 and 0
             column = column.cast(pa.bool_())
@@ -227,20 +238,35 @@ def flags(column: pa.Array) -> np.ndarray:
 
 def labels(column: pa.Array) -> pa.DictionaryArray:
     """Read cells as text, the same for 7, 7.0 and " 7". Empty ones are null. The dictionary may repeat an entry."""
+    refuse_unusable(column)
     if is_list(column):
         refuse(as_bools(column.is_valid()), column, "where a single label must be. Correct it")
     if pa.types.is_floating(column.type):
-        distinct = column.unique()
-        texts = [None if value is None or value != value else f"{value:.15g}" for value in distinct.to_pylist()]
-        column = pa.array(texts, pa.string()).take(pc.index_in(column, distinct))
+        column = _float_labels(column)
 
     encoded = column.cast(pa.string()).dictionary_encode()
-    names = pc.replace_substring_regex(encoded.dictionary, r'^ +"(.*)" *$', r"\1")  # quotes after a space
+    names = encoded.dictionary
+    if matches(names, f"{_ROUNDED_ID}|{TRUE_FRACTION}").any():
+        refuse(matches(encoded.dictionary_decode(), _ROUNDED_ID), column, _LOST_DIGITS)
+        is_fraction = matches(names, TRUE_FRACTION)
+        names = pc.replace_with_mask(names, is_fraction, _float_labels(names.filter(is_fraction).cast(pa.float64())))
+    names = pc.replace_substring_regex(names, r'^ +"(.*)" *$', r"\1")  # quotes after a space
     names = pc.utf8_normalize(pc.utf8_trim_whitespace(names), "NFC")
     names = pc.replace_substring_regex(names, r"^(-?\d+)\.0$", r"\1")
     names = pc.replace_substring_regex(names, f"^'('*{FORMULA_START})", r"\1")  # as exported CSV guards them
     is_empty = pc.equal(names, "").take(encoded.indices)
     return pa.DictionaryArray.from_arrays(pc.if_else(is_empty, None, encoded.indices), names)
+
+
+def _float_labels(column: pa.Array) -> pa.Array:
+    """Write floats as labels, whole ones with every digit. One too large to differ from its neighbour is refused."""
+    values = column.to_numpy(zero_copy_only=False)
+    exact_below = 2 ** (np.finfo(values.dtype).nmant + 1)
+    refuse(np.isfinite(values) & (np.abs(values) >= exact_below), column, _LOST_DIGITS)
+
+    distinct, places = np.unique(values, return_inverse=True)
+    texts = [str(int(value)) if value.is_integer() else f"{value:.15g}" for value in distinct.tolist()]
+    return pa.array(texts, pa.string(), mask=np.isnan(distinct)).take(places)
 
 
 class Vocabulary:

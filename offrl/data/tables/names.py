@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from offrl.data.ingest.incoming import Names
 from offrl.data.schema.encoding import name_key
+from offrl.data.tables.values import composed
 from offrl.errors import OffrlError, unknown
 
 _COUNTERS = "sequence_number transition_number timestep time_step step_id step_index step_number frame_index step t"
@@ -43,7 +44,7 @@ def listed(names: Names) -> list[str] | None:
     if isinstance(names, str):
         names = names.split(",")
     parts = names if isinstance(names, list | tuple) else [names]
-    return [str(part).strip() for part in parts if str(part).strip()]
+    return [composed(str(part).strip()) for part in parts if str(part).strip()]
 
 
 def quoted(names: Sequence[str]) -> str:

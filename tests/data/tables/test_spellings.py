@@ -159,7 +159,7 @@ def test_ids_that_differ_in_leading_zeros_stay_apart(convert):
         (CLEAN.replace("-1.5,false", "-1.5,maybe"), r'row 3: column "terminated" is "maybe"'),
         (CLEAN.replace("\n12,", "\n,", 1), r'row 5: column "user_id" is empty'),
         (CLEAN + "Total,2\n", "row 7 has 2 cells, and the header has 8"),
-        (CLEAN.replace("city", "reward"), 'two columns named "reward"'),
+        (CLEAN.replace("city", "reward"), '"reward" is the name of two columns'),
         (CLEAN.replace("action", "offer"), 'no column named like the action. Pass --action with one of "user_id"'),
         (
             dates("%d/%m/%Y").replace("13/", "12/").replace("20/", "11/"),

@@ -18,9 +18,10 @@ from offrl.data.schema import limits
 from offrl.data.schema.encoding import name_key
 from offrl.data.tables.batches import Rows, as_bools, is_text, rows_of
 from offrl.data.tables.cells import matches
-from offrl.data.tables.names import OWNERS, USUAL, listed
-from offrl.data.tables.readers import text
+from offrl.data.tables.names import OWNERS, USUAL, is_glob, listed
+from offrl.data.tables.readers import quotes, text
 from offrl.data.tables.readers.headers import ROWS_SEARCHED, Score, best_header
+from offrl.data.tables.values import composed
 from offrl.errors import OffrlError
 
 DELIMITERS = ",;\t|"
@@ -56,8 +57,10 @@ def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows
     if layout.header_row > 1:
         reading.notes.add(f"The header is on row {layout.header_row}; what is above it was skipped.")
 
+    # Numbers may be read as such only where it is known which columns hold labels, and no cell is passed on.
+    is_quick = not expected and not reading.options.categorical and reading.options.decimal != ","
     last_number = 0
-    for batch, numbers in _restarting_batches(path, layout, reading.options):
+    for batch, numbers in _restarting_batches(path, layout, reading.options, is_quick):
         is_new = numbers > last_number
         last_number = int(numbers.max(initial=last_number))
 
@@ -68,8 +71,29 @@ def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows
         if not kept.all():
             batch = batch.filter(kept)
             numbers = numbers[kept]
+        _check_quotes(batch, numbers, layout, path, reading)
         rows = rows_of(zip(layout.names, batch.columns, strict=True), numbers, path)
         yield rows._replace(decimal_is_doubtful=layout.delimiter == ";")
+
+
+def _check_quotes(batch: pa.RecordBatch, numbers: np.ndarray, layout: Layout, path: Path, reading: Reading) -> None:
+    """Refuse a cell that has swallowed rows, and note each column that has other text of several lines."""
+    breaks = quotes.line_breaks(batch)
+    index = quotes.first_with_rows_inside(batch, breaks, layout.delimiter)
+    if index is not None:
+        raise _stray_quote_error(path, numbers[index])
+    for place, has_break in breaks.items():
+        start = f'"{layout.names[place]}" has cells of several lines'
+        if has_break.any() and not any(message.startswith(start) for message in reading.notes.messages):
+            row = numbers[has_break.argmax()]
+            reading.notes.add(f"{start}, first in {path.name} row {row}. If it should not, look for a stray quote.")
+
+
+def _stray_quote_error(path: Path, row: int) -> OffrlError:
+    return OffrlError(
+        f"{path} row {row} has a quote that is not closed on its line, so the rows after it would be one cell. "
+        "Remove the quote. If the cell does hold such lines, save the table as Parquet or JSON Lines."
+    )
 
 
 def _repeats_header(batch: pa.RecordBatch, names: list[str]) -> np.ndarray:
@@ -96,6 +120,10 @@ def _find_layout(path: Path, reading: Reading, expected: Sequence[str]) -> Layou
         raise OffrlError(f"{path} does not begin with a row of column names. Add one.")
     best = max(splits, key=lambda split: split.score)
     limits.within(len(best.names), limits.MOST_COLUMNS, path, "columns")
+    for name in best.names:
+        lines = re.split(r"\r\n?|\n", name.removesuffix("\n").removesuffix("\r"))
+        if len(lines) > 1 and name.count(best.delimiter) >= len(best.names) - 1:
+            raise _stray_quote_error(path, best.header_row - len(lines) + 1)
 
     block_bytes = max(limits.BLOCK_BYTES // 4, _LINES_A_BLOCK * max(map(len, head)))
     return Layout(encoding, best.delimiter, best.header_row, best.names, min(block_bytes, 2 * limits.MOST_LINE_BYTES))
@@ -134,7 +162,7 @@ def _split_at(delimiter: str, head: list[str], options: ReadOptions, expected: S
 
 
 def _restarting_batches(
-    path: Path, layout: Layout, options: ReadOptions
+    path: Path, layout: Layout, options: ReadOptions, is_quick: bool
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """Yield batches with their rows' numbers, which may begin again from the top.
 
@@ -148,7 +176,8 @@ def _restarting_batches(
         yield first
 
         first_batch, _ = first
-        if path.stat().st_size > layout.block_bytes and (floats := _plain_floats(first_batch, layout, options)):
+        is_long = path.stat().st_size > layout.block_bytes
+        if is_quick and is_long and (floats := _plain_floats(first_batch, layout, options)):
             with suppress(OffrlError, UnicodeError, pa.ArrowInvalid):
                 yield from _batches(path, layout, floats)
                 return
@@ -157,13 +186,13 @@ def _restarting_batches(
 
 def _plain_floats(batch: pa.RecordBatch, layout: Layout, options: ReadOptions) -> list[int]:
     """Return the places of columns whose first cells prove a decimal point, and which cannot be labels."""
-    if options.categorical or options.decimal == ",":
+    if any(map(is_glob, listed(options.episode) or ())):
         return []
     ids = {name_key(name) for name in [*USUAL["episode"], *OWNERS, *(listed(options.episode) or ())]}
     places = []
     for place, name in enumerate(layout.names):
         head = batch[place][:_CELLS_CHECKED].drop_null()
-        if name_key(name) not in ids and matches(head, _FLOAT).all() and matches(head, _FRACTION).any():
+        if name_key(composed(name)) not in ids and matches(head, _FLOAT).all() and matches(head, _FRACTION).any():
             places.append(place)
     return places
 

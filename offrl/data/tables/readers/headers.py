@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from offrl.data.ingest.incoming import ReadOptions
 from offrl.data.schema.encoding import name_key
 from offrl.data.tables.names import USUAL, listed
+from offrl.data.tables.values import composed
 
 ROWS_SEARCHED = 50
 
@@ -32,7 +33,7 @@ def best_header(rows: Sequence[Sequence[Any]], options: ReadOptions, expected: S
     globs = [name for name in asked if "*" in name and name.strip("*")]
 
     def score(row: Sequence[Any]) -> Score:
-        names = [cell.strip() for cell in row if isinstance(cell, str) and cell.strip()]
+        names = [composed(cell.strip()) for cell in row if isinstance(cell, str) and cell.strip()]
         if len(names) <= 1:
             return Score(0, len(names))
         known = sum(name_key(name) in keys or any(fnmatchcase(name, glob) for glob in globs) for name in names)

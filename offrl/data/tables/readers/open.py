@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema.encoding import name_key
-from offrl.data.tables.batches import Rows, as_bools, is_text
+from offrl.data.tables.batches import NamedColumns, Rows, as_bools, is_text
 from offrl.data.tables.names import FILE, listed, natural_key
-from offrl.data.tables.readers import delimited, frame, json_lines, parquet, workbook
+from offrl.data.tables.readers import delimited, frame, json_lines, parquet, rllib, workbook
+from offrl.data.tables.values import Values, composed
 from offrl.errors import OffrlError
 
 FORMATS = {  # by suffix
@@ -55,6 +56,9 @@ def read_table(
     """Yield a table's rows in batches, none of them empty. `expected` names help to find the header."""
     batches = _read_files(source, reading, expected) if isinstance(source, Path) else frame.read(source, reading)
     for rows in batches:
+        rllib.refuse_packed(rows, reading)
+        if not expected:  # only converting reads the actions
+            rllib.note_action_scale(rows, reading)
         if not keep_blank:
             blank = _blank_rows(rows)
             if blank.any():
@@ -81,6 +85,7 @@ def _read_files(source: Path, reading: Reading, expected: Sequence[str]) -> Iter
     """Yield the rows of a file, or of a folder's files in turn, whose numbers then run on from file to file."""
     paths = _table_files(source) if source.is_dir() else [source]
     spellings: dict[str, str] = {}  # of the first file's columns, by `name_key`
+    given_spellings: dict[str, str] = {}
     rows_before = 0
     decimal_is_doubtful = False  # once it is in one file, it stays so
     for path in paths:
@@ -97,21 +102,30 @@ def _read_files(source: Path, reading: Reading, expected: Sequence[str]) -> Iter
         last_number = 0
         with explained(path):
             for rows in _READERS[kind](path, reading, expected):
-                columns = {key: pa.repeat(value, len(rows.numbers)) for key, value in constants.items()} | rows.columns
+                added = {
+                    key: pa.repeat(value, len(rows.numbers))
+                    for key, value in constants.items()
+                    if key not in rows.columns
+                }
+                columns = list((added | rows.columns.parts).items())
+                given = [*added.items(), *rows.given]
                 if path == paths[0]:
-                    spellings = {name_key(name): name for name in columns}
+                    spellings |= {name_key(name): name for name, _ in columns}
+                    given_spellings |= {name_key(name): name for name, _ in given}
                 else:
                     columns = _respelled(columns, spellings)
+                    given = _respelled(given, given_spellings)
                 last_number = int(rows.numbers.max(initial=last_number))
                 decimal_is_doubtful |= rows.decimal_is_doubtful
-                yield Rows(columns, rows.numbers + rows_before, rows.format or kind, decimal_is_doubtful)
+                numbers = rows.numbers + rows_before
+                yield Rows(NamedColumns(dict(columns)), numbers, rows.format or kind, decimal_is_doubtful, given)
         rows_before += last_number
 
 
-def _respelled(columns: dict[str, pa.Array], spellings: dict[str, str]) -> dict[str, pa.Array]:
+def _respelled(columns: list[tuple[str, Values]], spellings: dict[str, str]) -> list[tuple[str, Values]]:
     """Name columns as the first file does, unless two would then have one name."""
-    renamed = {spellings.get(name_key(name), name): column for name, column in columns.items()}
-    return renamed if len(renamed) == len(columns) else columns
+    renamed = [(spellings.get(name_key(name), name), column) for name, column in columns]
+    return renamed if len(dict(renamed)) == len(columns) else columns
 
 
 def _columns_from_path(part: Path, reading: Reading) -> dict[str, str]:
@@ -119,7 +133,7 @@ def _columns_from_path(part: Path, reading: Reading) -> dict[str, str]:
     pairs = [folder.split("=", 1) for folder in part.parts[:-1] if "=" in folder]
     if FILE in (listed(reading.options.episode) or ()):
         pairs.append([FILE, str(part)])
-    return {key: unquote(value) for key, value in pairs}
+    return {composed(key): unquote(value) for key, value in pairs}
 
 
 def _table_files(folder: Path) -> list[Path]:
