@@ -26,6 +26,7 @@ _TIME = "|".join(
         r"^\d{8}t\d",  # 20240109T1430
         rf"\d\d?(st|nd|rd|th|\.)?[- ]?{_MONTH}[-., ]*\d\d",  # 9 Jan 2024
         rf"{_MONTH}\.? \d\d?(st|nd|rd|th)?,? \d{{4}}",  # Jan 9, 2024
+        rf"{_MONTH} +\d\d? \d\d:\d\d.* \d{{4}}$",  # Tue Jan  9 14:30:00 2024
     ]
 )
 _YEAR_FIRST_DIGITS = r"^(19|20)\d\d[01]\d[0-3]\d$"  # 20240109, which sorts rightly as a number

@@ -109,7 +109,7 @@ def plain(values: Values) -> pa.Array | Scattered | dict[Any, Values]:
     if pa.types.is_map(kind):
         return by_key([dict(pairs or ()) for pairs in array.to_pylist()])
     if isinstance(array, pa.ExtensionArray) and not problem_of(array):
-        return _from_python(array.to_pylist()) if isinstance(kind, pa.UuidType) else plain(array.storage)
+        return _as_text(array.to_pylist()) if isinstance(kind, pa.UuidType) else plain(array.storage)
     if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         array = array.cast(pa.string())
     return _json_objects(array) or array
