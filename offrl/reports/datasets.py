@@ -20,7 +20,7 @@ def dataset_section(store: Store, warnings: list[str], knows_endings: bool) -> S
         cautions(warnings) or note("Every checksum holds, and nothing looks suspicious."),
     ]
     if store.header.rows:
-        returns = distribution("Return", store.episodes["return"])
+        returns = distribution("Return", store.episodes["return"]) if info["has_reward"] else None
         lengths = distribution("Length", store.episodes["length"])
         parts += [tag("h3", "Episodes"), tag("div.cards", returns, lengths)]
         parts += [tag("h3", "Actions"), distributions(store, "action")]
@@ -33,11 +33,12 @@ def dataset_section(store: Store, warnings: list[str], knows_endings: bool) -> S
 def _summary(info: dict[str, Any], knows_endings: bool) -> Html:
     """Show the main figures as tiles, and the other facts below them."""
     figures = {"transitions": f"{info['transitions']:,}", "episodes": f"{info['episodes']:,}"}
-    returns = None
-    if info["episodes"]:
+    returns = None if info["has_reward"] else "None: the data has no reward."
+    if info["return_mean"] is not None:
         figures["mean return"] = number(info["return_mean"])
-        figures["mean length"] = number(info["transitions"] / info["episodes"])
         returns = ", ".join(f"{name} {number(info[f'return_{name}'])}" for name in ("std", "min", "median", "max"))
+    if info["episodes"]:
+        figures["mean length"] = number(info["transitions"] / info["episodes"])
     tiles = [tag("div", tag("b", value), name) for name, value in figures.items()]
 
     endings = f"{info['terminated']:,} terminated, {info['truncated']:,} truncated"

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from offrl.data.schema import spaces
+from offrl.data.schema.encoding import NO_LABEL
 from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
 from offrl.data.store.reader import Store
@@ -28,14 +29,18 @@ SAMPLE_PIXELS = 2 << 20
 
 def distribution(title: str, values: np.ndarray) -> Html:
     """Return a card with a bar for each of a few distinct values, or else with a histogram."""
-    values = values.astype(np.float64)
+    missing = np.isnan(values)
+    gaps = note(f"{missing.mean():.1%} missing") if missing.any() else None
+    if missing.all():
+        return card(title, gaps)
+    values = values[~missing].astype(np.float64)
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) <= FEW_VALUES:
         labels = [f"{value:,.7g}" for value in distinct]
         if len(set(labels)) == len(labels):
-            return card(title, _bars(list(zip(labels, counts, strict=True))))
+            return card(title, _bars(list(zip(labels, counts, strict=True))), gaps)
     summary = f"{number(distinct[0])} to {number(distinct[-1])}, mean {number(values.mean())}"
-    return card(title, histogram(values), note(summary))
+    return card(title, histogram(values), note(summary), gaps)
 
 
 def distributions(store: Store, part: str) -> Html:
@@ -91,24 +96,26 @@ def _read(store: Store, name: str, rows: np.ndarray, width: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _title_and_labels(schema: Schema, names: Names, leaf: str, index: int) -> tuple[str, Sequence[str]]:
+def _title_and_labels(schema: Schema, names: Names, leaf: str, index: int) -> tuple[str, Mapping[int, str]]:
     """Return what a value is called, and what the log calls its ids."""
     encoding = schema.encoding
     name = names.name(leaf, index)
     if encoding and encoding.choices and leaf == "action":
         labels = [", ".join(map(str, choice)) for choice in encoding.choices]
-        return ", ".join(field.name for field in encoding.actions), labels
+        return ", ".join(field.name for field in encoding.actions), dict(enumerate(labels))
+    if encoding and encoding.levels and leaf == "action":
+        return name, dict(enumerate(map(str, encoding.levels[index])))
     if encoding and encoding.texts and leaf == "obs/labels":
-        return name, encoding.texts[index].labels or ()
+        return name, dict(enumerate(encoding.texts[index].labels or ())) | {NO_LABEL: "(missing)"}
     if name.startswith(leaf):
-        return unquote(name), ()  # a Dict's keys are escaped in column names
-    return name, ()
+        return unquote(name), {}  # a Dict's keys are escaped in column names
+    return name, {}
 
 
-def _id_bars(values: np.ndarray, labels: Sequence[str]) -> Html:
+def _id_bars(values: np.ndarray, labels: Mapping[int, str]) -> Html:
     """Draw a bar for each id. Of too many, the commonest keep theirs, and the rest share one."""
     ids, counts = np.unique(values.astype(np.int64), return_counts=True)
-    names = [labels[each] if 0 <= each < len(labels) else str(each) for each in ids]
+    names = [labels.get(each, str(each)) for each in ids.tolist()]
     if len(ids) <= MOST_BARS:
         return _bars(list(zip(names, counts, strict=True)))
 

@@ -105,6 +105,7 @@ class Reading:
     env: EnvFacts | None = None
     scratch: Scratch = field(default_factory=Scratch)
     notes: Notes = field(default_factory=Notes)
+    states_all_successors: bool = False  # as a table that offrl wrote does, so that a blank one is all gaps
 
     @property
     def limit(self) -> int | None:

@@ -74,7 +74,7 @@ def with_own_description(source: Any, reading: Reading) -> Reading:
         given = reading.options.given()
         if own is None or given.keys() & {"obs", "action", "ignore"}:
             return reading
-        reading = replace(reading, options=ReadOptions(**own["mapping"] | given))
+        reading = replace(reading, options=ReadOptions(**own["mapping"] | given), states_all_successors=True)
         if reading.env or not own["facts"] or given.keys() & {"categorical", "actions"}:
             return reading
         env = replace(EnvFacts.from_json(own["facts"]), inferred=tuple(own["inferred"]))

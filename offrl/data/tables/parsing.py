@@ -113,7 +113,7 @@ class Parser:
         records["obs_only"] = obs_only
 
         if "next_obs" in values:
-            records["has_next"] = ~np.isnan(values["next_obs"]).all(axis=1)
+            records["has_next"] = self._reading.states_all_successors | ~np.isnan(values["next_obs"]).all(axis=1)
         if "reward" in values:
             self._fill_rewards(values["reward"][:, 0], rows, obs_only)
 

@@ -153,3 +153,17 @@ def test_arrays_may_lack_a_reward_but_not_a_number(tmp_path):
         offrl.from_arrays(tmp_path / "d.h5", **arrays, reward=[1, 2], append=True)
     with pytest.raises(offrl.OffrlError, match="is nan, and must be a finite number"):
         offrl.from_arrays(tmp_path / "e.h5", **arrays | {"obs": [[0.5], [NAN]]})
+
+
+def test_a_final_observation_that_is_all_gaps_comes_back_from_parquet(convert, tmp_path):
+    data = convert("episode,x,action,reward\n1,1.5,a,1\n1,2.5,b,1\n1,,,\n", episode_end="truncated")
+    offrl.convert(data, tmp_path / "out.parquet")
+    assert_array_equal(convert(tmp_path / "out.parquet").transitions()["next_obs"], [[2.5], [NAN]])
+
+
+def test_a_report_shows_gaps_and_no_returns(convert, tmp_path):
+    frame = pd.DataFrame({"x": [*range(9), None], "city": ["Rome", None] * 5, "action": "a"})
+    offrl.report(convert(frame, one_step=True), tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert all(text in page for text in ("10.0% missing", "(missing)", "0 to 8, mean 4", "the data has no reward"))
+    assert "mean return" not in page
