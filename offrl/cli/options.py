@@ -63,7 +63,7 @@ def together(options: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
 
 
 env = click.option("--env", metavar="ENV", help="A Gymnasium id, or module:Id. Default: the one recorded.")
-_env_arg = click.option(
+env_args = click.option(
     "--env-arg", "env_args", multiple=True, metavar="K=V", callback=_env_args, help="An argument of the environment."
 )
 _wrapper = click.option(
@@ -82,7 +82,6 @@ _obs_keys = click.option(
     help="The parts of a Dict observation to keep, as in image,direction.",
 )
 wrapping = together([_wrapper, _obs_keys])
-env_args = together([_env_arg, wrapping])  # all that goes with an id
 checkpoint = click.option("--checkpoint", default="last", show_default=True, metavar="last|best|N", help="Of the run.")
 seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same result.")
 ray = click.option("--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at HOST:PORT, or auto.")

@@ -23,6 +23,7 @@ SHARED_TRAINING_OPTIONS = [
     click.option("--data", metavar="DATA", help="The dataset to learn from."),
     options.env,
     options.env_args,
+    options.wrapping,
     click.option("--offline-fraction", type=float, help="Share of an online batch from the dataset. Default: 0.5."),
     click.option("--set", "settings", multiple=True, metavar="K=V", callback=options.pairs, help="See offrl settings."),
     click.option("--config", metavar="FILE", help="A TOML file of settings, which --set overrides."),
@@ -140,6 +141,7 @@ def _describe_score(score: dict[str, Any]) -> str:
 @click.argument("run")
 @options.env
 @options.env_args
+@options.wrapping
 @click.option("--episodes", type=int, default=20, show_default=True, help="Episodes to play.")
 @options.checkpoint
 @options.seed
