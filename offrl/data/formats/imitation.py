@@ -13,7 +13,7 @@ from offrl.errors import OffrlError
 
 def read(archive: Archive, reading: Reading) -> Incoming:
     found = flat.roles(reading, archive.names)
-    names = {role: found[role] for role in ("obs", "action", "reward") if role in found}
+    names: dict[str, str] = {role: found[role] for role in ("obs", "action", "reward") if role in found}
     names["done"] = "terminal"  # one for each episode, and set at time limits too
     arrays = {role: archive.array(name) for role, name in names.items()}
     indices = archive.mapped("indices")
@@ -54,7 +54,7 @@ def _read_episode(arrays: dict[str, lazy.Array], index: int, start: int, stop: i
         raise OffrlError(f"{arrays['done'].label} is {done} in row {index}, and must be 0 or 1. Correct it.")
 
     length = stop - start
-    steps = {role: arrays[role].sliced(start, stop) for role in ("action", "reward") if role in arrays}
+    steps: lazy.Segment = {role: arrays[role].sliced(start, stop) for role in ("action", "reward") if role in arrays}
     steps["done"] = lazy.marker(length, length - 1 if done else None)
     obs = arrays["obs"].sliced(start + index, stop + index + 1)  # each earlier episode has a final one
     return lazy.episode({"obs": obs}, steps)

@@ -10,6 +10,7 @@ from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.errors import OffrlError, unknown
 
 OPTIONS = ("obs", "action", "image_size")  # that they take, beside those for every format
+_LARGE_FRAME_BYTES = 256 * 256 * 3
 
 
 def choose(reading: Reading, option: str, names: Sequence[str], default: Sequence[str]) -> list[str]:
@@ -79,19 +80,22 @@ def incoming(
         reading = replace(reading, options=replace(reading.options, actions="continuous"))
     if reading.options.image_size is not None:
         segments = _with_shrunk_frames(reading, segments, sample, frames.parse_size(reading.options.image_size))
+    elif any(sample[name].row_bytes > _LARGE_FRAME_BYTES for name in _cameras(sample)):
+        reading.notes.add("The frames are large, which makes training slow. Convert with --image-size 96, say.")
     return replace(streaming.incoming(reading, format, segments, rows, unused), mapping=chosen)
+
+
+def _cameras(segment: lazy.Segment) -> list[str]:
+    return [name for name, array in segment.items() if name != "action" and frames.are_frames(array)]
 
 
 def _with_shrunk_frames(
     reading: Reading, segments: fitting.Segments, sample: lazy.Segment, size: tuple[int, int]
 ) -> fitting.Segments:
-    def cameras(segment: lazy.Segment) -> list[str]:
-        return [name for name, array in segment.items() if name != "action" and frames.are_frames(array)]
-
     def shrunk_segments() -> Iterator[lazy.Segment]:
         for segment in segments():
-            yield segment | {name: frames.shrunk(segment[name], size) for name in cameras(segment)}
+            yield segment | {name: frames.shrunk(segment[name], size) for name in _cameras(segment)}
 
-    if not cameras(sample):
+    if not _cameras(sample):
         raise OffrlError(f"The observations of {reading.name} have no uint8 frames to shrink. Leave out --image-size.")
     return shrunk_segments

@@ -49,7 +49,8 @@ def shrunk(frames: lazy.Array, size: tuple[int, int]) -> lazy.Array:
         planes = np.moveaxis(block, axes, (-2, -1))  # (rows, channels, H, W), or without channels
         small = np.empty((*planes.shape[:-2], height, width), np.uint8)
         for index in np.ndindex(planes.shape[:-2]):
-            small[index] = Image.fromarray(planes[index]).resize((width, height), Image.Resampling.BILINEAR)
+            plane = Image.fromarray(planes[index]).resize((width, height), Image.Resampling.BILINEAR)
+            small[index] = np.asarray(plane)
         return np.moveaxis(small, (-2, -1), axes)
 
     def read(start: int, stop: int) -> np.ndarray:
