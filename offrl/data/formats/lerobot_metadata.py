@@ -103,8 +103,8 @@ class Metadata:
 
         for path in sorted(self.folder.glob("meta/episodes/*/[!.]*.parquet")):
             with lazy.explained(path, (*_FAULTS, pa.ArrowException)), pq.ParquetFile(path) as file:
-                names = file.schema_arrow.names
-                columns = [name for name in names if name.startswith(("episode_index", "length", "data/", "videos/"))]
+                # Only plain numbers, as a value of an extension type may be unpickled when it is looked at.
+                columns = [field.name for field in file.schema_arrow if pa.types.is_primitive(field.type)]
                 for batch in file.iter_batches(columns=columns, use_threads=False):
                     for entry in batch.to_pylist():
                         data = self._path("data_path", **place(entry, "data"))

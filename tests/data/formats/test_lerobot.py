@@ -260,9 +260,11 @@ def test_the_real_sample_has_its_known_sums(samples, convert):
 
 
 def test_the_real_sample_trains_bc_from_its_video(samples, convert, tmp_path):
-    data = convert(samples / "public/lerobot_g1", obs="observation.images.*", image_size="24x32")
-    assert data.episodes[["length", "truncated"]].values.tolist() == [[342, True], [356, True]]
-    run = offrl.train("bc", data=data, out=tmp_path / "run", updates=100, batch_size=16, threads=1, progress=False)
+    one_video = shutil.ignore_patterns("episode_000004.mp4")  # decoding takes most of the time
+    folder = shutil.copytree(samples / "public/lerobot_g1", tmp_path / "robot", ignore=one_video)
+    data = convert(folder, obs="observation.images.*", image_size="24x32")
+    assert data.episodes[["length", "truncated"]].values.tolist() == [[342, True]]
+    run = offrl.train("bc", data=data, out=tmp_path / "run", updates=60, batch_size=16, threads=1, progress=False)
     rows = data.transitions()
     error = np.mean((offrl.load_policy(run).act(rows["obs"]) - rows["action"]) ** 2)
     assert error < 0.7 * rows["action"].var(axis=0).mean()  # which the best constant action would have

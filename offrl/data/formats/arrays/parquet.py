@@ -66,7 +66,8 @@ class File:
         """Open a column of PNG or JPEG files, as Hugging Face's `datasets` embeds them. All must be of one size."""
         label = self.label(name)
         column_type = self._type(name)
-        if not pa.types.is_struct(column_type) or column_type.get_field_index("bytes") < 0:
+        parts = {part.name: part.type for part in column_type} if pa.types.is_struct(column_type) else {}
+        if parts.get("bytes") not in (pa.binary(), pa.large_binary()):
             raise OffrlError(f"{label} holds {column_type}, and not images. Leave it out with --obs.")
 
         def decode(cursor: _Cursor, start: int, stop: int) -> Iterator[np.ndarray]:
