@@ -16,7 +16,7 @@ from offrl.data.schema import limits
 
 # In a column of text, a true number such as 1.234 is spelled 1234e-0003, which no decimal mark can change.
 TRUE_FRACTION = r"^-?\d+e-0\d{3}$"
-_VENDOR = "offrl"
+_UNUSABLE = "\0unusable: "
 
 
 class Scattered(NamedTuple):
@@ -53,14 +53,15 @@ def filtered(values: Values, kept: np.ndarray) -> Values:
 
 def unusable(is_empty: np.ndarray, problem: str) -> pa.Array:
     """Make a stand-in for a column that does no harm unless it is used. It is then refused for this `problem`."""
-    cells = pa.array(np.zeros(len(is_empty), np.int8), mask=is_empty)
-    return pa.ExtensionArray.from_storage(pa.opaque(cells.type, problem, _VENDOR), cells)
+    return pa.DictionaryArray.from_arrays(np.zeros(len(is_empty), np.int8), [_UNUSABLE + problem], mask=is_empty)
 
 
 def problem_of(column: pa.Array) -> str | None:
     """Return why a column is `unusable`, or None if it is not."""
-    is_ours = isinstance(column.type, pa.OpaqueType) and column.type.vendor_name == _VENDOR
-    return column.type.type_name if is_ours else None
+    if not isinstance(column, pa.DictionaryArray) or len(column.dictionary) != 1:
+        return None
+    cell = str(column.dictionary[0].as_py())
+    return cell.removeprefix(_UNUSABLE) if cell.startswith(_UNUSABLE) else None
 
 
 def encodable(text: str) -> str:
@@ -103,12 +104,12 @@ def plain(values: Values) -> pa.Array | Scattered | dict[Any, Values]:
     array = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     kind = array.type
     if pa.types.is_dictionary(kind):
-        return plain(array.dictionary_decode())
+        return array if problem_of(array) else plain(array.dictionary_decode())
     if pa.types.is_struct(kind):
         return dict(zip((field.name for field in kind), array.flatten(), strict=True))
     if pa.types.is_map(kind):
         return by_key([dict(pairs or ()) for pairs in array.to_pylist()])
-    if isinstance(array, pa.ExtensionArray) and not problem_of(array):
+    if isinstance(array, pa.ExtensionArray):
         return _as_text(array.to_pylist()) if isinstance(kind, pa.UuidType) else plain(array.storage)
     if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         array = array.cast(pa.string())

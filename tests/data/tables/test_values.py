@@ -109,6 +109,14 @@ def test_a_repeated_name_matters_only_if_its_columns_differ_and_are_used(convert
             convert(text, episode_end="terminated", **options)
 
 
+def test_a_key_that_first_appears_late_is_a_feature_with_gaps(convert, monkeypatch):
+    monkeypatch.setattr("offrl.data.schema.limits.BLOCK_BYTES", 10)  # a row a batch
+    rows = [{"x": 0.5, "id": 1, "id ": 2, "action": 0, "reward": 1}] * 20
+    text = "\n".join(map(json.dumps, [*rows, rows[0] | {"late": 2.5}]))
+    found = convert(text, "log.jsonl", one_step=True, ignore="id").transitions()["obs"]
+    np.testing.assert_equal(found, [[0.5, np.nan]] * 20 + [[0.5, 2.5]])
+
+
 def batches(path):
     return read_table(path, Reading("log", ReadOptions()))
 
