@@ -30,7 +30,7 @@ class Decisions:
         to_logged = _to_logged_actions(model, logged)
 
         def act(rows: np.ndarray, at_next: bool) -> np.ndarray:
-            blocks = logged.states(rows, frame_stack, at_next=at_next)
+            blocks = logged.states(rows, frame_stack, at_next=at_next, origins=model.preprocess.origins())
             return np.concatenate([to_logged(model.greedy(state)) for _, state in blocks])
 
         model.eval()

@@ -11,6 +11,7 @@ from offrl.data.schema import limits
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
 from offrl.models.matching import check_has_reward
+from offrl.models.origins import origins_of
 from offrl.nets.returns import decayed_sums
 from offrl.replay.table import Table
 from offrl.replay.windows import Windows
@@ -35,6 +36,7 @@ class Logged:
         self.schema = table.schema
         self.gamma = gamma
         self.chosen = chosen
+        self.origins = origins_of(table)
 
         # An entry for each episode.
         all_lengths = np.diff(table.ends, prepend=0)
@@ -67,16 +69,20 @@ class Logged:
         return len(self.table_rows)
 
     def states(
-        self, rows: np.ndarray, frame_stack: int = 1, *, at_next: bool = False
+        self, rows: np.ndarray, frame_stack: int = 1, *, at_next: bool = False, origins: Columns | None = None
     ) -> Iterator[tuple[np.ndarray, Columns]]:
-        """Yield blocks of `rows`, each with its observations and masks, or with those of its successors."""
+        """Yield blocks of `rows`, each with its observations and masks, or with those of its successors.
+
+        They are relative to the log's own origins, unless others are given.
+        """
+        windows = Windows(self.table, 1, self.gamma, frame_stack, self.origins if origins is None else origins)
         observed = self.schema.observed()
         row_bytes = frame_stack * sum(self.table.columns[name].row_bytes for name in observed)
         size = min(limits.block_rows(row_bytes), MOST_BLOCK_ROWS)
         prefix = "next_" if at_next else ""
         for start in range(0, len(rows), size):
             block = rows[start : start + size]
-            fields = Windows(self.table, 1, self.gamma, frame_stack).read(self.table_rows[block])
+            fields = windows.read(self.table_rows[block])
             yield block, {name: fields[prefix + name] for name in observed}
 
     def sum_by_episode(self, values: np.ndarray) -> np.ndarray:

@@ -53,7 +53,8 @@ class LearnerFitter:
         self._algorithm = Algorithm(learner.__name__, learner)
         resolved = resolve(self._algorithm, {"gamma": logged.gamma}, settings)
         self.model = Model(self._algorithm, logged.schema, resolved.learner, {}, 0)
-        for _, state in logged.states(np.arange(len(logged))):
+        self.model.preprocess.set_origins(logged.origins)
+        for _, state in logged.states(np.arange(len(logged)), origins=self.model.preprocess.origins()):
             for name, observer in self.model.preprocess.observers():
                 observer.observe(state[name])
         self._updater = Updater(self.model, resolved, "auto", 0)

@@ -10,7 +10,7 @@ from offrl.data.schema.spaces import Columns
 from offrl.engines.choose import choose_engine
 from offrl.engines.engine import Job
 from offrl.models.model import Model
-from offrl.replay.windows import delivered_dtype
+from offrl.replay.windows import delivered, delivered_dtype
 
 
 class Actor:
@@ -25,6 +25,7 @@ class Actor:
         self._frame_stack = model.settings.frame_stack
         self._exploring = exploring
         self._dtypes = {name: delivered_dtype(name, leaf) for name, leaf in model.schema.observed().items()}
+        self._origins = model.preprocess.origins()
         self.frames: Columns = {}  # (lanes, frame_stack, ...), oldest first
         self._default_mask: Columns = {}
 
@@ -47,7 +48,7 @@ class Actor:
 
         `fresh` is true for the lanes whose episode begins with this state.
         """
-        seen = {name: part.astype(self._dtypes[name], copy=False) for name, part in state.items()}
+        seen = {name: delivered(part, self._dtypes[name], self._origins.get(name)) for name, part in state.items()}
         if self._frame_stack == 1:
             return seen
 

@@ -24,7 +24,7 @@ from offrl.nets.labels import MOST_ONE_HOT
 from offrl.nets.optimizer import Optimizer
 from offrl.nets.preprocess import Preprocess
 from offrl.replay.stream import Needs
-from offrl.replay.windows import delivered_dtype
+from offrl.replay.windows import delivered, delivered_dtype
 from offrl.seeds import derive_seed
 
 
@@ -53,7 +53,8 @@ class Model(nn.Module):
     """A learner, the preprocessing of its observations and the codec of its actions.
 
     Its state dict is what a checkpoint holds. `parts` are the user's own modules and functions, and `seed` decides
-    the initial weights. A `state` is a batch of raw observations as named columns, with any `action_mask`.
+    the initial weights. A `state` is a batch of raw observations as named columns, with any `action_mask`, less
+    the origins of its `preprocess`.
     """
 
     def __init__(
@@ -111,6 +112,12 @@ class Model(nn.Module):
         """Return each row's best action, in the learner's own units."""
         return self.actions.greedy(self.scores(state))
 
+    def state_of(self, raw: Columns) -> Columns:
+        """Turn checked, raw columns into a state."""
+        leaves = [(name, leaf) for name, leaf in self.schema.observed().items() if name in raw]
+        origins = self.preprocess.origins()
+        return {name: delivered(raw[name], delivered_dtype(name, leaf), origins.get(name)) for name, leaf in leaves}
+
     def needs(self) -> Needs:
         """Say what it asks of a stream of batches."""
         return Needs(
@@ -119,6 +126,7 @@ class Model(nn.Module):
             frame_stack=self.settings.frame_stack,
             recode_actions=self.actions.to_learner,
             mask_size=self.actions.size if self.schema.has_mask else None,
+            origins=self.preprocess.origins(),
         )
 
     def batch(self, fields: Mapping[str, Tensor | np.ndarray]) -> Batch:
@@ -167,6 +175,8 @@ class Model(nn.Module):
         The policy and the normalisers must fit, and with `exactly` everything. Other networks that do not are left
         as they are, and named in `untrained`. So are the stand-ins for gaps, which early runs lack, but unnamed.
         """
+        origins = {name: weights.get(f"preprocess.parts.{name}.origin") for name in self.preprocess.parts}
+        self.preprocess.set_origins({name: origin.numpy() for name, origin in origins.items() if origin is not None})
         own = self.state_dict()
         stand_ins = {id(buffer) for _, module in self.preprocess.stand_ins() for buffer in module.buffers()}
         taken = {name: tensor for name, tensor in self.state_dict(keep_vars=True).items() if id(tensor) in stand_ins}

@@ -15,7 +15,6 @@ from offrl.files import PathLike
 from offrl.models.gaps import Gaps
 from offrl.models.loading import load_model
 from offrl.models.model import Model
-from offrl.replay.windows import delivered_dtype
 from offrl.runs.run import Run, open_folder
 
 
@@ -100,11 +99,11 @@ class Policy:
             frames = values.reshape(-1, *frame_shape)
             row_numbers = np.arange(len(frames)) // frame_stack
             frames = self._gaps.checked({name: frames}, row_numbers)[name]
-            state[name] = frames.reshape(-1, *shape).astype(delivered_dtype(name, leaves[name]))
+            state[name] = frames.reshape(-1, *shape).copy()  # the caller's array may be read-only, or reversed
 
         if len(batch_sizes) > 1:
             raise OffrlError("The parts of obs have different numbers of rows.")
-        return state, batch_sizes == {None}
+        return self._model.state_of(state), batch_sizes == {None}
 
     def _state_of_rows(self, rows: Any) -> tuple[spaces.Columns, bool]:
         """Do as `_state` does, for rows with a log's columns."""

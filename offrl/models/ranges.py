@@ -12,10 +12,9 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from offrl import files
 from offrl.data.schema import spaces
-from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
 from offrl.data.store.maps import MappedColumn
-from offrl.errors import OffrlError, notify
+from offrl.errors import OffrlError
 from offrl.models.model import Model
 from offrl.nets.preprocess import Normalizer, Observer, moments_of
 from offrl.replay.table import Table
@@ -27,8 +26,6 @@ MOST_JOINT_FEATURES = 64
 FEWEST_ROWS_PER_JOINT_FEATURE = 20
 MOST_SAMPLED_VALUES = 1 << 20
 JOINT_MARGIN = 1.5  # times the distance of the farthest sampled row
-FEWEST_FLOAT32_STEPS = 32  # across a feature's range, for the model to see it well
-FLOAT64_NOISE = 1e-13  # values that differ by less than this share of their size are one constant
 DEVIATIONS_WITHOUT_RANGES = 5  # to each side of the mean, for a run that saved no ranges
 
 
@@ -48,6 +45,12 @@ class Ranges:
     joint: list[int] = field(default_factory=list)  # the features that `precision` is about
     precision: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # their inverse covariance
     most_distance: float = 0.0  # a greater Mahalanobis distance is far
+
+    def by_leaf(self, schema: Schema, values: np.ndarray) -> spaces.Columns:
+        """Divide a value for each feature among the leaves, in their shapes."""
+        shapes = [spaces.shape_of(schema.observed()[name]) for name in self.leaves]
+        parts = np.split(values, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+        return {name: part.reshape(shape) for name, part, shape in zip(self.leaves, parts, shapes, strict=True)}
 
     def unfamiliar_features(self, columns: spaces.Columns) -> np.ndarray:
         """Find for each row the feature that takes it farthest from the data, or -1 if it is not far.
@@ -153,22 +156,39 @@ def _with_joint(ranges: Ranges, sample: np.ndarray) -> Ranges:
 
 
 def _as_json(schema: Schema, table: Table) -> str | None:
-    with np.errstate(all="ignore"):  # training has its own message for values that overflow
-        ranges = _measure(schema, table)
-    return None if ranges is None else json.dumps(vars(ranges), default=np.ndarray.tolist)
+    def measured() -> str | None:
+        with np.errstate(all="ignore"):  # training has its own message for values that overflow
+            ranges = _measure(schema, table)
+        return None if ranges is None else json.dumps(vars(ranges), default=np.ndarray.tolist)
+
+    return table.remembered(["features", schema.to_json()], measured)
 
 
-def fit_observer(observer: Observer, table: Table, name: str) -> None:
-    """Show a new normaliser, or another observer, every row of a column."""
+def _from_json(text: str | bytes) -> Ranges:
+    content = json.loads(text)
+    for name in ("low", "high", "mean", "std", "precision"):
+        content[name] = np.array(content[name], float)
+    content["seen"] = {int(place): ids for place, ids in content["seen"].items()}
+    return Ranges(**content)
+
+
+def ranges_of(table: Table) -> Ranges | None:
+    """Measure a table's observations, unless it has none that are watched."""
+    text = _as_json(replace(table.schema, has_propensity=False), table)
+    return None if text is None else _from_json(text)
+
+
+def fit_observer(observer: Observer, table: Table, name: str, origin: np.ndarray | None) -> None:
+    """Show a new normaliser, or another observer, every row of a column, less any `origin`."""
     buffers = observer.state_dict()
 
     def fitted() -> dict[str, Any]:
         for rows in table.columns[name].blocks():
-            observer.observe(rows)
+            observer.observe(rows if origin is None else rows - origin)
         return {key: buffer.tolist() for key, buffer in buffers.items()}
 
     shapes = {key: buffer.shape for key, buffer in buffers.items()}
-    values = table.remembered(["observer", name, shapes], fitted)
+    values = table.remembered(["observer", name, shapes, origin is None], fitted)
     for key, buffer in buffers.items():
         buffer.copy_(buffer.new_tensor(values[key]))
 
@@ -183,11 +203,9 @@ def recall_means(run: Path, model: Model) -> None:
     ranges = load_ranges(run, model) if lacking else None
     if ranges is None:
         return
-    leaves = model.schema.observed()
-    sizes = [math.prod(spaces.shape_of(leaves[name])) for name in ranges.leaves]
-    for name, means in zip(ranges.leaves, np.split(ranges.mean, np.cumsum(sizes)[:-1]), strict=True):
+    for name, means in ranges.by_leaf(model.schema, ranges.mean).items():
         if name in lacking:
-            lacking[name].observe(means.reshape(1, *spaces.shape_of(leaves[name])))
+            lacking[name].observe(means[None])
 
 
 def ranges_content(record: Record, table: Table | None) -> bytes | None:
@@ -198,30 +216,8 @@ def ranges_content(record: Record, table: Table | None) -> bytes | None:
             return inherited.read_bytes()
     if table is None:
         return None
-    text = table.remembered(["features", record.schema.to_json()], lambda: _as_json(record.schema, table))
+    text = _as_json(record.schema, table)
     return None if text is None else text.encode()
-
-
-def warn_of_rounding(schema: Schema, ranges: Ranges) -> None:
-    """Warn of features that vary so little beside their size, as a timestamp may, that float32 blurs them."""
-    names = Names(schema, "obs")
-    features = [
-        (leaf, index) for leaf in ranges.leaves for index in range(math.prod(spaces.shape_of(names.leaves[leaf])))
-    ]
-    size = np.maximum(np.abs(ranges.low), np.abs(ranges.high))
-    width = ranges.high - ranges.low
-    is_blurred = (width < FEWEST_FLOAT32_STEPS * np.finfo(np.float32).eps * size) & (width > FLOAT64_NOISE * size)
-    blurred = [
-        names.name(*features[place])
-        for place in np.flatnonzero(is_blurred)
-        if place not in ranges.seen and not np.can_cast(names.leaves[features[place][0]].dtype, np.float32)
-    ]
-    if blurred:
-        others = f" and {len(blurred) - 1:,} more" if len(blurred) > 1 else ""
-        notify(
-            f'The values of "{blurred[0]}"{others} differ too little for their size, so the model, which works in '
-            "float32, can hardly tell them apart. Subtract a constant, such as the first value, in the data."
-        )
 
 
 def save_ranges(run: Path, content: bytes | None) -> None:
@@ -236,19 +232,17 @@ def load_ranges(run: Path, model: Model) -> Ranges | None:
     if not path.is_file():
         return _from_normalizers(model)
     try:
-        content = json.loads(path.read_bytes())
-        for name in ("low", "high", "mean", "std", "precision"):
-            content[name] = np.array(content[name], float)
-        content["seen"] = {int(place): ids for place, ids in content["seen"].items()}
-        return Ranges(**content)
+        return _from_json(path.read_bytes())
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise OffrlError(f"{path} is damaged ({error!r}). Restore it from a copy, or delete it.") from error
 
 
 def _from_normalizers(model: Model) -> Ranges | None:
     fitted = {}
+    origins = model.preprocess.origins()
     for name, normalizer in model.preprocess.normalizers():
-        moments = _flat(normalizer.moments.numpy())
+        moments = _flat(normalizer.moments.numpy().copy())
+        moments[1] += np.ravel(origins.get(name, 0))
         count = moments[0]
         if count.all():
             fitted[name] = moments

@@ -108,12 +108,18 @@ def _has_channels_last(first: int, middle: int, last: int) -> bool:
 
 
 class Amounts(nn.Module):
-    """Passes on numbers that are neither ids nor pixels. With `normalize`, those of a Box are standardised."""
+    """Passes on numbers that are neither ids nor pixels. With `normalize`, those of a Box are standardised.
+
+    It keeps any `origin` that the caller has subtracted from them, before they were rounded to float32.
+    """
+
+    origin: Tensor | None
 
     def __init__(self, leaf: spaces.Leaf, normalize: bool) -> None:
         super().__init__()
         shape = spaces.shape_of(leaf)
         self.normalizer = Normalizer(shape) if normalize and isinstance(leaf, Box) else nn.Identity()
+        self.register_buffer("origin", None)
 
     def forward(self, values: Tensor) -> Tensor:
         values = self.normalizer(values.float())
@@ -207,6 +213,17 @@ class Preprocess(nn.Module):
         for name, part in self.parts.items():
             if isinstance(part, Amounts) and isinstance(part.normalizer, Normalizer):
                 yield name, part.normalizer
+
+    def origins(self) -> spaces.Columns:
+        """Return what must be subtracted from raw values before they are passed, for the columns that have that."""
+        amounts = {name: part for name, part in self.parts.items() if isinstance(part, Amounts)}
+        return {name: part.origin.numpy(force=True) for name, part in amounts.items() if part.origin is not None}
+
+    def set_origins(self, origins: spaces.Columns) -> None:
+        """Take the origins of the columns that are standardised. The others' values must reach a network as given."""
+        for name, _ in self.normalizers():
+            if name in origins:
+                self.parts[name].origin = torch.tensor(origins[name], dtype=torch.float64)
 
     def stand_ins(self) -> Iterable[tuple[str, Observer]]:
         """Do as `normalizers` does, for the statistics that serve only to stand in for what is missing."""

@@ -12,7 +12,7 @@ from offrl.errors import OffrlError
 from offrl.nets import devices
 from offrl.nets.uploads import Uploader
 from offrl.replay.table import Table
-from offrl.replay.windows import Windows, delivered_dtype
+from offrl.replay.windows import Windows, delivered, delivered_dtype
 
 FREE_SHARE = 0.5  # of a GPU's free memory that a dataset may take; the rest is for batches and activations
 Recode = Callable[[np.ndarray], np.ndarray]
@@ -34,7 +34,7 @@ class Resident:
         self._observed = list(table.schema.observed())
         self._actions = list(table.schema.actions())
         self._columns = {
-            name: _copy(table, name, dtype, device, recode if name in self._actions else None)
+            name: _copy(windows, name, dtype, device, recode if name in self._actions else None)
             for name, dtype in _dtypes(table).items()
         }
         self._episode_edges = torch.as_tensor(np.concatenate([[0], table.ends]).astype(np.int64), device=device)
@@ -134,8 +134,9 @@ def _length(table: Table, name: str) -> int:
     return len(table)
 
 
-def _copy(table: Table, name: str, dtype: np.dtype, device: torch.device, recode: Recode | None) -> Tensor:
+def _copy(windows: Windows, name: str, dtype: np.dtype, device: torch.device, recode: Recode | None) -> Tensor:
     """Copy a column and then its final observations, block by block, so that the host never holds it all."""
+    table = windows.table
     sources = [table.columns[name]]
     if name in table.schema.observed():
         sources.append(table.columns[f"final_{name}"])
@@ -144,7 +145,7 @@ def _copy(table: Table, name: str, dtype: np.dtype, device: torch.device, recode
     done = 0
     for source in sources:
         for block in source.blocks():
-            values = block.astype(dtype)
+            values = delivered(block, dtype, windows.origins.get(name)).copy()  # PyTorch takes no read-only map
             rows = torch.from_numpy(recode(values) if recode else values)
             if whole is None:
                 whole = torch.empty((_length(table, name), *rows.shape[1:]), dtype=rows.dtype, device=device)

@@ -1,13 +1,14 @@
 """The rollout of an on-policy learner, and the minibatches that it learns from."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from offrl.data.schema.spaces import Columns
 from offrl.nets.returns import decayed_sums
+from offrl.replay.windows import delivered
 
 
 class Rollout:
@@ -16,7 +17,8 @@ class Rollout:
     A step has a row for each lane, that is, each environment.
     """
 
-    def __init__(self, lanes: int, gamma: float, frame_stack: int) -> None:
+    def __init__(self, lanes: int, gamma: float, frame_stack: int, origins: Mapping[str, np.ndarray] = {}) -> None:
+        self._origins = origins
         self._gamma = gamma
         self._frame_stack = frame_stack
         self._steps: list[Columns] = []
@@ -31,7 +33,7 @@ class Rollout:
         row["action"] = action
         for name, part in seen.items():
             row[name] = part
-            following = step[f"next_{name}"].astype(part.dtype, copy=False)
+            following = delivered(step[f"next_{name}"], part.dtype, self._origins.get(name))
             if self._frame_stack > 1 and name != "action_mask":
                 following = np.concatenate([part[:, 1:], following[:, None]], axis=1)
             row[f"next_{name}"] = following

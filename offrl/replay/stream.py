@@ -5,12 +5,13 @@ Training, `Loader` and the estimators each tell a `Stream` what they need, and d
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from offrl.data.schema.spaces import Columns
 from offrl.replay.prefetching import Prefetcher
 from offrl.replay.resident import Recode, resident_if_it_fits
 from offrl.replay.samplers import Prioritized, Sampler
@@ -33,6 +34,8 @@ class Needs:
     """From the table's actions to the ones that are wanted."""
     mask_size: int | None = None
     """If set, a table that has no masks gets ones that allow this many actions."""
+    origins: Columns = field(default_factory=dict)
+    """What to subtract from these columns of the observation before they are rounded to float32."""
 
 
 class Stream:
@@ -54,7 +57,7 @@ class Stream:
         self.table = table
         self.needs = needs
         self._part = None if episodes is None else Part(table, episodes)
-        self._windows = Windows(table, needs.n_step, needs.gamma, needs.frame_stack)
+        self._windows = Windows(table, needs.n_step, needs.gamma, needs.frame_stack, needs.origins)
         self._resident = None
         if device is not None and table.store is not None:
             self._resident = resident_if_it_fits(self._windows, device, needs.recode_actions)

@@ -7,8 +7,8 @@ A *place* says where a state is kept: a row's slot if it is 0 or more, and `~e` 
 of the table's episode `e`.
 """
 
+import dataclasses
 import math
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -165,6 +165,11 @@ def delivered_dtype(name: str, leaf: Leaf) -> np.dtype:
     return dtype if isinstance(leaf, Box) and dtype.itemsize == 1 else np.dtype(np.int64)
 
 
+def delivered(values: np.ndarray, dtype: np.dtype, origin: np.ndarray | None) -> np.ndarray:
+    """Return raw values in the dtype that PyTorch code expects. Any `origin` is subtracted before they are rounded."""
+    return (values if origin is None else values - origin).astype(dtype, copy=False)
+
+
 # A field's name, shape, dtype, buffer and offset in bytes. Every read unpacks these, and a plain tuple is the fastest.
 _Field: TypeAlias = tuple[str, tuple[int, ...], np.dtype, int, int]
 
@@ -172,10 +177,11 @@ _Field: TypeAlias = tuple[str, tuple[int, ...], np.dtype, int, int]
 class _Layout:
     """A layout says where the fields of `count` windows lie in the two buffers, and describes the columns to read."""
 
-    def __init__(self, table: Table, count: int, frame_stack: int) -> None:
+    def __init__(self, table: Table, count: int, frame_stack: int, origins: Columns) -> None:
         self.count = count
+        self._origins = origins
         self.finals = [(name, column) for name, column in table.columns.items() if name.startswith("final_")]
-        self.casts: list[tuple[str, np.dtype]] = []  # the rare ones that are left to NumPy
+        self.casts: list[tuple[str, np.dtype, np.ndarray | None]] = []  # the rare ones that are left to NumPy
         self.fields: list[_Field] = [  # those that `_follow` writes
             ("reward", (count,), np.dtype(np.float32), SMALL, 0),
             ("discount", (count,), np.dtype(np.float32), SMALL, 4 * count),
@@ -200,7 +206,9 @@ class _Layout:
         """Make room for a column's two fields, `name` and `next_name`, one after the other."""
         column = table.columns[name]
         wanted = delivered_dtype(name, leaf)
-        description, dtype = describe(column, table.columns.get(f"final_{name}", column), wanted)
+        origin = self._origins.get(name)
+        finals = table.columns.get(f"final_{name}", column)
+        description, dtype = describe(column, finals, wanted if origin is None else column.dtype)
 
         buffer = LARGE if role == FRAMES else SMALL
         leading = (self.count, frame_stack) if role == FRAMES and frame_stack > 1 else (self.count,)
@@ -208,27 +216,31 @@ class _Layout:
         offset = math.ceil(self.sizes[buffer] / CACHE_LINE) * CACHE_LINE
         for field, start in [(name, offset), (f"next_{name}", offset + size)]:
             self.fields.append((field, (*leading, *column.shape), dtype, buffer, start))
-            if dtype != wanted:
-                self.casts.append((field, wanted))
+            if dtype != wanted or origin is not None:
+                self.casts.append((field, wanted, origin))
         self.sizes[buffer] = offset + 2 * size
         return description._replace(role=role, offset=offset)
 
 
-@dataclass
+@dataclasses.dataclass
 class Windows:
-    """Reads the windows that begin at given rows of a table, with `frame_stack` frames in each observation."""
+    """Reads the windows that begin at given rows of a table, with `frame_stack` frames in each observation.
+
+    The columns that have `origins` are delivered less those.
+    """
 
     table: Table
     n_step: int
     gamma: float
     frame_stack: int = 1
+    origins: Columns = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._layout: _Layout | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave out the layout, which holds addresses."""
-        return Windows, (self.table, self.n_step, self.gamma, self.frame_stack)
+        return Windows, (self.table, self.n_step, self.gamma, self.frame_stack, self.origins)
 
     def batches_at_once(self, batch_size: int) -> int:
         """Return how many batches to read in a call: enough to spread its cost, and few enough to stay cached."""
@@ -242,10 +254,10 @@ class Windows:
         table = self.table
         layout = self._layout
         if layout is None or layout.count != len(index):
-            layout = self._layout = _Layout(table, len(index), self.frame_stack)
+            layout = self._layout = _Layout(table, len(index), self.frame_stack, self.origins)
         for name, column in layout.finals:
             if table.columns[name] is not column:  # a ring has moved its final observations
-                layout = self._layout = _Layout(table, len(index), self.frame_stack)
+                layout = self._layout = _Layout(table, len(index), self.frame_stack, self.origins)
                 break
 
         small = np.empty(layout.sizes[SMALL], np.uint8)
@@ -267,6 +279,6 @@ class Windows:
         fields: Columns = {"index": index}
         for name, shape, dtype, buffer, offset in layout.fields:
             fields[name] = np.ndarray(shape, dtype, large if buffer == LARGE else small, offset)
-        for name, dtype in layout.casts:
-            fields[name] = fields[name].astype(dtype)
+        for name, dtype, origin in layout.casts:
+            fields[name] = delivered(fields[name], dtype, origin)
         return fields

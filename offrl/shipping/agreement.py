@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 
 from offrl.data.schema import spaces
@@ -21,7 +20,7 @@ TOLERANCE = 1e-4  # as a share of an output's size; float32 sums in another orde
 
 
 def random_state(model: Model, rows: int) -> spaces.Columns:
-    """Draw a batch of inputs for the model. The same number of rows gives the same batch."""
+    """Draw a batch of raw inputs for the model's graph. The same number of rows gives the same batch."""
     rng = np.random.default_rng(rows)
     state = model.example_state((rows,), rng)
     gaps = Gaps(model.schema)
@@ -31,6 +30,8 @@ def random_state(model: Model, rows: int) -> spaces.Columns:
             state[name] = rng.integers(low, high + 1, state[name].shape).astype(state[name].dtype)
         if gaps.marker(name) is not None:
             state[name][rng.random(state[name].shape) < GAP_SHARE] = gaps.marker(name)
+    for name, origin in model.preprocess.origins().items():
+        state[name] = state[name] + (origin if state[name].dtype.kind == "f" else origin.astype(np.int64))
     return state
 
 
@@ -84,8 +85,7 @@ def _count_near_ties(found: np.ndarray, acted: np.ndarray, model: Model, state: 
     labelled = encoding.logged_actions(found) if encoding else found
     differs = (labelled != acted).reshape(rows, -1).any(axis=1)
 
-    with torch.no_grad():
-        scores = model({name: torch.tensor(part) for name, part in state.items()}).numpy()
+    scores = model.scores(model.state_of(state))
     best = scores.max(axis=1)
     chosen = scores[np.arange(rows), indices]
     is_near_best = best - chosen <= TOLERANCE * np.maximum(np.abs(best), 1)

@@ -17,7 +17,6 @@ from offrl.data.tables.batches import Rows
 from offrl.data.tables.raw_rows import RowEncoder
 from offrl.models.gaps import Gaps
 from offrl.models.ranges import Ranges
-from offrl.replay.windows import delivered_dtype
 from offrl.shipping.graph import Graph
 
 ROWS_AT_ONCE = 4096  # bounds the memory that hidden layers take
@@ -72,7 +71,7 @@ class Answers:
             is_empty = ~mask.any(axis=1, keepdims=True)
             self.without_legal_action += int(is_empty.sum())
             state["action_mask"] = mask | is_empty  # as `convert` reads a row of zeros
-        return {name: state[name].astype(delivered_dtype(name, leaf)) for name, leaf in self._schema.observed().items()}
+        return {name: state[name].astype(dtype) for name, dtype in self._graph.dtypes.items()}
 
     def _check_fit_float32(self, columns: spaces.Columns, row_numbers: np.ndarray) -> None:
         for leaf, names in self._names_by_leaf.items():

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from offrl.data.schema import spaces
 from offrl.models.model import Model
 from offrl.nets.actions import ContinuousActions
+from offrl.replay.windows import delivered_dtype
 
 
 class Greedy(nn.Module):
@@ -48,8 +49,8 @@ class Bounds(nn.Module):
 class Graph(nn.Module):
     """Runs a model's greedy policy on plain tensors, as the exporters need.
 
-    It takes a tensor for each of `inputs`, which are the schema's observed columns, and gives one for each of
-    `outputs`.
+    It takes a tensor for each of `inputs`, which are the schema's observed columns in these `dtypes`, and gives one for
+    each of `outputs`.
     """
 
     def __init__(self, model: Model) -> None:
@@ -60,6 +61,9 @@ class Graph(nn.Module):
         self.model = model
         self.head = Greedy(space) if isinstance(space, Discrete) else Bounds(space)
         self.inputs = list(model.schema.observed())
+        self._shifted = list(model.preprocess.origins())
+        self.dtypes = {name: delivered_dtype(name, leaf) for name, leaf in model.schema.observed().items()}
+        self.dtypes |= {name: np.dtype(np.float64) for name in self._shifted if self.dtypes[name].kind == "f"}
         self.outputs = ["action"]
         if isinstance(space, Discrete):
             with torch.no_grad():
@@ -71,6 +75,8 @@ class Graph(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         state = dict(zip(self.inputs, inputs, strict=True))
+        for name in self._shifted:
+            state[name] = state[name].double() - self.model.preprocess.parts[name].get_buffer("origin")
         obs = self.model.observe(state)
         scores = self.model.learner(obs, state.get("action_mask"))
         results = [self.head(scores)]

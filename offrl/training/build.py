@@ -12,6 +12,7 @@ from offrl.errors import notify
 from offrl.learners.registry import Algorithm
 from offrl.models.matching import check_can_learn, check_takes_gaps
 from offrl.models.model import Model
+from offrl.models.origins import origins_of
 from offrl.models.ranges import fit_observer, recall_means
 from offrl.models.settings import RolloutSettings, Settings, recorded_settings, resolve
 from offrl.models.updater import Updater
@@ -68,8 +69,9 @@ def build(
     elif record.source:
         _load_weights(model, Path(record.source["run"]), record.source["checkpoint"], exactly=False)
     elif table is not None:
+        model.preprocess.set_origins(origins_of(table) if settings.learner.normalize_obs else {})
         for name, observer in model.preprocess.observers():
-            fit_observer(observer, table, name)
+            fit_observer(observer, table, name, model.preprocess.origins().get(name))
 
     device = choose_device(record.device, record.engine, model, settings.learner.batch_size)
     updater = make_updater(model.to(device), settings, record.engine, record.seed)

@@ -146,7 +146,8 @@ class RolloutExperience:
         self._updater = updater
         self._settings = settings
         self._starts_trained = record.starts_trained
-        self._rollout = Rollout(self.lanes, self._model.settings.gamma, self._model.settings.frame_stack)
+        needs = self._model.needs()
+        self._rollout = Rollout(self.lanes, needs.gamma, needs.frame_stack, needs.origins)
         self._rng = np.random.default_rng(derive_seed(record.seed, "minibatches"))
 
     def wants_random(self) -> bool:

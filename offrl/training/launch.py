@@ -15,7 +15,8 @@ from offrl import files
 from offrl.compiling import announce_compiling
 from offrl.errors import notify
 from offrl.models.model import Model
-from offrl.models.ranges import load_ranges, ranges_content, save_ranges, warn_of_rounding
+from offrl.models.origins import warn_of_rounding
+from offrl.models.ranges import load_ranges, ranges_content, save_ranges
 from offrl.models.settings import Settings
 from offrl.models.threads import Threads
 from offrl.models.updater import Updater
@@ -107,7 +108,7 @@ class Launcher:
         save_ranges(self._out, ranges_content(learning.record, learning.table))
         ranges = load_ranges(self._out, learning.model) if learning.table is not None else None
         if ranges:
-            warn_of_rounding(learning.record.schema, ranges)
+            warn_of_rounding(learning.model, ranges)
 
     def _run(
         self,

@@ -228,4 +228,4 @@ def test_features_that_float32_would_blur_are_named(train, tmp_path):
     obs = np.column_stack([rising, 1.7e9 + 60 * rising, 1.7e9 + 1e6 * rising, constant, -4e12 + rising])
     data = offrl.from_arrays(tmp_path / "d.h5", obs=obs, action=[0, 1] * 10, reward=rising, terminated=[True] * 20)
     with pytest.warns(offrl.OffrlWarning, match=r'"obs\[1\]" and 1 more differ too little'):
-        train(algo="bc", data=data, updates=1, engine="eager")
+        train(algo="bc", data=data, updates=1, engine="eager", normalize_obs=False)
