@@ -170,7 +170,9 @@ class RowEncoder:
         columns = self._encoding.observations(self._schema.observation_space, numbers, ids)
         if self._masks:
             columns["action_mask"] = self._matrix(self._masks, rows, allows_gaps=False) != 0
-        return Encoded(columns, np.where(has_novelty, self._columns[is_novel.argmax(axis=1)], None))
+        novel_feature = self._columns[is_novel.argmax(axis=1)]
+        novel_feature[~has_novelty] = None
+        return Encoded(columns, novel_feature)
 
     def warn_of_novelties(self) -> None:
         """Warn once of all the rows so far that had a novel cell."""
