@@ -41,6 +41,7 @@ _READ_OPTIONS = [
     ),
     click.option("--env", metavar="ENV", help="A Gymnasium id, for the spaces and the time limit."),
     options.env_args,
+    options.wrapping,
     click.option("--drop-incomplete", is_flag=True, default=None, help="Skip episodes that lack a value."),
     click.option("--blank-reward", type=float, metavar="X", help="What an empty reward counts as, such as 0."),
     click.option("--decimal", metavar=".|,", help="The decimal mark, where 1.234 could be either."),

@@ -14,8 +14,7 @@ from gymnasium.vector import VectorEnv
 
 from offrl.data.ingest.incoming import EnvFacts
 from offrl.data.schema.schema import EnvRecord, Schema
-from offrl.envs.choice import EnvChoice, Names
-from offrl.envs.choice import EnvLike as EnvLike
+from offrl.envs.choice import EnvChoice, EnvLike
 from offrl.envs.steppers import SerialStepper, VectorStepper
 from offrl.envs.wrapping import check_storable, explained, find_wrapper, has_keys, import_named, keep_keys, wrap
 from offrl.errors import OffrlError, unknown
@@ -97,10 +96,6 @@ class Envs(ExitStack):
             self._unused = [self._make()]
         return SerialStepper(self._unused[:1], seed=0).schema
 
-    def facts(self) -> EnvFacts:
-        """Return what the environment says about data that does not describe itself."""
-        return EnvFacts(Schema(self.observation_space, self.action_space), self.limit, self.record)
-
     def take(self, count: int) -> list[gym.Env]:
         """Return instances that nothing else uses. Take all that you need before stepping any."""
         return [self._unused.pop() if self._unused else self._make() for _ in range(count)]
@@ -150,17 +145,16 @@ class Envs(ExitStack):
         return env
 
 
-def facts_about(
-    env: EnvLike | None, args: Mapping[str, Any] | None, wrappers: Names | None = None, obs_keys: Names | None = None
-) -> EnvFacts | None:
+def facts_about(choice: EnvChoice) -> EnvFacts | None:
     """Return the spaces, time limit and record of an environment, if one is given."""
-    if env is None:
-        for option, value in [("--env-arg", args), ("--wrapper", wrappers), ("--obs-keys", obs_keys)]:
+    if choice.env is None:
+        given = {"--env-arg": choice.args, "--wrapper": choice.wrappers, "--obs-keys": choice.obs_keys}
+        for option, value in given.items():
             if value:
                 raise OffrlError(f"{option} goes with --env. Pass that too.")
         return None
-    with Envs(EnvChoice.of(env, args, wrappers, obs_keys)) as envs:
-        return envs.facts()
+    with Envs(choice) as envs:
+        return EnvFacts(Schema(envs.observation_space, envs.action_space), envs.limit, envs.record)
 
 
 def _time_limit(env: gym.Env | VectorEnv) -> int | None:

@@ -15,7 +15,7 @@ from offrl.data.store.reader import Store
 from offrl.data.store.writer import check_destination
 from offrl.engines.choose import checked_device
 from offrl.envs.choice import EnvChoice
-from offrl.envs.make import Envs
+from offrl.envs.make import Envs, facts_about
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.models.matching import check_match
@@ -171,9 +171,7 @@ def open_data(data: Dataset | PathLike, choice: EnvChoice) -> Dataset:
     location = find_location(data)
     if choice.env is None or is_store(location.path):
         return as_dataset(location)
-    with Envs(choice) as envs:
-        facts = envs.facts()
-    return as_dataset(location, facts)
+    return as_dataset(location, facts_about(choice))
 
 
 def schema_for(data: Store | None, envs: Envs | None) -> Schema:

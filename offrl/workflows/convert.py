@@ -18,7 +18,8 @@ from offrl.data.location import Location
 from offrl.data.open import find_location, import_into, is_store
 from offrl.data.store.reader import Store
 from offrl.data.store.writer import check_destination
-from offrl.envs.make import EnvLike, facts_about
+from offrl.envs.choice import EnvChoice, EnvLike, Names
+from offrl.envs.make import facts_about
 from offrl.errors import OffrlError, unknown
 from offrl.files import PathLike
 from offrl.settings import read_config
@@ -34,6 +35,8 @@ def convert(
     to: str | None = None,
     env: EnvLike | None = None,
     env_args: Mapping[str, Any] | None = None,
+    wrappers: Names | None = None,
+    obs_keys: Names | None = None,
     mapping: PathLike | None = None,
     save_mapping: PathLike | None = None,
     compress: bool | None = None,
@@ -44,7 +47,8 @@ def convert(
     """Write a log, a DataFrame, another tool's dataset or a store to `dst`, and return the data as a `Dataset`.
 
     The suffix of `dst` picks a store, Parquet or CSV; `to` also offers `"minari"`, `"d4rl"` and `"d3rlpy"`. `env`
-    supplies the spaces and the time limit. `mapping` is a file of options, as `save_mapping` writes one.
+    supplies the spaces and the time limit, with `wrappers` and `obs_keys` as for `collect`.
+    `mapping` is a file of options, as `save_mapping` writes one.
 
     The options name columns (`obs action reward episode order next_obs terminated truncated propensity mask next_mask
     ignore categorical`) or say what a file does not (`time_limit episode_end one_step actions drop_incomplete
@@ -68,14 +72,16 @@ def convert(
 
     if isinstance(source, Dataset) or (isinstance(source, Path) and is_store(source)):
         data = source if isinstance(source, Dataset) else Dataset(location or source)
-        _refuse_options(store_of(data).address, read_options.given() | {"env": env, "save_mapping": save_mapping})
+        others = {"env": env, "wrapper": wrappers, "obs_keys": obs_keys, "save_mapping": save_mapping}
+        _refuse_options(store_of(data).address, read_options.given() | others)
         if target is None:
             return copy_store(data, dst, compress=compress, overwrite=overwrite)
     else:
         name = str(source) if isinstance(source, Path) else "The DataFrame"
         origin = location or Location(dst)
         with origin.named_in_errors(), Scratch(dst.parent) as scratch:
-            reading = Reading(name, read_options, facts_about(env, env_args), scratch)
+            facts = facts_about(EnvChoice.of(env, env_args, wrappers, obs_keys))
+            reading = Reading(name, read_options, facts, scratch)
             store_path = dst if target is None else scratch.folder / "data.h5"
             import_into(store_path, source, reading, compress=compress, overwrite=overwrite, progress=progress)
             # An open HDF5 store outlives its file, and so the scratch folder.

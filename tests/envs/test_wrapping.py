@@ -166,3 +166,19 @@ def test_a_wrapper_is_not_lost_to_a_native_vector_environment(tmp_path):
 def test_a_refusal_names_the_remedy(env, arguments, message, tmp_path):
     with pytest.raises(OffrlError, match=message):
         offrl.collect(env, tmp_path / "d.h5", 3, **arguments)
+
+
+def test_rows_with_other_wrappers_are_not_appended(tmp_path):
+    offrl.collect("CartPole-v1", tmp_path / "d.h5", 3, wrappers=DOUBLE, progress=False)
+    with pytest.raises(OffrlError, match=f"other wrappers: {DOUBLE}, not none"):
+        offrl.collect("CartPole-v1", tmp_path / "d.h5", 3, append=True, progress=False)
+
+
+def test_minari_is_not_told_of_the_bare_environment_and_convert_can_name_the_wrapped_one(folder, tmp_path):
+    with pytest.warns(OffrlWarning, match="with wrappers"):
+        offrl.convert(folder / "d.h5", tmp_path / "maze-v0", to="minari", progress=False)
+    assert "env_spec" not in json.loads((tmp_path / "maze-v0/data/metadata.json").read_text())
+    wrapping = ["--wrapper", DOUBLE, "--wrapper", ADD_ONE, "--obs-keys", "view,facing"]
+    main(["convert", str(tmp_path / "maze-v0"), str(tmp_path / "d.h5"), "--env", MAZE, "--quiet", *wrapping])
+    found, expected = (store_of(offrl.open_dataset(path / "d.h5")).header.env for path in (tmp_path, folder))
+    assert found == expected

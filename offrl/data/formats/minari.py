@@ -165,7 +165,9 @@ def write(store: Store, draft: Path, path: Path) -> None:
         "action_space": json.dumps(minari_metadata.space_to_json(header.schema.action_space)),
     }
     lost = []
-    if header.env:
+    if header.env and header.env.is_wrapped:
+        lost.append("an environment with wrappers or a choice of observation keys")
+    elif header.env:
         if spec := minari_metadata.env_spec(header.env):
             metadata["env_spec"] = spec
         else:

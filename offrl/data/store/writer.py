@@ -235,5 +235,8 @@ def _check_appendable(store: Store, schema: Schema, env: EnvRecord | None) -> No
             raise OffrlError(f"{refusal} data from {held_env.id}, not {env.id}. Use another store.")
         if held_env.args != env.args:
             notify(f"{store.path} was collected with the arguments {held_env.args}; the new rows use {env.args}.")
+        if held_env.wrappers != env.wrappers:
+            old, new = (", ".join(record.wrappers) or "none" for record in (held_env, env))
+            raise OffrlError(f"{refusal} data made with other wrappers: {old}, not {new}. Use another store.")
     if schema.has_propensity and not held.has_propensity:
         notify(f"{store.path} has no propensity column, so the new rows' propensities are not kept.")
