@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from offrl.files import PathLike, is_url, size_on_disk
 
 STORE_SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
 LARGE_LOG_BYTES = 32 << 20  # a larger log is first tried in one pass
+TABLE_OPTIONS = {option.name for option in fields(ReadOptions)} - {"image_size"}
+READERS_REVISION = 2  # raise it whenever some source is read differently, so that its cached copy is made anew
 
 
 def is_store(path: Path) -> bool:
@@ -37,24 +39,22 @@ def is_store(path: Path) -> bool:
 def import_into(store: Path, source: Any, reading: Reading, **how: Any) -> None:
     """Write the rows of a DataFrame, or of a path that is not a store. `how` is as for `write_store`."""
     format = find_format(source) if isinstance(source, Path) else None
-    if format is None:
-        if reading.options.image_size is not None:
-            raise OffrlError(
-                f"--image-size is for {_takers('image_size')}, and {reading.name} is a table. Leave it out."
-            )
-        _import_log(store, source, reading, **how)
-        return
-
-    needless = reading.options.given().keys() - {*FOR_EVERY_FORMAT, *format.options}
+    taken = TABLE_OPTIONS if format is None else {*FOR_EVERY_FORMAT, *format.options}
+    needless = reading.options.given().keys() - taken
     if needless:
         option = min(needless)
-        raise OffrlError(f"--{option.replace('_', '-')} is for {_takers(option)}, and not for {source}. Leave it out.")
-    write_store(format.read(source, reading), reading, store, **how)
+        flag = option.replace("_", "-")
+        raise OffrlError(f"--{flag} is for {_takers(option)}, and not for {reading.name}. Leave it out.")
+
+    if format is None:
+        _import_log(store, source, reading, **how)
+    else:
+        write_store(format.read(source, reading), reading, store, **how)
 
 
 def _takers(option: str) -> str:
     """Name the kinds of source that an option is for."""
-    tables = [] if option == "image_size" else ["tables"]
+    tables = ["tables"] if option in TABLE_OPTIONS else []
     return ", ".join(tables + [name for name, format in FORMATS.items() if option in format.options])
 
 
@@ -135,7 +135,7 @@ def _open_converted(source: Location, options: ReadOptions, env: EnvFacts | None
     """Open the copy of a source in the cache, and make it first if none was made of these files in this way."""
     path = source.path
     env_json = env.to_json() if env else None
-    key = cache.digest([_file_stamps(path), options.given(), env_json, version("offrl")])
+    key = cache.digest([_file_stamps(path), options.given(), env_json, version("offrl"), READERS_REVISION])
     copy = cache.cache_folder() / "converted" / f"{key}.h5"
 
     def convert(draft: Path) -> None:

@@ -5,6 +5,7 @@ A model that has origins subtracts them from raw values before it rounds those. 
 
 import numpy as np
 
+from offrl.data.ingest.rounding import is_blurred
 from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
@@ -12,9 +13,6 @@ from offrl.errors import notify
 from offrl.models.model import Model
 from offrl.models.ranges import Ranges, ranges_of
 from offrl.replay.table import Table
-
-FEWEST_FLOAT32_STEPS = 32  # across a feature's range, for the model to see it well
-FLOAT64_NOISE = 1e-13  # values that differ by less than this share of their size are one constant
 
 
 def origins_of(table: Table) -> Columns:
@@ -25,14 +23,12 @@ def origins_of(table: Table) -> Columns:
 
 
 def _origins(schema: Schema, ranges: Ranges) -> Columns:
-    size = np.maximum(np.abs(ranges.low), np.abs(ranges.high))
-    width = ranges.high - ranges.low
-    is_blurred = (width < FEWEST_FLOAT32_STEPS * np.finfo(np.float32).eps * size) & (width > FLOAT64_NOISE * size)
-    is_blurred[list(ranges.seen)] = False  # ids are no amounts
+    blurred = is_blurred(ranges.low, ranges.high, np.float32)
+    blurred[list(ranges.seen)] = False  # ids are no amounts
     leaves = schema.observed()
     return {
         name: origin
-        for name, origin in ranges.by_leaf(schema, np.where(is_blurred, ranges.low, 0)).items()
+        for name, origin in ranges.by_leaf(schema, np.where(blurred, ranges.low, 0)).items()
         if origin.any() and not np.can_cast(leaves[name].dtype, np.float32)
     }
 

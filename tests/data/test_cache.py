@@ -11,6 +11,7 @@ import offrl
 from offrl import OffrlError
 from offrl.cli import cli
 from offrl.data import cache
+from offrl.data.open import READERS_REVISION
 from offrl.data.store import maps, memory_limit
 from offrl.data.store.reader import Store
 from tests.counting import counting_rows
@@ -42,6 +43,19 @@ def test_the_least_recently_used_goes_first_but_not_a_column_of_the_same_store(t
     monkeypatch.setenv("OFFRL_CACHE_LIMIT", "lots")
     with pytest.raises(OffrlError, match='OFFRL_CACHE_LIMIT is "lots"'):
         offrl.cache()
+
+
+def test_a_copy_that_earlier_readers_made_is_not_used(tmp_path, monkeypatch):
+    log = tmp_path / "log.csv"
+    log.write_text("obs,action,reward,terminated\n0.5,1,1,1\n1.5,0,1,1\n")
+
+    def copies_after_opening():
+        offrl.info(log)
+        return len(list(cache.cache_folder().glob("converted/*.h5")))
+
+    assert [copies_after_opening(), copies_after_opening()] == [1, 1]
+    monkeypatch.setattr("offrl.data.open.READERS_REVISION", READERS_REVISION + 1)
+    assert copies_after_opening() == 2
 
 
 def test_clearing_spares_readers_and_what_is_not_offrls(tmp_path, monkeypatch):

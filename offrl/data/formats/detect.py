@@ -15,9 +15,11 @@ from typing import TypeAlias
 import h5py
 from h5py import h5l
 
-from offrl.data.formats import d3rlpy, d4rl, lerobot, minari, npz, ogbench, pickles, robomimic, robots
+from offrl.data.formats import d3rlpy, d4rl, minari, npz, pickles
 from offrl.data.formats.arrays import hdf5
 from offrl.data.formats.minari_episodes import MAIN_FILE
+from offrl.data.formats.robots import lerobot, ogbench, robomimic
+from offrl.data.formats.robots.common import OPTIONS as ROBOT_OPTIONS
 from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.store import journal
 from offrl.data.store.backend import SUFFIXES
@@ -54,9 +56,9 @@ FORMATS = {  # by the name that `--to` takes
     "minari": Format(minari.read, minari.write, matches=_is_minari_folder, hdf5_names=("episode_0",)),
     "d4rl": Format(d4rl.read, d4rl.write),  # reads the HDF5 files that no other entry recognises
     "d3rlpy": Format(d3rlpy.read, d3rlpy.write, hdf5_names=("num_episodes", "columns")),
-    "lerobot": Format(lerobot.read, matches=lerobot.matches, options=robots.OPTIONS),
-    "robomimic": Format(robomimic.read, hdf5_names=("data/demo_*",), options=robots.OPTIONS),
-    "ogbench": Format(ogbench.read, matches=ogbench.matches, options=robots.OPTIONS),
+    "lerobot": Format(lerobot.read, matches=lerobot.matches, options=ROBOT_OPTIONS),
+    "robomimic": Format(robomimic.read, hdf5_names=("data/demo_*",), options=ROBOT_OPTIONS),
+    "ogbench": Format(ogbench.read, matches=ogbench.matches, options=ROBOT_OPTIONS),
     "npz": Format(npz.read, matches=npz.matches),
     "pickle": Format(pickles.refuse, matches=pickles.matches),
 }

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
@@ -10,6 +11,14 @@ from offrl.data.schema.spaces import Columns
 
 _FEWEST_STEPS = 32  # of the stored type, across a feature's range
 _FLOAT64_NOISE = 1e-13  # values that differ by less than this share of their size are one constant
+
+
+def is_blurred(low: np.ndarray, high: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Mark the features that vary, from `low` to `high`, by too little beside their size for `dtype` to show it."""
+    size = np.maximum(np.abs(low), np.abs(high))
+    width = high - low
+    step = float(np.finfo(np.dtype(dtype)).eps) * size
+    return (width < _FEWEST_STEPS * step) & (width > _FLOAT64_NOISE * size)
 
 
 class Rounding:
@@ -32,14 +41,13 @@ class Rounding:
         """Describe the first feature that varies too little beside its size to survive, if there is one."""
         for name, low in self._low.items():
             high = self._high[name]
-            stored = np.finfo(str(self._names.leaves[name].dtype))
-            size = np.maximum(np.abs(low), np.abs(high))
-            is_blurred = (high - low < _FEWEST_STEPS * float(stored.eps) * size) & (high - low > _FLOAT64_NOISE * size)
-            if is_blurred.any():
-                index = int(is_blurred.argmax())
+            stored = np.dtype(self._names.leaves[name].dtype)
+            blurred = is_blurred(low, high, stored)
+            if blurred.any():
+                index = int(blurred.argmax())
                 return (
                     f'"{self._names.name(name, index)}" lies between {low[index]:.15g} and {high[index]:.15g}, and the '
-                    f"{stored.dtype} of the given space rounds those differences away. Subtract a constant from it, "
+                    f"{stored} of the given space rounds those differences away. Subtract a constant from it, "
                     "or let offrl infer the space."
                 )
         return None

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offrl.data.ingest.arrow import LIST_TYPES
 from offrl.data.schema import limits
 from offrl.data.tables.values import Scattered, Values, by_key, composed, filtered, plain, unusable, whole
 
@@ -60,7 +61,7 @@ def is_text(array: pa.Array) -> bool:
 
 
 def is_list(array: pa.Array) -> bool:
-    return isinstance(array.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return isinstance(array.type, LIST_TYPES)
 
 
 def as_bools(array: pa.Array) -> np.ndarray:

@@ -25,7 +25,6 @@ FORMULA_START = r"[=+\-@\t\r]"  # a spreadsheet evaluates a cell that begins wit
 
 _NOT_A_FLAG = 2  # stands for any cell that is neither true nor false
 _MOST_SHOWN_LETTERS = 60
-_MOST_SHOWN_LABELS = 8
 _FEW_LABELS = 12  # so few amounts with units may well be meant as labels
 
 
@@ -47,6 +46,7 @@ _NUMBER_FORMATTING = [  # patterns, and what replaces each
 ]
 _ROUNDED_ID = r"^\s*\d[.,]\d+[eE]\+(1[1-9]|[2-9]\d)\s*$"  # as Excel and pandas write a long one: 1.23457E+17
 _LOST_DIGITS = "an id that has lost digits as a floating-point number. Write the column again, as text or integers"
+_TOO_MANY_LABELS = f"one of over {limits.MOST_LABELS:,} labels. If it is an id or free text, pass --ignore for it"
 _LIST_PUNCTUATION = r"(np\.\w+|array|tensor)\(|dtype=[\w.]+|[\[\](),;]"
 
 
@@ -270,13 +270,12 @@ def _float_labels(column: pa.Array) -> pa.Array:
 
 
 class Vocabulary:
-    """Gives labels ids: the next free one for a new label, unless it is `fixed`. A missing label is NaN."""
+    """Gives labels ids: the next free one for a new label. A missing label is NaN."""
 
     size = 1  # values a row
 
-    def __init__(self, known: Iterable[str] = (), fixed: bool = False) -> None:
-        self.ids = {label: index for index, label in enumerate(known)}
-        self._fixed = fixed
+    def __init__(self) -> None:
+        self.ids: dict[str, int] = {}
 
     def __call__(self, column: pa.Array) -> np.ndarray:
         """Return a matrix of shape (rows, 1)."""
@@ -284,19 +283,11 @@ class Vocabulary:
         ids = []
         for index, label in enumerate(encoded.dictionary.to_pylist()):
             if label and label not in self.ids:
-                if self._fixed or len(self.ids) == limits.MOST_LABELS:
-                    refuse(as_bools(pc.equal(encoded.indices, index)), column, self._why_no_more())
+                if len(self.ids) == limits.MOST_LABELS:
+                    refuse(as_bools(pc.equal(encoded.indices, index)), column, _TOO_MANY_LABELS)
                 self.ids[label] = len(self.ids)
             ids.append(self.ids[label] if label else None)
         return pa.array(ids, pa.float64()).take(encoded.indices).to_numpy(zero_copy_only=False)[:, None]
-
-    def _why_no_more(self) -> str:
-        if self._fixed:
-            known = ", ".join(list(self.ids)[:_MOST_SHOWN_LABELS])
-            if len(self.ids) > _MOST_SHOWN_LABELS:
-                known += ", ..."
-            return f"which the training data never had. Use one of: {known}"
-        return f"one of over {limits.MOST_LABELS:,} labels. If it is an id or free text, pass --ignore for it"
 
 
 def has_units(sample: pa.Array) -> bool:

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from offrl.data.formats.arrays import lazy
+from offrl.data.ingest.arrow import LIST_TYPES
 from offrl.data.schema import limits
 from offrl.errors import OffrlError
 
@@ -124,15 +125,11 @@ class _Cursor:
         self._batch = batch.column(self._name)
 
 
-def _is_list(data_type: pa.DataType) -> bool:
-    return pa.types.is_list(data_type) or pa.types.is_large_list(data_type) or pa.types.is_fixed_size_list(data_type)
-
-
 def _item_type(data_type: pa.DataType) -> pa.DataType:
     """Return the type of the values inside lists of any depth."""
     if isinstance(data_type, pa.BaseExtensionType):
         return _item_type(data_type.storage_type)
-    return _item_type(data_type.value_type) if _is_list(data_type) else data_type
+    return _item_type(data_type.value_type) if isinstance(data_type, LIST_TYPES) else data_type
 
 
 def _as_numbers(label: str, column: pa.Array, shape: tuple[int, ...], start: int) -> np.ndarray:
@@ -143,7 +140,7 @@ def _as_numbers(label: str, column: pa.Array, shape: tuple[int, ...], start: int
         if values.null_count:
             row = start + pc.index(values.is_null(), True).as_py() * rows // len(values)
             raise OffrlError(f"{label} row {row} has an empty value. Fill it, or leave its episode out.")
-        if not _is_list(values.type):
+        if not isinstance(values.type, LIST_TYPES):
             break
         if len(pc.unique(pc.list_value_length(values))) > 1:
             raise OffrlError(f"{label} has rows of different lengths, and its metadata says the shape {shape}.")

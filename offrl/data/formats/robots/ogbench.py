@@ -3,9 +3,10 @@
 import zipfile
 from pathlib import Path
 
-from offrl.data.formats import flat, npz, robots
+from offrl.data.formats import flat, npz
 from offrl.data.formats.arrays import lazy
 from offrl.data.formats.arrays.archive import Archive
+from offrl.data.formats.robots import common
 from offrl.data.ingest.incoming import Incoming, Reading
 
 _NAMES = {"observations", "actions", "terminals"}
@@ -25,9 +26,9 @@ def matches(path: Path) -> bool:
 
 def read(path: Path, reading: Reading) -> Incoming:
     archive = Archive(path, reading)
-    obs = robots.choose(reading, "obs", archive.names, ["observations"])
-    action = robots.choose(reading, "action", archive.names, ["actions"])
-    segment = {column: archive.array(name) for column, name in robots.obs_columns(reading, obs).items()}
+    obs = common.choose(reading, "obs", archive.names, ["observations"])
+    action = common.choose(reading, "action", archive.names, ["actions"])
+    segment = {column: archive.array(name) for column, name in common.obs_columns(reading, obs).items()}
     segment["action"] = lazy.joined([archive.array(name) for name in action])
     rows = len(segment["action"])
 
@@ -43,4 +44,4 @@ def read(path: Path, reading: Reading) -> Incoming:
             "If it marks terminations, pass --episode-end terminated."
         )
     unused = flat.unused(archive.names, *obs, *action, "terminals")
-    return robots.incoming(reading, "ogbench", lambda: [segment], rows, {"obs": obs, "action": action}, unused)
+    return common.incoming(reading, "ogbench", lambda: [segment], rows, {"obs": obs, "action": action}, unused)

@@ -8,7 +8,7 @@ import numpy as np
 
 from offrl.data.formats.arrays import lazy, parquet
 from offrl.data.formats.arrays.video import Video
-from offrl.data.formats.lerobot_metadata import Episode, Metadata
+from offrl.data.formats.robots.lerobot_metadata import Episode, Metadata
 from offrl.data.ingest.incoming import Reading
 from offrl.errors import OffrlError
 

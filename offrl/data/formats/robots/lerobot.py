@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from offrl.data.formats import flat, robots
+from offrl.data.formats import flat
 from offrl.data.formats.arrays import lazy
-from offrl.data.formats.lerobot_metadata import INFO, Metadata
+from offrl.data.formats.robots import common
+from offrl.data.formats.robots.lerobot_metadata import INFO, Metadata
 from offrl.data.ingest.incoming import Incoming, Reading
 
 _INDICES = ("timestamp", "frame_index", "episode_index", "index")
@@ -18,13 +19,13 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, reading: Reading) -> Incoming:
-    from offrl.data.formats.lerobot_episodes import Episodes  # which imports Arrow
+    from offrl.data.formats.robots.lerobot_episodes import Episodes  # which imports Arrow
 
     metadata = Metadata(path)
     numeric = [name for name, feature in metadata.features.items() if feature.dtype not in ("string", "language")]
-    obs = robots.choose(reading, "obs", numeric, _usual_observations(metadata, numeric))
-    action = robots.choose(reading, "action", numeric, _usual_actions(numeric))
-    columns = robots.obs_columns(reading, obs)
+    obs = common.choose(reading, "obs", numeric, _usual_observations(metadata, numeric))
+    action = common.choose(reading, "action", numeric, _usual_actions(numeric))
+    columns = common.obs_columns(reading, obs)
     if reward := next((name for name in _REWARDS if name in numeric), None):
         columns["reward"] = reward
     has_success = _SUCCESS in numeric
@@ -33,7 +34,7 @@ def read(path: Path, reading: Reading) -> Incoming:
         used.append(_SUCCESS)
     episodes = Episodes(metadata, used, reading)
 
-    if not robots.ends_by_option(reading):
+    if not common.ends_by_option(reading):
         _note_endings(reading, has_success)
     if metadata.tasks > 1 and "task_index" not in obs:
         reading.notes.add(
@@ -45,13 +46,13 @@ def read(path: Path, reading: Reading) -> Incoming:
             segment = {column: arrays[name] for column, name in columns.items()}
             segment["action"] = lazy.joined([arrays[name] for name in action])
             rows = len(segment["action"])
-            terminated = has_success and robots.last_flag(arrays[_SUCCESS], rows)
-            if reward and not terminated and not robots.ends_by_option(reading):
+            terminated = has_success and common.last_flag(arrays[_SUCCESS], rows)
+            if reward and not terminated and not common.ends_by_option(reading):
                 _note_lost_reward(reading, arrays[reward])
-            yield segment | robots.episode_marks(reading, rows, terminated)
+            yield segment | common.episode_marks(reading, rows, terminated)
 
     unused = flat.unused(list(metadata.features), *used, *_INDICES)
-    return robots.incoming(reading, "lerobot", segments, episodes.rows, {"obs": obs, "action": action}, unused)
+    return common.incoming(reading, "lerobot", segments, episodes.rows, {"obs": obs, "action": action}, unused)
 
 
 def _usual_observations(metadata: Metadata, names: Sequence[str]) -> list[str]:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from offrl.data.formats import flat, robots
+from offrl.data.formats import flat
 from offrl.data.formats.arrays import hdf5, lazy
+from offrl.data.formats.robots import common
 from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.errors import OffrlError
 
@@ -18,23 +19,23 @@ def read(path: Path, reading: Reading) -> Incoming:
     prefix = "obs/" if file.names(f"{demos[0]}/obs") else ""
     if prefix:
         parts = [name.removeprefix(f"{demos[0]}/obs/") for name in sorted(file.parts(f"{demos[0]}/obs"))]
-        obs = robots.choose(reading, "obs", parts, parts)
+        obs = common.choose(reading, "obs", parts, parts)
     else:
         parts = []
-        obs = robots.choose(reading, "obs", members, flat.usual_among("obs", members))
-    action = robots.choose(reading, "action", members, flat.usual_among("action", members))
+        obs = common.choose(reading, "obs", members, flat.usual_among("obs", members))
+    action = common.choose(reading, "action", members, flat.usual_among("action", members))
 
     def is_saved(name: str) -> bool:
         """Say whether any episode has an array. One that then lacks it is refused."""
         return any(file.has(f"{demo}/{name}") for demo in demos)
 
-    observed = {column: prefix + name for column, name in robots.obs_columns(reading, obs).items()}
+    observed = {column: prefix + name for column, name in common.obs_columns(reading, obs).items()}
     successors = {f"next_{column}": f"next_{name}" for column, name in observed.items()}
     columns = observed | successors if all(map(is_saved, successors.values())) else dict(observed)
     if is_saved("rewards"):
         columns["reward"] = "rewards"
     has_dones = is_saved("dones")
-    if not robots.ends_by_option(reading):
+    if not common.ends_by_option(reading):
         _note_endings(reading, has_dones)
 
     def segments() -> Iterator[lazy.Segment]:
@@ -42,8 +43,8 @@ def read(path: Path, reading: Reading) -> Incoming:
             segment = {column: file.array(f"{demo}/{name}") for column, name in columns.items()}
             segment["action"] = lazy.joined([file.array(f"{demo}/{name}") for name in action])
             if rows := len(segment["action"]):
-                terminated = has_dones and robots.last_flag(file.array(f"{demo}/dones"), rows)
-                yield segment | robots.episode_marks(reading, rows, terminated)
+                terminated = has_dones and common.last_flag(file.array(f"{demo}/dones"), rows)
+                yield segment | common.episode_marks(reading, rows, terminated)
 
     used = {name.partition("/")[0] for name in [*columns.values(), *action, "dones"]}
     unused = [
@@ -53,7 +54,7 @@ def read(path: Path, reading: Reading) -> Incoming:
         *flat.unused(file.names(), "data"),
     ]
     rows = sum(len(file.array(f"{demo}/{action[0]}")) for demo in demos)
-    return robots.incoming(reading, "robomimic", segments, rows, {"obs": obs, "action": action}, unused)
+    return common.incoming(reading, "robomimic", segments, rows, {"obs": obs, "action": action}, unused)
 
 
 def _demos(file: hdf5.File) -> list[str]:
