@@ -13,8 +13,9 @@ from offrl.files import size_on_disk
 
 _MOST_LISTED_ROWS = 20
 _ROLE_HELP = {
-    "obs": "The features. Default: obs*, state* or feature*, or else all that have no other role.",
-    "action": "The action.",
+    "obs": "The features. Default: obs*, state* or feature*, or else all that have no other role. "
+    "Of a robot dataset, the arrays to keep, such as observation.state.",
+    "action": "The action. Of a robot dataset, the arrays that make it up.",
     "reward": "The reward, or none for demonstrations.",
     "episode": "What identifies an episode.",
     "order": "A number or a time that orders an episode's rows.",
@@ -26,6 +27,8 @@ _ROLE_HELP = {
     "next_mask": "The same, at the next observation.",
     "ignore": "Columns to leave out.",
     "categorical": "Columns whose numbers are labels.",
+    "time": "Times to keep for `split --by`, beside the order or a column named like timestamp.",
+    "group": "Columns to keep for `split --group`, beside those of the episode.",
 }
 _ROLE_OPTIONS = [
     click.option(f"--{role.replace('_', '-')}", metavar="COLS", help=text) for role, text in _ROLE_HELP.items()
@@ -45,7 +48,7 @@ _READ_OPTIONS = [
     click.option("--drop-incomplete", is_flag=True, default=None, help="Skip episodes that lack a value."),
     click.option("--blank-reward", type=float, metavar="X", help="What an empty reward counts as, such as 0."),
     click.option("--decimal", metavar=".|,", help="The decimal mark, where 1.234 could be either."),
-    click.option("--date-format", metavar="FORMAT", help="Of the order column, as in %d/%m/%Y."),
+    click.option("--date-format", metavar="FORMAT", help="Of the order and of --time, as in %d/%m/%Y."),
     click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8, UTF-16 or Windows-1252."),
     click.option("--sheet", metavar="NAME", help="Of a workbook."),
     click.option("--image-size", metavar="N|HxW", help="Shrink a robot dataset's frames to this size."),
@@ -57,6 +60,7 @@ _READ_OPTIONS = [
 def _describe_conversion(info: dict[str, Any]) -> str:
     """Say how the source was read, and then what was written."""
     from offrl.data.ingest.importing import describe_rows
+    from offrl.data.store.tags import Tag, as_options
 
     reading = info["reading"]
     if not reading:
@@ -65,6 +69,8 @@ def _describe_conversion(info: dict[str, Any]) -> str:
     lines = [f"Read {reading['source']} as {reading['format']}."]
     if columns := _columns_by_role(reading):
         lines.append(options.table((f"  {role}", options.some(names)) for role, names in columns.items()))
+    if tags := reading.get("tags"):
+        lines.append(f"`offrl split` can take {as_options(Tag(**tag) for tag in tags)}.")
     lines += reading["notes"]
     lines += [describe_rows(remark, _MOST_LISTED_ROWS) for remark in reading["rows"]]
     return "\n".join([*lines, "", describe(info)])

@@ -134,13 +134,17 @@ def merge(**arguments: Any) -> dict[str, Any]:
 @click.argument("first")
 @click.argument("second")
 @click.option("--fraction", type=float, default=0.8, show_default=True, help="Share of the episodes that FIRST gets.")
-@click.option("--by", metavar="FEATURE", help="Give FIRST the episodes that start earliest by this number.")
-@click.option("--group", metavar="FEATURE", help="Keep episodes with the same value of this on one side.")
+@click.option("--by", metavar="COL", help="Give FIRST the episodes that start earliest by this time or number.")
+@click.option("--group", metavar="COL", help="Keep episodes with the same value of this on one side.")
 @options.seed
 @options.overwrite
 @options.prints(lambda parts: "\n\n".join(map(describe, parts.values())))
 def split(**arguments: Any) -> dict[str, Any]:
-    """Deal the episodes of DATA into the stores FIRST and SECOND, at random unless --by gives an order."""
+    """Deal the episodes of DATA into the stores FIRST and SECOND, at random unless --by gives an order.
+
+    COL is a feature, or a column that `offrl convert` kept: the log's time and episode columns, and those that its
+    --time and --group named.
+    """
     first, second = offrl.split(**arguments)
     return {"first": offrl.info(first), "second": offrl.info(second)}
 

@@ -1,6 +1,7 @@
 """Making new stores from old ones, which are never changed."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,6 +21,7 @@ from offrl.data.schema.values import BadValueError, as_numbers
 from offrl.data.splitting import first_part
 from offrl.data.store.copying import extents, stored_blocks
 from offrl.data.store.reader import Store
+from offrl.data.store.tags import Tag, as_options
 from offrl.data.store.writer import Writer, check_destination
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
@@ -46,7 +48,16 @@ def _writer(
     if compress is None and header.columns["reward"].compressed:  # by default only images are compressed
         compress = True
     options = {"schema": header.schema, "env": header.env, "inferred": header.inferred} | options
+    options["tags"] = _common_tags(sources, out)
     return Writer(out, source=origin | {"sources": named}, expected_rows=rows, compress=compress, **options)
+
+
+def _common_tags(sources: Sequence[Store], out: Path) -> list[Tag]:
+    """Find the tags that all sources have, and warn of the others."""
+    counts = Counter(tag for source in sources for tag in source.header.tags)
+    if lost := [tag for tag, count in counts.items() if count < len(sources)]:
+        notify(f"{out} cannot be split with {as_options(lost)}, as not all sources keep the same columns for that.")
+    return [tag for tag in counts if tag not in lost]
 
 
 def _write_all(writer: Writer, blocks: Iterable[tuple[Columns, Columns]]) -> None:
@@ -158,8 +169,9 @@ def split(
 ) -> tuple[Dataset, Dataset]:
     """Write a random `fraction` of the episodes to the store `first` and the others to `second`, each in order.
 
-    `by` names a numeric feature, such as a day, and gives `first` the episodes that start earliest by it. `group` names
-    one, such as a site, whose episodes all go to the same side. With both, a group goes by its earliest episode.
+    `by` names a time or a number, and gives `first` the episodes that start earliest by it. `group` names a column,
+    such as a site, whose episodes all go to the same side. With both, a group goes by its earliest episode. Each is a
+    feature, or a column that `convert` kept: the log's time and episode columns, and those in its `time` and `group`.
     """
     if not 0 < fraction < 1:
         raise OffrlError(f"fraction must lie between 0 and 1, not {fraction}.")

@@ -1,6 +1,7 @@
-"""Chooses the episodes for each side of a split that follows a feature: in its order, or in groups."""
+"""Chooses the episodes for each side of a split that follows a feature or a tag: in its order, or in groups."""
 
 import math
+import shlex
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,18 @@ from offrl.data.schema import limits, spaces
 from offrl.data.schema.encoding import NO_LABEL, name_key
 from offrl.data.schema.naming import Names
 from offrl.data.store.reader import Store
+from offrl.data.store.tags import Tag, as_options
 from offrl.errors import OffrlError, notify, unknown
 
 _MOST_SHOWN_FEATURES = 20
 _UNREMARKABLE_MISS = 0.1  # of the fraction asked for
+
+
+class _Feature(NamedTuple):
+    """The column that holds a value of the observation, and its flat index in a row."""
+
+    column: str
+    place: int
 
 
 class _EpisodeValues(NamedTuple):
@@ -50,32 +59,55 @@ def first_part(store: Store, fraction: float, seed: int, by: str | None, group: 
 
 def _groups(store: Store, name: str) -> np.ndarray:
     """Return the group of each episode, as a number from 0."""
-    values = _episode_values(store, name, "--group")
+    source = _find(store, name, "--group")
+    if isinstance(source, Tag):
+        groups = store.read(source.array)
+        is_missing = groups == source.missing
+    else:
+        groups = _constant_values(store, name, source)
+        is_missing = np.isnan(groups)
+    if is_missing.any():
+        notify(f'{is_missing.sum():,} episodes have no "{name}". They count as one group.')
+    return np.unique(groups, return_inverse=True, equal_nan=True)[1]
+
+
+def _constant_values(store: Store, name: str, feature: _Feature) -> np.ndarray:
+    """Return the one value that a feature has in each episode."""
+    values = _episode_values(store, feature)
     varies = values.least < values.greatest
     if varies.any():
         raise OffrlError(
             f'"{name}" changes within episode {varies.argmax():,} of {store.origin.path}. '
             "--group needs a feature with one value an episode."
         )
-    if missing := int(np.isnan(values.least).sum()):
-        notify(f'{missing:,} episodes have no "{name}". They count as one group.')
-    return np.unique(values.least, return_inverse=True, equal_nan=True)[1]
-
-
-def _starts(store: Store, name: str) -> np.ndarray:
-    """Return each episode's least value of the feature that orders them."""
-    values = _episode_values(store, name, "--by")
-    if values.are_labels:
-        raise OffrlError(f'"{name}" holds labels, which have no order. --by needs a number, such as a day\'s.')
-    missing = np.isnan(values.least)
-    if missing.any():
-        raise OffrlError(f'Episode {missing.argmax():,} of {store.origin.path} has no "{name}". Fill it in the log.')
     return values.least
 
 
-def _episode_values(store: Store, name: str, option: str) -> _EpisodeValues:
+def _starts(store: Store, name: str) -> np.ndarray:
+    """Return each episode's least value of the feature or tag that orders them."""
+    source = _find(store, name, "--by")
+    if isinstance(source, Tag):
+        starts = store.read(source.array)
+        if (starts == source.unreadable).any():
+            raise OffrlError(
+                f'Not all of "{name}" could be read when {store.origin.path} was made. '
+                f"Convert the log with --time {shlex.quote(source.name)}, which reads it or names the bad cell."
+            )
+        missing = starts == source.missing
+    else:
+        values = _episode_values(store, source)
+        if values.are_labels:
+            raise OffrlError(f'"{name}" holds labels, which have no order. --by needs a time or a number.')
+        starts = values.least
+        missing = np.isnan(starts)
+    if missing.any():
+        raise OffrlError(f'Episode {missing.argmax():,} of {store.origin.path} has no "{name}". Fill it in the log.')
+    return starts
+
+
+def _episode_values(store: Store, feature: _Feature) -> _EpisodeValues:
     schema = store.header.schema
-    column, index = _find_feature(store, name, option)
+    column, index = feature
     are_labels = column == "obs/labels" and schema.encoding is not None
     dtype = np.dtype(store.header.columns[column].dtype)
     if are_labels or dtype.kind == "b":
@@ -97,20 +129,27 @@ def _episode_values(store: Store, name: str, option: str) -> _EpisodeValues:
     return _EpisodeValues(least, greatest, are_labels)
 
 
-def _find_feature(store: Store, name: str, option: str) -> tuple[str, int]:
-    """Return the column that holds a value of the observation, and its flat index in a row."""
+def _find(store: Store, name: str, option: str) -> _Feature | Tag:
+    """Find the feature or the tag that `--by` or `--group` names."""
     names = Names(store.header.schema, "obs")
     features = {
-        names.name(column, index): (column, index)
+        names.name(column, index): _Feature(column, index)
         for column, leaf in names.leaves.items()
         if not spaces.is_image(leaf)
         for index in range(min(math.prod(spaces.shape_of(leaf)), limits.MOST_COLUMNS))
     }
-    if name in features:
-        return features[name]
-    alike = [place for feature, place in features.items() if name_key(feature) == name_key(str(name))]
+    known: dict[str, _Feature | Tag] = features | {tag.name: tag for tag in store.header.tags if tag.option == option}
+    if name in known:
+        return known[name]
+    alike = [source for known_name, source in known.items() if name_key(known_name) == name_key(str(name))]
     if len(alike) == 1:
         return alike[0]
+
+    keeping = "--group" if option == "--group" else "--time"
     shown = ", ".join(list(features)[:_MOST_SHOWN_FEATURES]) or "only images"
-    remedy = f"A store keeps no other column of its log, so {option} needs a feature. {store.origin.path} has {shown}."
-    raise unknown("feature", name, features, remedy)
+    kept = f", and is ready for {as_options(store.header.tags)}" if store.header.tags else ""
+    remedy = (
+        f"If it is in the log, run `offrl convert` with {keeping} {shlex.quote(str(name))} and split the result. "
+        f"As features, {store.origin.path} has {shown}{kept}."
+    )
+    raise unknown("column", name, known, remedy)

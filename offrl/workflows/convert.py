@@ -51,10 +51,10 @@ def convert(
     `mapping` is a file of options, as `save_mapping` writes one.
 
     The options name columns (`obs action reward episode order next_obs terminated truncated propensity mask next_mask
-    ignore categorical`) or say what a file does not (`time_limit episode_end one_step actions drop_incomplete
-    blank_reward decimal date_format encoding sheet image_size`). Missing features are kept as gaps, and the reward may
-    be absent. `info(data)["reading"]` tells how it was read, and rows that gave no transition raise an `OffrlWarning`.
-    Nothing is written unless all of the source can be read.
+    ignore categorical`, and `time group` for `split`) or say what a file does not (`time_limit episode_end one_step
+    actions drop_incomplete blank_reward decimal date_format encoding sheet image_size`). Missing features are kept as
+    gaps, and the reward may be absent. `info(data)["reading"]` tells how it was read, and rows that gave no transition
+    raise an `OffrlWarning`. Nothing is written unless all of the source can be read.
     """
     files.check_writable(dst, save_mapping)
     dst = Path(dst)

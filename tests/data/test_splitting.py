@@ -82,7 +82,7 @@ def test_a_fraction_that_groups_cannot_give_is_pointed_out(log, sides):
     [
         ({"group": "Day"}, '"Day" changes within episode 0'),
         ({"by": "site"}, "labels, which have no order"),
-        ({"group": "customer"}, "needs a feature.*has site, Day"),
+        ({"group": "customer"}, "`offrl convert` with --group customer and .*has site, Day"),
     ],
 )
 def test_an_unfit_feature_is_refused(options, message, log, sides, tmp_path):

@@ -44,7 +44,7 @@ def _checked_blocks(store: Store) -> Iterator[tuple[int, Columns]]:
         row_numbers = np.arange(start, start + len(rows["reward"]))
         last_rows = row_numbers[rows["terminated"] | rows["truncated"]]
         _check_values(store, rows, row_numbers)
-        _check_values(store, {f"final_{name}": values for name, values in finals.items()}, last_rows)
+        _check_values(store, {f"final_{name}": finals[name] for name in store.header.schema.observed()}, last_rows)
         yield start, rows
         start += len(row_numbers)
 

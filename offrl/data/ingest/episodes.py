@@ -7,6 +7,7 @@ import numpy as np
 from offrl.data.ingest.attrition import Attrition
 from offrl.data.ingest.finals import Boundaries, differs_from_following, of_following_row, of_previous_row, split_finals
 from offrl.data.ingest.incoming import Incoming, Reading
+from offrl.data.ingest.tagging import EpisodeTags
 from offrl.data.schema import limits
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
@@ -30,6 +31,7 @@ class Assembler:
         self._reading = reading
         self._obs_columns = [name for name in incoming.schema.observed() if name != "action_mask"]
         self._attrition = Attrition(incoming.schema.has_reward)
+        self._episode_tags = EpisodeTags(incoming.tags, reading)
         self._has_hinted_at_limit = False
         self._earlier_steps = 0  # of an episode so long that its start has been passed on already
 
@@ -124,7 +126,9 @@ class Assembler:
         what = "the last row of a cut-off episode has no successor, and became its final observation"
         reading.notes.remark(what, numbers[no_successor & ~alone], dropped=True)
         reading.notes.remark("a cut-off episode's only row, with no successor", numbers[alone], dropped=True)
-        return split_finals(self._incoming.schema, block, usable, boundaries)
+        tag_names = [tag.array for tag in self._incoming.tags]
+        rows, finals = split_finals(self._incoming.schema, block, usable, boundaries, tag_names)
+        return rows, finals | self._episode_tags(rows)
 
     def _in_complete_episodes(self, block: Columns, starts: np.ndarray, no_action: np.ndarray, stop: int) -> np.ndarray:
         """Flag the rows before `stop` whose episode lacks no value. `no_action` marks empty actions in mid-episode."""

@@ -1,5 +1,6 @@
 """Finds each episode's final observation, once it is known where and how the episodes end."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +45,10 @@ class Boundaries(NamedTuple):
         return rows, rows & is_first
 
 
-def split_finals(schema: Schema, block: Columns, usable: np.ndarray, boundaries: Boundaries) -> tuple[Columns, Columns]:
-    """Return the `usable` rows, and the final observations of their episodes.
+def split_finals(
+    schema: Schema, block: Columns, usable: np.ndarray, boundaries: Boundaries, carried: Sequence[str] = ()
+) -> tuple[Columns, Columns]:
+    """Return the `usable` rows, with any `carried` columns, and the final observations of their episodes.
 
     A cut-off row with no successor is no transition. Its observation closes the episode instead.
     """
@@ -59,7 +62,7 @@ def split_finals(schema: Schema, block: Columns, usable: np.ndarray, boundaries:
     stated = boundaries.has_next[last]
     finals = {name: _final_values(block, name, last, follows, stated) for name in schema.observed()}
 
-    rows = {name: block[name] for name in [*schema.row_types(), "row"] if name in block}
+    rows = {name: block[name] for name in [*schema.row_types(), "row", *carried] if name in block}
     rows |= {"terminated": boundaries.terminated, "truncated": truncated}
     count = np.count_nonzero(usable)
     kept = slice(count) if usable[:count].all() else usable  # a slice copies nothing

@@ -10,12 +10,13 @@ from offrl.data.ingest.notes import Notes
 from offrl.data.ingest.scratch import Scratch
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.schema.spaces import Columns
+from offrl.data.store.tags import Tag
 from offrl.errors import OffrlError, unknown, whole_number
 
 Names: TypeAlias = str | Sequence[str] | None
 """Column names or globs: a list, or one text with commas. "none" turns a role off."""
 
-FOR_EVERY_FORMAT = ("time_limit", "episode_end", "actions")  # the other options are for tables only
+FOR_EVERY_FORMAT = ("time_limit", "episode_end", "actions")  # a format lists any others that it takes
 _CHOICES = {
     "episode_end": ("terminated", "truncated"),
     "actions": ("discrete", "multi-discrete", "continuous"),
@@ -40,6 +41,8 @@ class ReadOptions:
     next_mask: Names = None
     ignore: Names = None
     categorical: Names = None
+    time: Names = None
+    group: Names = None
     time_limit: int | None = None
     episode_end: str | None = None
     one_step: bool = False
@@ -134,7 +137,7 @@ class Incoming:
     """A source's rows in episode order, in blocks of any length that all have the same keys.
 
     A block has the schema's observation and action columns, and `reward`, `action_mask` and `propensity` if the
-    schema does. Any of these may join them, all but the last two as bool:
+    schema does, and each row's value of the `tags`. Any of these may join them, all but the last two as bool:
 
     - `terminated`, `truncated`; or `done`, for an ending that may be either
     - `first`: the row begins an episode
@@ -158,4 +161,5 @@ class Incoming:
     done_means: str | None = None  # "terminated", if that is what `done` is before any time limit
     mapping: dict[str, Any] = field(default_factory=dict)  # options that would read a log in the same way
     unused: Sequence[str] = ()  # columns or arrays
+    tags: Sequence[Tag] = ()
     confirm: Callable[[], Schema] | None = None

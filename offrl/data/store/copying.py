@@ -25,7 +25,7 @@ def stored_blocks(store: Store, chosen: np.ndarray | None = None) -> Iterator[tu
     After the last block it raises if a column is not what the header says: a copy would give damage new checksums.
     """
     header = store.header
-    crc32 = dict.fromkeys(header.columns, 0)
+    crc32 = dict.fromkeys(header.arrays, 0)
 
     def read(name: str, start: int, stop: int) -> np.ndarray:
         values = store.read(name, start, stop)
@@ -44,6 +44,7 @@ def stored_blocks(store: Store, chosen: np.ndarray | None = None) -> Iterator[tu
             raise damaged(store.path, f"its flags do not end episode {stop_episode:,}")
 
         finals = {name: read(f"final_{name}", first_episode, stop_episode) for name in header.schema.observed()}
+        finals |= {tag.array: read(tag.array, first_episode, stop_episode) for tag in header.tags}
         if chosen is not None:
             episode_of_row = first_episode + np.cumsum(is_end) - is_end
             kept_rows = chosen[episode_of_row]

@@ -56,7 +56,7 @@ def create(path: Path, header: Header) -> None:
         # A compressed last chunk moves as it grows. Tracking free space lets later commits reuse its place.
         with h5py.File(transaction, "w", fs_strategy="fsm", fs_persist=True, **_OPTIONS) as file:
             _write_header(file, header)
-            for name, column in header.columns.items():
+            for name, column in header.arrays.items():
                 file.create_dataset(
                     name,
                     shape=(0, *column.shape),
@@ -108,7 +108,7 @@ class _Reader:
             if "offrl" not in file.attrs:
                 raise OffrlError(f"{path} is not an offrl store: it is HDF5, without an offrl header.")
             self.header = Header.from_json(limits.metadata(file.attrs["offrl"], path), path)
-            for name in self.header.columns:
+            for name in self.header.arrays:
                 array = self._checked_array(file, name)
                 self._locate_chunks(array, name, content)
 
@@ -120,13 +120,13 @@ class _Reader:
             if not isinstance(link, h5py.HardLink):
                 raise ValueError(f'column "{name}" is missing, or is a link')
         array = file[name]
-        column = self.header.columns[name]
+        column = self.header.arrays[name]
         if not isinstance(array, h5py.Dataset) or array.dtype != column.dtype or array.chunks != column.chunk_shape:
             raise ValueError(f'column "{name}" is not laid out as its header says')
         return array
 
     def _locate_chunks(self, array: h5py.Dataset, name: str, content: journal.PatchedFile) -> None:
-        column = self.header.columns[name]
+        column = self.header.arrays[name]
         length = self.header.length(name)
         chunks: list[Any] = []
         array.id.chunk_iter(chunks.append)
@@ -176,7 +176,7 @@ class _Writer:
 
     def commit(self, header: Header) -> None:
         transaction, file = self._begin()
-        for name in header.columns:
+        for name in header.arrays:
             file[name].resize(header.length(name), axis=0)
         _write_header(file, header)
         file.close()

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
 from offrl.data.schema import limits, spaces
 from offrl.data.schema.schema import EnvRecord, Schema
+from offrl.data.store.tags import Kind, Tag
 from offrl.errors import OffrlError
 
 FORMAT_VERSION = 2  # the newest that can be read
@@ -54,7 +57,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Header:
-    """The description of a store as of one commit. `provenance` has an entry for each writer that added rows."""
+    """The description of a store as of one commit. `provenance` has an entry for each writer that added rows.
+
+    The `tags` lie beside the `columns`, and are no part of the data: only `split` uses them.
+    """
 
     schema: Schema
     columns: dict[str, Column]
@@ -63,6 +69,12 @@ class Header:
     inferred: tuple[str, ...] = ()  # which of "obs" and "action" had their space guessed from the values
     env: EnvRecord | None = None
     provenance: tuple[dict[str, Any], ...] = ()
+    tags: dict[Tag, Column] = field(default_factory=dict)
+
+    @cached_property
+    def arrays(self) -> dict[str, Column]:
+        """The columns and the tags, by the names of their arrays."""
+        return self.columns | {tag.array: column for tag, column in self.tags.items()}
 
     def length(self, name: str) -> int:
         """Count the committed rows of a column."""
@@ -93,6 +105,8 @@ class Header:
             "env": self.env.to_json() if self.env else None,
             "provenance": self.provenance,
         }
+        if self.tags:  # a release that knows no tags opens the store all the same, and omits them if it appends
+            content["tags"] = [tag._asdict() | asdict(column) for tag, column in self.tags.items()]
         return content | {"checksum": _digest(content)}
 
     @staticmethod
@@ -116,7 +130,8 @@ class Header:
 
         provenance = tuple(map(dict, content["provenance"]))
         inferred = tuple(content["inferred"])
-        return Header(schema, columns, content["rows"], content["episodes"], inferred, env, provenance)
+        tags = dict(_read_tag(path, entry) for entry in content.get("tags", ()))
+        return Header(schema, columns, content["rows"], content["episodes"], inferred, env, provenance, tags)
 
 
 def _check_version_and_checksum(path: Path, content: dict[str, Any]) -> None:
@@ -148,9 +163,17 @@ def _read_column(path: Path, name: str, content: dict[str, Any], planned: Column
     return replace(planned, chunk_rows=rows, compressed=bool(content["compressed"]), crc32=int(content["crc32"]))
 
 
+def _read_tag(path: Path, content: dict[str, Any]) -> tuple[Tag, Column]:
+    tag = Tag(content["name"], content["kind"])
+    if not isinstance(tag.name, str) or tag.kind not in get_args(Kind):
+        raise damaged(path, "its list of tags is malformed")
+    planned = plan_tags([tag], expected_rows=0, compress=None)[tag]
+    return tag, _read_column(path, tag.array, content, planned)
+
+
 def per_episode(name: str) -> bool:
     """Say whether a column has a row for each episode, and not for each transition."""
-    return name.startswith("final_") or name == "episode_end"
+    return name.startswith(("final_", "tag_")) or name == "episode_end"
 
 
 def plan_columns(schema: Schema, expected_rows: int, compress: bool | None) -> dict[str, Column]:
@@ -173,6 +196,15 @@ def plan_columns(schema: Schema, expected_rows: int, compress: bool | None) -> d
         is_image = leaf is not None and spaces.is_image(leaf)
         columns[name] = Column(dtype.name, shape, chunk_rows, compressed=is_image if compress is None else compress)
     return columns
+
+
+def plan_tags(tags: Iterable[Tag], expected_rows: int, compress: bool | None) -> dict[Tag, Column]:
+    """Lay out the tags of a new store."""
+    episodes = expected_rows // _EXPECTED_EPISODE_LENGTH
+    return {
+        tag: Column(tag.dtype.name, (), _plan_chunk_rows(episodes, tag.dtype.itemsize), compressed=bool(compress))
+        for tag in tags
+    }
 
 
 def _plan_chunk_rows(expected_length: int, row_bytes: int) -> int:

@@ -44,7 +44,7 @@ class Store:
         try:
             self._reader = self.backend.open_reader(path)
             self.header = self._reader.header
-            for name in self.header.columns:
+            for name in self.header.arrays:
                 self._check_present(name)
         except OffrlError:
             raise
@@ -114,7 +114,7 @@ class Store:
 
     def _check_present(self, name: str) -> None:
         """Raise unless every chunk of a column is there, at a possible size: callers allocate by the header."""
-        column = self.header.columns[name]
+        column = self.header.arrays[name]
         least = CHECKSUM_BYTES + (1 if column.compressed else column.chunk_bytes)
         for index in range(self.chunk_count(name)):
             try:
@@ -128,7 +128,7 @@ class Store:
 
     def chunk(self, name: str, index: int) -> np.ndarray:
         """Return the committed rows of one chunk: read-only, and in place unless the column is compressed."""
-        column = self.header.columns[name]
+        column = self.header.arrays[name]
         size = column.chunk_bytes
         where = f'chunk {index} of "{name}"'
         try:
@@ -150,7 +150,7 @@ class Store:
 
     def unchecked_chunks(self, name: str) -> list[np.ndarray]:
         """Map the chunks of an uncompressed column without reading them. The caller must see to their checksums."""
-        column = self.header.columns[name]
+        column = self.header.arrays[name]
         length = self.header.length(name)
         chunks = []
         for index in range(self.chunk_count(name)):
@@ -177,7 +177,7 @@ class Store:
             raise
 
     def chunk_count(self, name: str) -> int:
-        return math.ceil(self.header.length(name) / self.header.columns[name].chunk_rows)
+        return math.ceil(self.header.length(name) / self.header.arrays[name].chunk_rows)
 
     def chunks(self, name: str) -> Iterator[np.ndarray]:
         return (self.chunk(name, index) for index in range(self.chunk_count(name)))
@@ -192,12 +192,12 @@ class Store:
         self.check_crc32(name, crc32)
 
     def check_crc32(self, name: str, crc32: int) -> None:
-        if crc32 != self.header.columns[name].crc32:
+        if crc32 != self.header.arrays[name].crc32:
             raise damaged(self.path, f'column "{name}" does not match the checksum in its header')
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Copy rows `start` to `stop` of a column, in the dtype that it is stored in."""
-        column = self.header.columns[name]
+        column = self.header.arrays[name]
         length = self.header.length(name)
         if stop is None:
             stop = length

@@ -1,7 +1,7 @@
 """Writing episodes to a new or existing store."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib.metadata import version
@@ -15,9 +15,10 @@ from offrl.data.schema import spaces
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.schema.values import checked
 from offrl.data.store.backend import backend_for
-from offrl.data.store.header import Header, plan_columns
+from offrl.data.store.header import Column, Header, plan_columns, plan_tags
 from offrl.data.store.journal import journal_path
 from offrl.data.store.reader import Store
+from offrl.data.store.tags import Tag, as_options
 from offrl.errors import OffrlError, notify
 
 
@@ -45,7 +46,8 @@ class Writer:
 
     A new store is built under a hidden name and takes its place at the first commit, so what it replaces
     survives until there is something to replace it with. `source` says where the rows come from, for the store's
-    provenance. `expected_rows` only sets the size of a new store's chunks.
+    provenance. `expected_rows` only sets the size of a new store's chunks. Only a new store gets `tags`, and an
+    append drops those that a store has.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Writer:
         expected_rows: int,
         env: EnvRecord | None = None,
         inferred: tuple[str, ...] = (),
+        tags: Sequence[Tag] = (),
         compress: bool | None = None,
         append: bool = False,
         overwrite: bool = False,
@@ -75,11 +78,13 @@ class Writer:
             if append and path.exists():
                 store = Store(path)
                 _check_appendable(store, schema, env)
-                header = store.header
+                header = replace(store.header, tags={})
                 self._tails = {name: _read_tail(store, name) for name in header.columns}
             else:
-                header = Header(schema, plan_columns(schema, expected_rows, compress), inferred=inferred, env=env)
-                self._tails = {name: bytearray() for name in header.columns}
+                columns = plan_columns(schema, expected_rows, compress)
+                tag_columns = plan_tags(tags, expected_rows, compress)
+                header = Header(schema, columns, inferred=inferred, env=env, tags=tag_columns)
+                self._tails = {name: bytearray() for name in header.arrays}
                 self._create_draft(header, cleanup)
 
             origin = {"first_row": header.rows, "offrl": version("offrl"), **source}
@@ -119,8 +124,8 @@ class Writer:
     def append(self, rows: spaces.Columns, finals: spaces.Columns) -> None:
         """Add transitions in order. They may stop in mid-episode, if more follow before the next commit.
 
-        `finals` has the observation after each row that ends an episode, under the same names as in `rows`.
-        Bad values raise before anything is added.
+        `finals` has the observation after each row that ends an episode, under the same names as in `rows`, and
+        that episode's tags. Bad values raise before anything is added.
         """
         header = self.header
         schema = header.schema
@@ -138,17 +143,15 @@ class Writer:
         columns["episode_end"] = header.rows + ends + 1
 
         with self._writing():
-            updated = {}
-            for name, column in header.columns.items():
-                crc32 = self._extend(name, columns[name])
-                updated[name] = replace(column, crc32=crc32)
+            updated = {name: self._extend(name, columns[name]) for name in header.columns}
+            tags = {tag: self._extend(tag.array, finals[tag.array]) for tag in header.tags}
             episodes = header.episodes + len(ends)
-            self.header = replace(header, columns=updated, rows=header.rows + count, episodes=episodes)
+            self.header = replace(header, columns=updated, tags=tags, rows=header.rows + count, episodes=episodes)
             self.mid_episode = len(ends) == 0 or ends[-1] != count - 1
 
-    def _extend(self, name: str, values: np.ndarray) -> int:
-        """Put every chunk that `values` fill, keep the rest, and return the column's new checksum."""
-        column = self.header.columns[name]
+    def _extend(self, name: str, values: np.ndarray) -> Column:
+        """Put every chunk that `values` fill, keep the rest, and return the column with its new checksum."""
+        column = self.header.arrays[name]
         tail = self._tails[name]
         index = self.header.length(name) // column.chunk_rows
         crc32 = column.crc32
@@ -164,11 +167,11 @@ class Writer:
                 self._put_tail(name, index)
                 tail.clear()
                 index += 1
-        return crc32
+        return replace(column, crc32=crc32)
 
     def _put_tail(self, name: str, index: int) -> None:
         """Store a column's tail as chunk `index`, padded with zeros."""
-        column = self.header.columns[name]
+        column = self.header.arrays[name]
         padded = bytes(self._tails[name]).ljust(column.chunk_bytes, b"\0")
         self._chunks.put(name, index, self._backend.encode(padded, column.compressed))
 
@@ -178,7 +181,7 @@ class Writer:
         if self.header.rows == self.committed_rows and self._draft is None:
             return
         with self._writing():
-            for name, column in self.header.columns.items():
+            for name, column in self.header.arrays.items():
                 if self._tails[name]:
                     self._put_tail(name, self.header.length(name) // column.chunk_rows)
             self._chunks.commit(self.header)
@@ -240,3 +243,5 @@ def _check_appendable(store: Store, schema: Schema, env: EnvRecord | None) -> No
             raise OffrlError(f"{refusal} data made with other wrappers: {old}, not {new}. Use another store.")
     if schema.has_propensity and not held.has_propensity:
         notify(f"{store.path} has no propensity column, so the new rows' propensities are not kept.")
+    if store.header.tags:
+        notify(f"After new rows, {store.path} can no longer be split with {as_options(store.header.tags)}.")

@@ -53,7 +53,7 @@ def create(path: Path, header: Header) -> None:
     from zarr.codecs import Crc32cCodec, ZstdCodec
 
     root = zarr.create_group(path, zarr_format=3, attributes={"offrl": header.to_json()})
-    for name, column in header.columns.items():
+    for name, column in header.arrays.items():
         root.create_array(
             name,
             shape=(0, *column.shape),
@@ -75,7 +75,7 @@ def clear_for(path: Path) -> None:
 
 def _chunk_key(header: Header, name: str, index: int) -> str:
     """Name a chunk's file within the store, such as `obs/c.3.0`. Only the first axis is divided into chunks."""
-    return f"{name}/c.{index}" + ".0" * len(header.columns[name].shape)
+    return f"{name}/c.{index}" + ".0" * len(header.arrays[name].shape)
 
 
 def _read_metadata(path: Path, key: str = "zarr.json") -> Any:
@@ -105,11 +105,11 @@ class _Reader:
             raise OffrlError(f"{path} is not an offrl store: it has no zarr.json with an offrl header.") from None
         self.header = Header.from_json(content, path)
         with self._unreplaced():
-            for name in self.header.columns:
+            for name in self.header.arrays:
                 self._check_layout(path, name)
 
     def _check_layout(self, path: Path, name: str) -> None:
-        column = self.header.columns[name]
+        column = self.header.arrays[name]
         try:
             array = _read_metadata(path, f"{name}/zarr.json")
         except FileNotFoundError:
@@ -161,7 +161,7 @@ class _Writer:
         self._write_draft(self._path / _chunk_key(self._header, name, index), encoded)
 
     def commit(self, header: Header) -> None:
-        for name in header.columns:
+        for name in header.arrays:
             path = self._path / name / "zarr.json"
             array = json.loads(path.read_bytes())
             array["shape"][0] = header.length(name)

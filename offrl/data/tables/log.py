@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, starmap
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,12 +32,13 @@ from offrl.data.tables.readers.open import explained, format_of, read_table
 from offrl.data.tables.roles import assign_roles
 from offrl.data.tables.sample import Sample
 from offrl.data.tables.survey import survey
+from offrl.data.tables.tagging import Tagger
 from offrl.data.tables.times import is_time_of_day
 from offrl.data.tables.unpacking import Unpacker
 from offrl.errors import OffrlError
 
-Marked: TypeAlias = Iterable[tuple[np.ndarray, np.ndarray | None]]
-"""Batches of records in episode order, each with its `Ordering.mark`."""
+Marked: TypeAlias = Iterable[tuple[np.ndarray, Keys, np.ndarray | None]]
+"""Batches of records in episode order, each with its keys and its `Ordering.mark`."""
 
 _MOST_SHOWN_NAMES = 12
 
@@ -134,7 +135,8 @@ class _Log:
         reading.scratch.callback(batches.close)
         self._sample = Sample(batches, reading, surveyed)
         self._roles = assign_roles(self._sample, reading)
-        self._parser = Parser(self._sample, self._roles, reading)
+        self._tagger = Tagger(self._sample, self._roles, reading)
+        self._parser = Parser(self._sample, self._roles, reading, self._tagger.fields)
         if reading.env:
             _check_fits(reading.env.schema, self._parser, reading)
         is_multi_discrete = reading.options.actions == "multi-discrete" and not reading.env
@@ -171,7 +173,7 @@ class _Log:
             start = 0
             for records, keys in chain(head, rest):
                 check_assumptions()
-                yield records, self._ordering.mark(records, keys, np.arange(start, start + len(records)))
+                yield records, keys, self._ordering.mark(records, keys, np.arange(start, start + len(records)))
                 start += len(records)
 
         def confirm() -> Schema:
@@ -218,6 +220,7 @@ class _Log:
     def _parse(self, rows: Rows) -> tuple[np.ndarray, Keys]:
         """Parse a batch, and learn from it about the order, the actions and the states."""
         records, keys = self._parser(rows)
+        self._tagger.fill(records, rows)
         self._ordering.inspect(keys, len(records))
         self._actions.add(records["action"][~records["obs_only"] & ~records["incomplete"]])
         if self._state_count is not None:
@@ -302,15 +305,17 @@ class _Log:
         schema = self._schema()
         termination_key, done_means = self._ending_rule()
         unpacker = Unpacker(schema, self._parser, self._actions, self._roles, termination_key, self._reading)
+        blocks = (unpacker(records, first) | self._tagger.columns(records, keys) for records, keys, first in marked)
         return Incoming(
             self._sample.format,
             schema,
-            starmap(unpacker, marked),
+            blocks,
             rows,
             inferred=self._reading.env.inferred if self._reading.env else ("obs", "action"),
             done_means=done_means,
             mapping=self._mapping(schema),
             unused=self._roles.unused,
+            tags=self._tagger.tags,
         )
 
     def _mapping(self, schema: Schema) -> dict[str, Any]:

@@ -132,8 +132,8 @@ class Ordering:
             self._check.add(records, serial, begins, advance)
         return begins if self._roles["episode"] or restarts else None
 
-    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """Yield the records that were kept, each batch with its `mark`."""
+    def __iter__(self) -> Iterator[tuple[np.ndarray, Keys, np.ndarray | None]]:
+        """Yield the records that were kept, each batch with its keys and its `mark`."""
         assert self._file is not None
         self._file.close()
         needs_sort = self.needs_sort()
@@ -153,7 +153,7 @@ class Ordering:
                 _, content = packed.buffers()
                 records = np.frombuffer(content, self._record, count=len(packed), offset=packed.offset * size)
                 keys = {name: batch[name] for name in batch.schema.names if name not in ("serial", "record")}
-                yield records, self.mark(records, keys, batch["serial"].to_numpy())
+                yield records, keys, self.mark(records, keys, batch["serial"].to_numpy())
 
     def _sorted(self, batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         import duckdb

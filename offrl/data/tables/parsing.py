@@ -8,12 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offrl.data.ingest.incoming import Reading
+from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.schema import limits
+from offrl.data.store.tags import Kind
 from offrl.data.tables import cells
 from offrl.data.tables.batches import Rows, as_bools, is_text
 from offrl.data.tables.cells import CellError, Numbers, Vocabulary
 from offrl.data.tables.gaps import Gaps
+from offrl.data.tables.names import counts_steps, listed
 from offrl.data.tables.roles import END_FLAGS, Roles
 from offrl.data.tables.sample import Sample
 from offrl.data.tables.survey import Foresight
@@ -62,10 +64,13 @@ def refuse_cells(
 class Parser:
     """Turns batches of rows into NumPy records of the type `record`.
 
-    Labels get ids in the order in which they turn up, as their sorted order is known only at the end.
+    Labels get ids in the order in which they turn up, as their sorted order is known only at the end. A record has
+    room for `more_fields`, which the caller fills.
     """
 
-    def __init__(self, sample: Sample, roles: Roles, reading: Reading) -> None:
+    def __init__(
+        self, sample: Sample, roles: Roles, reading: Reading, more_fields: Sequence[tuple[str, np.dtype]]
+    ) -> None:
         self._reading = reading
         self._roles = roles
         self._foresight = Foresight(sample, roles, reading)
@@ -77,7 +82,9 @@ class Parser:
 
         values = [(role, bool if role in _MASKS else np.float64, (size,)) for role, size in self.sizes.items()]
         flags = [*(role for role in END_FLAGS if roles[role]), "obs_only", "incomplete", "has_next"]
-        self.record = np.dtype([("row", np.int64), *values, *((name, bool) for name in flags)], align=True)
+        self.record = np.dtype(
+            [("row", np.int64), *more_fields, *values, *((name, bool) for name in flags)], align=True
+        )
 
         self.gaps = Gaps(self.readers["obs"], self.readers["next_obs"])
         self._first_blank: dict[str, int] = {}  # the row, for each end flag that has been left blank
@@ -240,7 +247,8 @@ def _readers(
     is_label |= {later: is_label[name] for name, later in zip(roles["obs"], roles["next_obs"], strict=False)}
 
     date_format = reading.options.date_format
-    counted = [name for name in roles["order"] if sample.kind(name) != "time" and not date_format]
+    kinds = {name: order_kind(sample, name, reading.options) for name in roles["order"]}
+    counted = [name for name, kind in kinds.items() if kind != "time"]
     amounts = [name for role in _VALUED_ROLES for name in roles[role] if not is_label.get(name)]
     numbers = sample.number_readers([*amounts, *counted])
 
@@ -252,10 +260,12 @@ def _readers(
         (later, reader if isinstance(reader, Vocabulary) else replace(numbers[later], width=reader.width))
         for later, (_, reader) in zip(roles["next_obs"], readers["obs"], strict=False)
     ]
-    order = {
-        name: _counter(sample, name, numbers[name]) if name in counted else Times.like(sample.values(name), date_format)
-        for name in roles["order"]
-    }
+    order: dict[str, OrderReader] = {}
+    for name, kind in kinds.items():
+        if kind == "time":
+            order[name] = Times.like(sample.values(name), date_format)
+        else:
+            order[name] = number_reader(kind, numbers[name], "--order")
     return readers, order
 
 
@@ -276,11 +286,21 @@ def _holds_labels(sample: Sample, name: str, role: str, reading: Reading) -> boo
     return kind == "text" or (role == "action" and kind in ("truth", "time"))
 
 
-def _counter(sample: Sample, name: str, numbers: Numbers) -> OrderReader:
-    """Make a reader for an order that is a number."""
+def order_kind(sample: Sample, name: str, options: ReadOptions) -> Kind:
+    """Say how to read a column that puts rows or episodes in order: as a "time", an "integer" or a "number"."""
+    is_step_beside_time = counts_steps(name) and listed(options.time)  # the format is then meant for that time
+    if sample.kind(name) == "time" or (options.date_format and not is_step_beside_time):
+        return "time"
     values = sample.values(name)
     # One as large as a time in nanoseconds stays whole, as a float would round it.
-    if len(values) and cells.matches(values.cast(pa.string()), r"^\d{16,19}$").all():
+    if sample.kind(name) in ("number", "text") and cells.matches(values.cast(pa.string()), r"^\d{16,19}$").all():
+        return "integer"
+    return "number"
+
+
+def number_reader(kind: Kind, numbers: Numbers, option: str) -> OrderReader:
+    """Make a reader for an order that is no time. `option` is what named its column."""
+    if kind == "integer":
         return lambda column: pc.cast(column, pa.int64())
-    numbers = replace(numbers, remedy="Pass --date-format if it is a date, or another --order")
+    numbers = replace(numbers, remedy=f"Pass --date-format if it is a date, or another {option}")
     return lambda column: pa.array(numbers(column)[:, 0], from_pandas=True)

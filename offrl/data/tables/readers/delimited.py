@@ -58,7 +58,8 @@ def read(path: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Rows
         reading.notes.add(f"The header is on row {layout.header_row}; what is above it was skipped.")
 
     # Numbers may be read as such only where it is known which columns hold labels, and no cell is passed on.
-    is_quick = not expected and not reading.options.categorical and reading.options.decimal != ","
+    names_labels = reading.options.categorical or reading.options.group
+    is_quick = not expected and not names_labels and reading.options.decimal != ","
     last_number = 0
     for batch, numbers in _restarting_batches(path, layout, reading.options, is_quick):
         is_new = numbers > last_number
