@@ -169,12 +169,10 @@ def test_a_policy_takes_raw_rows_and_answers_in_the_log_s_labels(convert, tmp_pa
     assert policy.act(frame).tolist() == policy.act(data.transitions()["obs"]).tolist() == frame["action"].tolist()
     assert policy.act({"city": "Rome", "age": "30"}) == policy.act(frame.iloc[1]) == 2
     assert policy.act([{"City": "Oslo", "age": 60}]).tolist() == [3]
-    for row, message in [
-        ({"City": "Oslo"}, 'lacks "age"'),
-        ({"City": "Bern", "age": 1}, '"Bern", which the training data never had'),
-    ]:
-        with pytest.raises(offrl.OffrlError, match=message):
-            policy.act(row)
+    with pytest.raises(offrl.OffrlError, match='lacks "age"'):
+        policy.act({"City": "Oslo"})
+    with pytest.warns(offrl.OffrlWarning, match='"Bern", which the training data never had'):
+        policy.act({"City": "Bern", "age": 1})
 
 
 def test_ids_that_stand_for_labels_are_never_played_in_an_environment(convert, tmp_path):
