@@ -125,7 +125,15 @@ class Reading:
         return f"{file} row {row - rows_before}"
 
     def error(self, row: int, problem: str) -> OffrlError:
-        return OffrlError(f"{self.where(int(row))}: {problem}")
+        error = RowError(f"{self.where(int(row))}: {problem}")
+        error.row = int(row)
+        return error
+
+
+class RowError(OffrlError):
+    """A source is refused for what the row of this number holds."""
+
+    row: int
 
 
 class MisleadingSampleError(Exception):

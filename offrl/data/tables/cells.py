@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from offrl.data.schema import limits
 from offrl.data.tables.batches import as_bools, is_list, is_text
+from offrl.data.tables.spellings import CURRENCIES, Spellings
 from offrl.data.tables.values import TRUE_FRACTION, problem_of
 
 MISSING = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "\\n"]
@@ -40,7 +41,7 @@ _FRACTION_OR_THOUSANDS = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
 _NUMBER_FORMATTING = [  # patterns, and what replaces each
     ("[\u00a0\u202f]", " "),  # no-break spaces
     ("\u2212", "-"),  # the minus sign
-    (" ?[$€£¥] ?|^'", ""),
+    (f" ?[{CURRENCIES}] ?|^'", ""),
     (r"^\((.*)\)$", r"-\1"),  # an accountant's negative number
     (" %", "%"),
 ]
@@ -140,6 +141,7 @@ class Numbers:
     width: int | None = None
     decimal: str | None = None
     point_is_ambiguous: bool = False  # whether 1.234 might be thousands
+    spellings: Spellings = field(default_factory=Spellings, compare=False)  # of the cells so far
     remedy: str = "Correct it, or pass --categorical if the column holds labels"
 
     @property
@@ -158,6 +160,7 @@ class Numbers:
             refuse(matches(column, _FRACTION_OR_THOUSANDS), column, "a fraction or thousands. Pass --decimal")
         has_decimal_commas = is_text(column) and self.decimal == ","
         if not has_decimal_commas and (values := _cast(column)) is not None:
+            self.spellings.add(column, values, has_signs=False)
             return values
         if not is_text(column):
             refuse(as_bools(column.is_valid()), column, "and the column holds single numbers. Correct it")
@@ -171,6 +174,7 @@ class Numbers:
 
         digits = pc.replace_substring_regex(bare, "[. '%]" if self.decimal == "," else "[, '%]", "")
         values = pc.replace_substring(digits, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)
+        self.spellings.add(column, values, has_signs=True)
         return np.where(matches(bare, "%"), values / 100, values)
 
     def _lists(self, column: pa.Array, width: int) -> np.ndarray:
@@ -179,7 +183,7 @@ class Numbers:
         has_other_width = (counts != width) & (counts != 0)
         refuse(has_other_width, column, f"and the column's other lists have {width} numbers. Correct it")
         try:
-            numbers = Numbers()._scalars(items)
+            numbers = Numbers(spellings=self.spellings)._scalars(items)
         except CellError as error:
             problem = "has an item that is not a number. Give each label a column"
             raise CellError(item_rows[error.index], problem) from None
@@ -245,7 +249,7 @@ def labels(column: pa.Array) -> pa.DictionaryArray:
         column = _float_labels(column)
 
     encoded = column.cast(pa.string()).dictionary_encode()
-    names = encoded.dictionary
+    names = pc.utf8_rtrim(encoded.dictionary, "\0")  # with which some programs pad a cell or end a file
     if matches(names, f"{_ROUNDED_ID}|{TRUE_FRACTION}").any():
         refuse(matches(encoded.dictionary_decode(), _ROUNDED_ID), column, _LOST_DIGITS)
         is_fraction = matches(names, TRUE_FRACTION)

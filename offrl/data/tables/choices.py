@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from offrl.data.ingest.actions import is_discrete
+from offrl.data.ingest.actions import FEW_LEVELS, is_discrete
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
 from offrl.data.schema.encoding import name_key
@@ -51,6 +51,7 @@ class Actions:
         self._reading = reading
         self._name = ", ".join(name for name, _ in parser.readers["action"])
         self._readers = [reader for _, reader in parser.readers["action"] for _ in range(reader.size)]  # one a value
+        self._columns = [name for name, reader in parser.readers["action"] for _ in range(reader.size)]
         self._are_text = any(isinstance(reader, Vocabulary) for reader in self._readers)
         self._mask_names = [name for name, _ in parser.readers["mask"]]
         self._mask_size = parser.sizes.get("mask", 0)
@@ -102,6 +103,19 @@ class Actions:
             )
         self._is_discrete = True
         return self._numbered(seen)
+
+    def report(self) -> None:
+        """Note a column of amounts that became choices only because another column of the action holds labels."""
+        if not self._are_text or self._seen is None:
+            return
+        for name, reader, values in zip(self._columns, self._readers, zip(*self._seen, strict=True), strict=True):
+            count = len(set(values))
+            if count > FEW_LEVELS and not isinstance(reader, Vocabulary):
+                self._reading.notes.add(
+                    f'The action has labels, so each of the {count:,} values of "{name}" is taken as a label too. That '
+                    f"makes {len(self._seen):,} unrelated choices in {self._count:,} rows. If it is an amount, round "
+                    "it to a few levels, or give --action only the labels or only the amounts."
+                )
 
     def _numbered(self, seen: Sequence[Parsed]) -> Discrete:
         """Give each choice its id, unless the log's actions are those ids already."""
@@ -185,6 +199,9 @@ class MultiActions:
         self.levels = tuple(tuple(sorted(values)) for values in logged)
         self._ids = [np.argsort(np.argsort(np.array(values, object))) for values in logged]
         return MultiDiscrete([len(values) for values in logged])
+
+    def report(self) -> None:
+        """Note nothing, as the caller asked for each column to be choices."""
 
     def encode(self, actions: np.ndarray) -> np.ndarray:
         """Replace each part's values by their ids. Rows that have no action get an arbitrary one."""

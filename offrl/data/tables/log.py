@@ -13,7 +13,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
 from offrl.data.ingest.actions import action_kind
-from offrl.data.ingest.incoming import EnvFacts, Incoming, MisleadingSampleError, Reading, ReadOptions
+from offrl.data.ingest.incoming import EnvFacts, Incoming, MisleadingSampleError, Reading, ReadOptions, RowError
 from offrl.data.ingest.prefetch import prefetched
 from offrl.data.ingest.scratch import Scratch
 from offrl.data.schema import spaces
@@ -21,7 +21,7 @@ from offrl.data.schema.encoding import Encoding, Field, name_key, size_of
 from offrl.data.schema.limits import MOST_CHOICES
 from offrl.data.schema.schema import Schema
 from offrl.data.tables.batches import Rows
-from offrl.data.tables.cells import Vocabulary
+from offrl.data.tables.cells import Numbers, Vocabulary
 from offrl.data.tables.choices import Actions, MultiActions
 from offrl.data.tables.labels import note_odd_labels, question_labels
 from offrl.data.tables.names import USUAL, says_done, says_terminated
@@ -219,8 +219,13 @@ class _Log:
 
     def _parse(self, rows: Rows) -> tuple[np.ndarray, Keys]:
         """Parse a batch, and learn from it about the order, the actions and the states."""
-        records, keys = self._parser(rows)
-        self._tagger.fill(records, rows)
+        try:
+            records, keys = self._parser(rows)
+            self._tagger.fill(records, rows)
+        except RowError as error:
+            if hint := self._sample.stray_row_hint(error.row, rows):
+                raise OffrlError(f"{error} {hint}") from None
+            raise
         self._ordering.inspect(keys, len(records))
         self._actions.add(records["action"][~records["obs_only"] & ~records["incomplete"]])
         if self._state_count is not None:
@@ -257,11 +262,16 @@ class _Log:
         )
 
     def _report(self, schema: Schema) -> None:
-        """Add to the account what all rows have shown of the gaps and the labels."""
+        """Add to the account what all rows have shown of the gaps, the actions, the numbers and the labels."""
         reading = self._reading
         encoding = schema.encoding
         assert encoding is not None
         self._parser.gaps.report(reading.notes)
+        self._actions.report()
+        for name, reader in chain(*self._parser.readers.values()):
+            if isinstance(reader, Numbers):
+                for problem in reader.spellings.problems():
+                    reading.notes.add(f'"{name}" {problem}')
         for field in (*encoding.features, *encoding.actions):
             note_odd_labels(field, reading)
         for field in encoding.texts:

@@ -27,6 +27,7 @@ from offrl.errors import OffrlError
 END_FLAGS = ("terminated", "truncated")
 _SINGLE = ("reward", *END_FLAGS, "propensity")  # roles of one column
 _NOT_FOR_ONE_STEP = ("episode", "order", *END_FLAGS, "next_obs", "next_mask")
+_REWARD_NAMES = set(USUAL["reward"]) - {"r"}  # which may be a radius
 _NEVER_FEATURES = (
     r"unnamed_\d+|index|index_level_\d+|episode_name|(\w+_)?returns?|(total|cumulative|episode)_rewards?|discount"
 )
@@ -81,6 +82,8 @@ def assign_roles(sample: Sample, reading: Reading) -> Roles:
         )
     inverted |= {role for role in END_FLAGS if columns[role] and is_negated(columns[role][0])}
 
+    if not columns["reward"]:  # one that --reward none has set aside would give away the outcome
+        free = [name for name in free if name_key(name) not in _REWARD_NAMES]
     if matched_obs is None:
         columns["obs"] = _default_features(free, sample, reading)
     else:

@@ -1,6 +1,7 @@
 """The first rows of a table, and what they show each column to be. Later rows may prove that wrong."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
 from typing import Literal, TypeAlias
@@ -84,6 +85,17 @@ class Sample:
     def batches(self) -> Iterator[Rows]:
         """Iterate over all of the table."""
         return chain(self.head, self.rest)
+
+    def stray_row_hint(self, row: int, rows: Rows) -> str | None:
+        """Say what a refused row of the batch `rows` may be, if it is the table's first or last. It may read on."""
+        if row == self.head[0].numbers[0]:
+            return "It is the first row: if it holds units or descriptions, delete it."
+        if row != rows.numbers[-1] or any(rows is earlier for earlier in self.head[:-1]):
+            return None
+        with suppress(OffrlError):  # a later row that cannot be read is a later row too
+            if next(self.rest, None) is None:
+                return "It is the last row: if it holds totals or a footnote, delete it."
+        return None
 
     def _filled_parts(self, name: str) -> Iterator[pa.Array]:
         """Yield the cells that are not null, from each batch that has any."""

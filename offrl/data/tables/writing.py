@@ -99,6 +99,15 @@ def _would_be_misread(features: Iterable[Field]) -> bool:
     return any(key in taken or "next" in key.split("_") for key in keys)
 
 
+def _part_names(encoding: Encoding, roles: dict[str, Table]) -> list[str]:
+    """Name the parts of a MultiDiscrete action as the log did, or number them if those names cannot be used."""
+    names = [field.name for field in encoding.actions for _ in range(field.width or 1)]
+    taken = {"episode", "step", *(name for role, table in roles.items() if role != "action" for name in table)}
+    if len(set(names) - taken) == len(names):
+        return names
+    return [f"action_{index}" for index in range(len(names))]
+
+
 def _columns_by_role(schema: Schema, block: Columns) -> dict[str, Table]:
     roles = {role: _plain_columns(block, field) for role, field in _FIELDS.items()}
     if not schema.has_reward:
@@ -114,7 +123,7 @@ def _columns_by_role(schema: Schema, block: Columns) -> dict[str, Table]:
         roles["action"] = {f"action_{index}" if len(parts) > 1 else "action": part for index, part in enumerate(parts)}
     if encoding.levels:
         parts = [pa.array(values).take(ids) for values, ids in zip(encoding.levels, block["action"].T, strict=True)]
-        roles["action"] = {f"action_{index}": part for index, part in enumerate(parts)}
+        roles["action"] = dict(zip(_part_names(encoding, roles), parts, strict=True))
     if encoding.choices and schema.has_mask:
         for role in ("mask", "next_mask"):
             names = [f"{_FIELDS[role]}_{choice[0]}" for choice in encoding.choices]

@@ -29,8 +29,15 @@ def test_the_parts_go_to_a_table_and_back(convert, tmp_path, log, version):
     data = convert(log, actions="multi-discrete", **OPTIONS)
     assert store_of(data).header.schema.format_version() == version
     offrl.convert(data, tmp_path / "out.parquet")
-    assert pd.read_parquet(tmp_path / "out.parquet")[["action_0", "action_1"]].values.tolist() == logged(data)
+    assert pd.read_parquet(tmp_path / "out.parquet")[["dose", "channel"]].values.tolist() == logged(data)
     assert convert(tmp_path / "out.parquet").fingerprint == data.fingerprint
+
+
+@pytest.mark.parametrize(("name", "actions"), [("step", "multi-discrete"), ("dose", "discrete")])
+def test_action_columns_are_numbered_if_they_are_one_choice_or_a_name_is_taken(convert, tmp_path, name, actions):
+    data = convert(LOG.replace("dose", name), action=[name, "channel"], actions=actions, one_step=True)
+    offrl.convert(data, tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv")[["action_0", "action_1"]].values.tolist() == logged(data)
 
 
 def test_merging_unites_the_labels_of_each_part(convert, tmp_path):
