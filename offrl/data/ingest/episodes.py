@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from offrl.data.ingest.attrition import Attrition
+from offrl.data.ingest.dropped import DroppedEpisodes
 from offrl.data.ingest.finals import Boundaries, differs_from_following, of_following_row, of_previous_row, split_finals
 from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.ingest.tagging import EpisodeTags
@@ -30,7 +30,7 @@ class Assembler:
         self._incoming = incoming
         self._reading = reading
         self._obs_columns = [name for name in incoming.schema.observed() if name != "action_mask"]
-        self._attrition = Attrition(incoming.schema.has_reward)
+        self._dropped_episodes = DroppedEpisodes(incoming.schema.has_reward)
         self._episode_tags = EpisodeTags(incoming.tags, reading)
         self._has_hinted_at_limit = False
         self._earlier_steps = 0  # of an episode so long that its start has been passed on already
@@ -55,7 +55,7 @@ class Assembler:
                 new_bytes = -_size_in_bytes(rest)
         if waiting:
             yield from self._assemble(waiting, is_last=True)
-        self._attrition.report(self._reading.notes)
+        self._dropped_episodes.report(self._reading.notes)
 
     def _assemble(self, blocks: list[Columns], is_last: bool) -> Generator[tuple[Columns, Columns], None, Columns]:
         """Yield the rows that no later row can affect, and return the others."""
@@ -146,7 +146,7 @@ class Assembler:
         self._reading.notes.remark("in an episode that lacks a value", block["row"][dropped], dropped=True)
         if self._reading.options.drop_incomplete:
             is_step = before_stop & (no_action | ~_any_set(block, "obs_only"))
-            self._attrition.add(episode[is_step], block["reward"][is_step], dropped[is_step])
+            self._dropped_episodes.add(episode[is_step], block["reward"][is_step], dropped[is_step])
         return before_stop & ~dropped
 
     def _report_flags_within_ids(self, block: Columns, ends: np.ndarray) -> None:

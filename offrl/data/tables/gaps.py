@@ -12,7 +12,7 @@ _MOST_SHOWN_COLUMNS = 40
 _Readers = Sequence[tuple[str, Numbers | Vocabulary]]
 
 
-class Gaps:
+class GapCounts:
     """The number of missing values in each column of the observation and of the next one, among `rows` rows."""
 
     def __init__(self, features: _Readers, successors: _Readers) -> None:

@@ -14,11 +14,11 @@ from offrl.data.store.tags import Kind
 from offrl.data.tables import cells
 from offrl.data.tables.batches import Rows, as_bools, is_text
 from offrl.data.tables.cells import CellError, Numbers, Vocabulary
-from offrl.data.tables.gaps import Gaps
+from offrl.data.tables.gaps import GapCounts
 from offrl.data.tables.names import counts_steps, listed
 from offrl.data.tables.roles import END_FLAGS, Roles
 from offrl.data.tables.sample import Sample
-from offrl.data.tables.survey import Foresight
+from offrl.data.tables.survey import SampleCheck
 from offrl.data.tables.times import Times
 from offrl.errors import OffrlError
 
@@ -73,7 +73,7 @@ class Parser:
     ) -> None:
         self._reading = reading
         self._roles = roles
-        self._foresight = Foresight(sample, roles, reading)
+        self._sample_check = SampleCheck(sample, roles, reading)
         self.readers, self._order_readers = _readers(sample, roles, reading)
         self.sizes = {  # values a row, of the roles that the log has
             role: sum(reader.size for _, reader in readers) for role, readers in self.readers.items() if readers
@@ -86,7 +86,7 @@ class Parser:
             [("row", np.int64), *more_fields, *values, *((name, bool) for name in flags)], align=True
         )
 
-        self.gaps = Gaps(self.readers["obs"], self.readers["next_obs"])
+        self.gaps = GapCounts(self.readers["obs"], self.readers["next_obs"])
         self._first_blank: dict[str, int] = {}  # the row, for each end flag that has been left blank
         self._says_false: set[str] = set()  # end flags that have been written out as false
         self._need_float64: set[str] = set()  # roles with a number that float32 might round
@@ -105,11 +105,11 @@ class Parser:
 
     def __call__(self, rows: Rows) -> tuple[np.ndarray, Keys]:
         """Return the records, and the keys that put them in order."""
-        self._foresight.check(rows)
+        self._sample_check.check(rows)
         try:
             values = {role: read_matrix(self.readers[role], rows, self._reading) for role in self.sizes}
         except OffrlError:
-            self._foresight.check_kinds(rows, [*self.readers["obs"], *self.readers["action"]])
+            self._sample_check.check_kinds(rows, [*self.readers["obs"], *self.readers["action"]])
             raise
         self._note_precision(rows)
 

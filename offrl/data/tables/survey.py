@@ -17,7 +17,7 @@ from offrl.data.tables.sample import CELLS_INSPECTED, CODE, Sample, spread_of
 _FEW_NUMBERS = 16  # different ones
 
 
-class Foresight:
+class SampleCheck:
     """Raises `MisleadingSampleError` for rows that a column's kind, as judged from the sample, did not foresee."""
 
     def __init__(self, sample: Sample, roles: Roles, reading: Reading) -> None:

@@ -15,7 +15,7 @@ class _Totals:
     reward: float = 0.0
 
 
-class Attrition:
+class DroppedEpisodes:
     """Sums up the kept episodes, the dropped ones and all of them. A reward that is not finite counts as 0."""
 
     def __init__(self, has_reward: bool) -> None:
