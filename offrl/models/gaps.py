@@ -6,7 +6,7 @@ from offrl.data.schema.encoding import NO_LABEL
 from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
-from offrl.data.schema.values import checked
+from offrl.data.schema.values import BadValueError, checked
 from offrl.errors import notify
 from offrl.nets.preprocess import LABELS, features_with_gaps
 
@@ -25,22 +25,35 @@ class Gaps:
         return NO_LABEL if name == LABELS and self._schema.encoding and self._schema.encoding.texts else np.nan
 
     def checked(self, columns: Columns, row_numbers: np.ndarray) -> Columns:
-        """Do as `checked` does, but let gaps pass."""
+        """Do as `checked` does, but let gaps pass, and refuse a number that is too large for a model's float32."""
         gaps = self._find(columns)
         filled = {name: np.where(is_gap, 0, columns[name]) for name, is_gap in gaps.items()}
         result = checked(self._schema, columns | filled, row_numbers)
+        for name, values in result.items():
+            _check_fits_float32(name, values, row_numbers)
         for name, is_gap in gaps.items():
             result[name][is_gap] = self.marker(name)
         return result
 
     def warn_of_new(self, columns: Columns) -> None:
-        """Warn if a feature has a gap that had none in training."""
+        """Warn if a feature has a gap that had none in training, or a label that is listed but was never in it."""
+        self._warn_of_unseen(columns)
         for name, is_gap in self._find(columns).items():
             had_gaps = self._in_training[name].ravel()
             is_new = is_gap.reshape(-1, len(had_gaps)).any(axis=0) & ~had_gaps
             if is_new.any():
                 feature = Names(self._schema, "obs").name(name, int(is_new.argmax()))
                 notify(f'"{feature}" is missing, which it never was in training. The policy takes it as average.')
+
+    def _warn_of_unseen(self, columns: Columns) -> None:
+        texts = self._schema.encoding.texts if self._schema.encoding else []
+        for place, field in enumerate(texts):
+            unseen = np.intersect1d(columns[LABELS][..., place], field.unseen) if field.unseen else ()
+            if len(unseen) and field.labels:
+                notify(
+                    f'"{field.name}" is "{field.labels[unseen[0]]}", which the training data never had. '
+                    f"The policy takes it as {'missing' if field.has_gaps else 'average'}."
+                )
 
     def _find(self, columns: Columns) -> Columns:
         """Mark the gaps, in the columns that have any."""
@@ -50,3 +63,12 @@ class Gaps:
             if marker is not None:
                 found[name] = np.isnan(values) if np.isnan(marker) else values == marker
         return {name: is_gap for name, is_gap in found.items() if is_gap.any()}
+
+
+def _check_fits_float32(name: str, values: np.ndarray, row_numbers: np.ndarray) -> None:
+    if values.dtype != np.float64:
+        return
+    is_too_large = np.abs(values) > np.finfo(np.float32).max
+    if is_too_large.any():
+        where = np.unravel_index(is_too_large.argmax(), values.shape)
+        raise BadValueError(name, int(row_numbers[where[0]]), f"is {values[where]}, which is too large")

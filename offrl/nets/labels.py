@@ -42,6 +42,23 @@ class OneHotLabel(nn.Module):
             self.stand_in.copy_(self.counts / self.counts.sum())
 
 
+class SeenLabel(nn.Module):
+    """Turns the ids of one column's `unseen` labels into `NO_LABEL`, as nothing was learned about them."""
+
+    is_seen: Tensor
+
+    def __init__(self, field: Field) -> None:
+        super().__init__()
+        is_seen = torch.ones(len(field.labels or ()), 1)
+        is_seen[list(field.unseen)] = 0
+        self.register_buffer("is_seen", is_seen, persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        is_listed = (ids >= 0) & (ids < len(self.is_seen))
+        is_seen = nn.functional.embedding(torch.where(is_listed, ids, 0), self.is_seen)  # (..., 1, 1)
+        return torch.where(is_seen[..., 0] > 0, ids, NO_LABEL)
+
+
 class Labels(nn.Module):
     """Encodes a log's text columns: as one-hot vectors side by side, but for those with over `most_one_hot` labels.
 
@@ -57,8 +74,27 @@ class Labels(nn.Module):
         self.one_hot = nn.ModuleDict(
             {str(column): OneHotLabel(field) for column, field in enumerate(fields) if column not in self._embedded}
         )
+        self.seen = nn.ModuleDict(
+            {str(column): SeenLabel(field) for column, field in enumerate(fields) if field.unseen}
+        )
+
+    @property
+    def embeds(self) -> bool:
+        """Whether any column goes to an embedding."""
+        return bool(self._embedded)
 
     def forward(self, ids: Tensor) -> Tensor | dict[str, Tensor]:
+        return self.encode(self.hide_unseen(ids))
+
+    def hide_unseen(self, ids: Tensor) -> Tensor:
+        if not self.seen:
+            return ids
+        columns = list(ids.long().split(1, dim=-1))
+        for name, part in self.seen.items():
+            columns[int(name)] = part(columns[int(name)])
+        return torch.cat(columns, dim=-1)
+
+    def encode(self, ids: Tensor) -> Tensor | dict[str, Tensor]:
         columns = ids.long().split(1, dim=-1)
         encoded = {}
         if self.one_hot:
@@ -74,8 +110,9 @@ class Labels(nn.Module):
             first_row += self._sizes[column]
         return encoded | {"rows": torch.cat(rows, dim=-1)}
 
-    def last_ids(self) -> Tensor:
-        return torch.tensor(self._sizes) - 1
+    def example(self, shape: torch.Size) -> Tensor | dict[str, Tensor]:
+        """Encode each column's last label, seen or not, in rows of this `shape`."""
+        return self.encode((torch.tensor(self._sizes) - 1).expand(shape))
 
     def hide_some(self, ids: Tensor) -> Tensor:
         """Hide some labels of each embedded column that has no gaps, so that training meets rows with no label.

@@ -202,11 +202,12 @@ class Preprocess(nn.Module):
 
         It has each text column's last label, and so tells how many rows an embedding needs.
         """
-        raw = {name: torch.zeros(2, *self._frames, *spaces.shape_of(leaf)) for name, leaf in self._leaves.items()}
-        for name, part in self.parts.items():
-            if isinstance(part, Labels):
-                raw[name] += part.last_ids()
-        return self(spaces.unflatten(self._space, raw, "obs"))
+        outputs = {}
+        for name, leaf in self._leaves.items():
+            part = self.parts[name]
+            zeros = torch.zeros(2, *self._frames, *spaces.shape_of(leaf))
+            outputs[name] = part.example(zeros.shape) if isinstance(part, Labels) else part(zeros)
+        return spaces.unflatten(self._space, outputs, "obs")
 
     def normalizers(self) -> Iterable[tuple[str, Normalizer]]:
         """Yield each normaliser, after the name of the column that it must observe."""

@@ -48,6 +48,7 @@ class SavedDataRecord(TypedDict):
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    format_version: int = 1  # that its model needs; its schema or its environment may need a higher one
     algo: str
     mode: str  # online, offline, offline-online or agent
     updates: int = 0  # offline
@@ -84,9 +85,9 @@ class Record:
         content["schema"] = self.schema.to_json()
         content["env"] = self.env.to_json() if self.env else None
         versions = {name: version(name) for name in ("offrl", "torch", "numpy", "numba", "gymnasium")}
-        format_version = max(part.format_version() for part in (self.schema, self.env) if part)
-        content = {"format_version": format_version, **content, "versions": versions}
-        files.write_json(folder / "run.json", content)
+        needed = [part.format_version() for part in (self.schema, self.env) if part]
+        content["format_version"] = max(self.format_version, *needed)
+        files.write_json(folder / "run.json", content | {"versions": versions})
 
     @staticmethod
     def read(folder: Path) -> "Record":

@@ -25,7 +25,8 @@ _EXACT_BELOW = 2**53
 
 def _fraction_pattern(mark: str, thousands: str) -> str:
     """Return the pattern of a number as programs write one, unlike the codes 007, +49 and 12E3."""
-    grouped = rf"[1-9]\d{{0,2}}([{thousands}]\d{{3}})+[{mark}]\d+"
+    is_fraction_optional = "?" if mark == "," else ""  # without one, 1,234 may be a list or a decimal comma
+    grouped = rf"[1-9]\d{{0,2}}([{thousands}]\d{{3}})+([{mark}]\d+){is_fraction_optional}"
     return rf"^-?((0|[1-9]\d{{0,14}})([{mark}]\d+)?([eE][-+]\d\d?)?|{grouped}|inf)$"
 
 
@@ -33,48 +34,51 @@ _FRACTION = {".": _fraction_pattern(".", ","), ",": _fraction_pattern(",", ".")}
 
 
 class _Spelling:
-    """Finds out whether a column's CSV cells are numbers that are all spelled in one way, and so lose nothing."""
+    """Finds out whether a column's CSV cells are all numbers, and with which decimal mark."""
 
     def __init__(self) -> None:
-        self.marks = {".", ","}  # the decimal marks that suit every cell so far
+        self._marks = {".", ","}  # those that suit every cell so far
         self._are_whole = True
-        self._is_padded = False  # as 1.10 is
-        self._decimals: set[int] = set()  # how many digits follow the mark
+        self._is_empty = True
 
     def add(self, column: pa.Array, marks: set[str]) -> None:
         cells = _without_gaps(column).drop_null()
-        if not len(cells) or not (self.marks or self._are_whole):
+        if not len(cells) or not (self._marks or self._are_whole):
             return
+        self._is_empty = False
         self._are_whole &= bool(matches(cells, _WHOLE).all())
-        self.marks &= {mark for mark in marks if matches(cells, _FRACTION[mark]).all()}
+        self._marks &= {mark for mark in marks if matches(cells, _FRACTION[mark]).all()}
         digits = pc.utf8_length(pc.replace_substring_regex(cells, r"^[-0.,]+|[.,]|0*([eE].*)?$", ""))
         if pc.max(digits).as_py() > _MOST_DIGITS:
-            self.marks = set()
-        self._is_padded |= bool(matches(cells, r"[.,]\d+0$").any())
-        decimals = pc.replace_substring_regex(cells, r"^.*[.,]|^[^.,]*$", "")
-        self._decimals.update(pc.utf8_length(decimals).unique().to_pylist())
+            self._marks = set()
 
-    def type(self) -> pa.DataType:
-        if self._decimals and self._are_whole:
+    def mark(self, usual: str | None) -> str | None:
+        """Return the only decimal mark that suits the cells, or of two the `usual` one. None if there is no such."""
+        if len(self._marks) == 1:
+            return min(self._marks)
+        return usual if self._marks else None
+
+    def type(self, usual: str | None) -> pa.DataType:
+        if self._is_empty:
+            return pa.string()
+        if self._are_whole:
             return pa.int64()
-        may_be_versions = self._is_padded and len(self._decimals) > 1  # 1.1 and 1.10
-        return pa.float64() if self._decimals and self.marks and not may_be_versions else pa.string()
+        return pa.float64() if self.mark(usual) else pa.string()
 
 
 class CarriedColumns:
     """Converts each block of a table's columns to the types that suit the whole table.
 
     It is made by a pass over all the `batches`, as a late row may add a column or change the type of one.
-    An `out` of the table's own format gets every cell as it is. For any other, a column of CSV cells becomes numbers
-    if it has nothing else and is not one of `labels`, and a column of mixed values becomes text.
+    An `out` of the table's own format gets every cell as it is, but for a decimal point in place of a comma. For any
+    other, a column of CSV cells becomes numbers if it has nothing else and is not one of `labels`, and a column of
+    mixed values becomes text. `decimal` is the table's mark, if it is known.
     """
 
-    def __init__(
-        self, batches: Iterable[Rows], labels: Container[str], decimal: str | None, out: Path | None = None
-    ) -> None:
-        suffixes = [suffix.lower() for suffix in out.suffixes] if out else []
-        keeps_cells = ".csv" in suffixes[-2:] and suffixes[-1] not in (".parquet", ".jsonl")
-        self._keeps_values = suffixes[-1:] == [".jsonl"]
+    def __init__(self, batches: Iterable[Rows], labels: Container[str], decimal: str | None, out: Path | None) -> None:
+        out_name = out.name.lower() if out else ""
+        keeps_cells = out_name.endswith((".csv", ".csv.gz", ".csv.bz2"))
+        self._keeps_values = out_name.endswith(".jsonl")
 
         types_seen: dict[str, set[pa.DataType]] = defaultdict(set)
         spellings: dict[str, _Spelling] = defaultdict(_Spelling)
@@ -84,18 +88,15 @@ class CarriedColumns:
             for name, values in _by_name(rows).items():
                 column = self._array(name, values)
                 types_seen[name].add(column.type)
-                if rows.format == "csv" and not keeps_cells and composed(name.strip()) not in labels:
+                if rows.format == "csv" and composed(name.strip()) not in labels:
                     spellings[name].add(column, marks)
                 if pa.types.is_integer(column.type) and _has_long_integers(column):
                     long_integers.add(name)
 
         self.types = {name: _common_type(kinds, name in long_integers) for name, kinds in types_seen.items()}
-        self.types |= {name: spelling.type() for name, spelling in spellings.items()}
-        usual = decimal or "."
-        self._marks = {
-            name: usual if usual in spelling.marks else min(spelling.marks, default=usual)
-            for name, spelling in spellings.items()
-        }
+        self._marks = {name: spelling.mark(decimal) for name, spelling in spellings.items()}
+        if not keeps_cells:
+            self.types |= {name: spelling.type(decimal) for name, spelling in spellings.items()}
 
     def __call__(self, rows: Rows) -> list[pa.Array]:
         given = _by_name(rows)
@@ -120,7 +121,8 @@ class CarriedColumns:
         if kind == JSON:
             return _as_json(values) if isinstance(values, list) else _array_as_json(values)
         if kind == pa.string():
-            return _texts(values) if isinstance(values, list) else as_text(values)
+            cells = _texts(values) if isinstance(values, list) else as_text(values)
+            return _with_points(cells) if self._marks.get(name) == "," else cells
 
         column = self._array(name, values)
         if name not in self._marks or not is_text(column):
@@ -147,6 +149,11 @@ def _by_name(rows: Rows) -> dict[str, Values]:
 def _without_gaps(column: pa.Array) -> pa.Array:
     trimmed = pc.utf8_trim_whitespace(column)
     return pc.if_else(pc.is_in(trimmed, _GAPS), None, trimmed)
+
+
+def _with_points(cells: pa.Array) -> pa.Array:
+    """Respell numbers that have a decimal comma, digit for digit: 1.234,50 becomes 1234.50."""
+    return pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
 
 
 def _has_long_integers(column: pa.Array) -> bool:

@@ -15,7 +15,7 @@ from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.location import Location
 from offrl.data.open import find_location, is_store
 from offrl.data.tables.batches import Rows
-from offrl.data.tables.raw_rows import RowEncoder, expected_names
+from offrl.data.tables.raw_rows import RowEncoder, expected_names, had_decimal_commas
 from offrl.data.tables.readers.open import read_table
 from offrl.data.tables.sample import Sample
 from offrl.errors import OffrlError, notify
@@ -90,19 +90,22 @@ def predict(
     ranges = load_ranges(folder.path, model)
 
     def read(reading: Reading) -> Iterator[Rows]:
-        return read_table(table, reading, expected_names(model.schema), keep_blank=is_frame)
+        batches = read_table(table, reading, expected_names(model.schema), keep_blank=is_frame)
+        if is_frame or not had_decimal_commas(model.schema):
+            return batches
+        return (rows._replace(decimal_is_doubtful=True) for rows in batches)  # it may be spelled as the log was
 
     options = ReadOptions(decimal=decimal, encoding=encoding, sheet=sheet)
     reading = Reading("The DataFrame" if is_frame else str(table), options)
     sample = Sample(read(reading), reading)
-    encoder = RowEncoder(model.schema, sample, reading, strict)
+    encoder = RowEncoder(model.schema, sample, reading, strict=strict, spelled_as_log=is_frame and not decimal)
     answers = Answers(Graph(model), ranges, encoder, reading)
     result: pd.DataFrame | Predictions
     if path is None and isinstance(table, pd.DataFrame):
         result = _join_frame(table, map(answers, sample.batches()))
     else:
         survey = Reading(reading.name, options)  # with notes of its own, so that no row is counted twice
-        carried = CarriedColumns(read(survey), encoder.label_columns, encoder.decimal)
+        carried = CarriedColumns(read(survey), encoder.label_columns, encoder.decimal, path)
         blocks = (_join_rows(carried, rows, answers(rows)) for rows in sample.batches())
         if path is None:
             result = pa.concat_tables(blocks).to_pandas()

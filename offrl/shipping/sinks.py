@@ -1,6 +1,7 @@
 """Writes blocks of rows, which all have the same columns, in the format that a name asks for."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from offrl.data.tables.batches import is_list
+from offrl.data.tables.batches import is_list, is_text
 from offrl.data.tables.cells import FORMULA_START
 from offrl.data.tables.writing import write_csv_tables
 from offrl.errors import OffrlError
@@ -19,7 +20,7 @@ from offrl.shipping.carried import JSON, as_text, json_text
 Sink: TypeAlias = Callable[[Iterator[pa.Table], Path, Path], None]
 
 JSON_ROWS_AT_ONCE = 1000  # bounds the memory that rows take as Python objects
-_NEGATIVE_NUMBER = r"^-[\d.,]+([eE][-+]?\d+)?%?$"
+_NEGATIVE_NUMBER = r"^-([\d.,]+([eE][-+]?\d+)?%?|inf)$"
 
 
 def _csv(tables: Iterator[pa.Table], draft: Path, path: Path) -> None:
@@ -30,12 +31,24 @@ def _for_csv(table: pa.Table) -> pa.Table:
     """Turn every column into text, except those of primitive values, lists of those, and decimals."""
     columns = []
     for chunks in table.columns:
-        column = chunks.combine_chunks()
+        column = _unquoted(chunks.combine_chunks())
         value_type = column.type.value_type if is_list(column) else column.type
         is_writable = pa.types.is_primitive(value_type) or pa.types.is_decimal(column.type)
         has_gaps_in_lists = is_list(column) and column.flatten().null_count > 0
         columns.append(column if is_writable and not has_gaps_in_lists else _guarded(as_text(column)))
     return pa.table(columns, table.column_names)
+
+
+def _unquoted(column: pa.Array) -> pa.Array:
+    """Turn text into numbers, which get no quotes, if those are written with the very same characters."""
+    if is_text(column):
+        cells = pc.if_else(pc.equal(column, ""), None, column)
+        for kind in (pa.int64(), pa.float64()):
+            with suppress(pa.ArrowInvalid):
+                numbers = cells.cast(kind)
+                if numbers.cast(pa.string()).equals(cells):
+                    return numbers
+    return column
 
 
 def _guarded(cells: pa.Array) -> pa.Array:

@@ -15,7 +15,9 @@ from offrl.models.model import Model
 from offrl.models.origins import origins_of
 from offrl.models.ranges import fit_observer, recall_means
 from offrl.models.settings import RolloutSettings, Settings, recorded_settings, resolve
+from offrl.models.unseen import with_unseen_labels
 from offrl.models.updater import Updater
+from offrl.nets.labels import Labels
 from offrl.replay.table import Table, map_store
 from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.record import Record
@@ -63,6 +65,8 @@ def build(
     record = _one_hot_for_own_code(record)
     settings = resolve(algorithm, recorded_settings(algorithm, record.settings))
     table = None if resources.data is None else map_store(resources.data)
+    if table is not None and not resumed:
+        record = with_unseen_labels(record, table)
     model = Model(algorithm, record.schema, settings.learner, resources.parts, record.seed)
     if resumed:
         _load_weights(model, *resumed, exactly=True)
@@ -75,7 +79,7 @@ def build(
 
     device = choose_device(record.device, record.engine, model, settings.learner.batch_size)
     updater = make_updater(model.to(device), settings, record.engine, record.seed)
-    record = replace(record, device=str(device), engine=updater.engine.name)
+    record = replace(record, device=str(device), engine=updater.engine.name, format_version=_format_version(model))
     learning = Learning(record=record, settings=settings, table=table, model=model, updater=updater)
     if not record.steps:
         return learning
@@ -91,6 +95,12 @@ def _one_hot_for_own_code(record: Record) -> Record:
     if has_labels and has_own_modules and not record.source and record.settings.get("embed_over") is None:
         return replace(record, settings=record.settings | {"embed_over": 0})
     return record
+
+
+def _format_version(model: Model) -> int:
+    """Return the lowest format version whose readers would use the model's weights rightly."""
+    parts = [part for part in model.preprocess.parts.values() if isinstance(part, Labels)]
+    return 2 if model.preprocess.origins() or any(part.embeds or part.seen for part in parts) else 1
 
 
 def _load_weights(model: Model, run: Path, checkpoint: int, *, exactly: bool) -> None:

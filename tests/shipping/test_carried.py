@@ -12,15 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import offrl
-from offrl.data.ingest.incoming import Reading, ReadOptions
-from offrl.data.tables.readers.open import read_table
-from offrl.shipping.carried import CarriedColumns
-from offrl.shipping.sinks import sink_for
 
 FEATURES = {"obs_0": [50, 50], "obs_1": [50, 50], "obs_2": [50, 50]}
 CODES = {
     "phone": ["004900001", "10000002"],
-    "version": ["1.10", "1.1"],
+    "version": ["1.10", "1.1.2"],
     "sku": ["12E3", "1E400"],
     "dose": ["none", "-5"],
     "long": ["12345678901234567890", "1"],
@@ -61,15 +57,15 @@ def test_text_comes_out_as_it_went_in(box_run, tmp_path, kind, out):
 
 
 def test_csv_cells_that_are_numbers_in_one_spelling_become_numbers(box_run, tmp_path):
-    (tmp_path / "in.csv").write_text("obs_0,obs_1,obs_2,price,id,id\n5,5,5,1.50,9007199254740993,a\n5,5,5,-2.25,NA,b\n")
+    (tmp_path / "in.csv").write_text("obs_0,obs_1,obs_2,price,id,id\n5,5,5,1.50,9007199254740993,a\n5,5,5,-2.5,NA,b\n")
     offrl.predict(box_run, tmp_path / "in.csv", tmp_path / "out.parquet")
-    expected = {"price": [1.5, -2.25], "id": [9007199254740993, None], "id.1": ["a", "b"]}
+    expected = {"price": [1.5, -2.5], "id": [9007199254740993, None], "id.1": ["a", "b"]}
     assert columns_in(tmp_path / "out.parquet", expected) == expected
 
 
 def test_a_long_csv_file_keeps_its_late_cells(box_run, tmp_path, monkeypatch):
     monkeypatch.setattr("offrl.data.schema.limits.BLOCK_BYTES", 2000)
-    versions = ["1.1"] * 200 + ["1.10"]
+    versions = ["1.10"] * 200 + ["1.10b"]
     pd.DataFrame({"obs_0": 5, "obs_1": 5, "obs_2": 5, "version": versions}).to_csv(tmp_path / "in.csv", index=False)
     assert list(offrl.predict(box_run, tmp_path / "in.csv")["version"]) == versions
 
@@ -100,13 +96,29 @@ def test_objects_stay_objects_and_long_ids_keep_their_digits_beside_fractions(bo
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl"])
-def test_an_output_of_the_inputs_format_has_the_very_same_cells(tmp_path, kind):
-    source, out = tmp_path / f"in.{kind}", tmp_path / f"out.{kind}"
+def test_an_output_of_the_inputs_format_has_the_very_same_cells(box_run, tmp_path, kind):
+    source = tmp_path / f"in.{kind}"
     if kind == "csv":
-        source.write_text("price,count\n1.50,1.0\n-2.00,NA\n")
+        columns = {"price": ["1.50", "-2.00"], "count": ["1.0", "NA"], "version": ["1.10", "1.1"], "low": ["-inf", ""]}
+        pd.DataFrame(FEATURES | columns).to_csv(source, index=False)
     else:
-        write_json(source, {"mixed": [1.234, "2,5"], "count": [3, 0.5], "flag": [True, 1]})
-    batches = list(read_table(source, Reading("in", ReadOptions())))
-    carried = CarriedColumns(batches, (), None, out)
-    sink_for(out)((pa.table(carried(rows), list(carried.types)) for rows in batches), out, out)
-    assert repr(rows_in(out)) == repr(rows_in(source))
+        columns = {"mixed": [1, "2,5"], "count": [3, 0.5], "flag": [True, 1]}
+        write_json(source, FEATURES | columns)
+    out = offrl.predict(box_run, source, tmp_path / f"out.{kind}").path
+    assert repr(columns_in(out, columns)) == repr(columns)
+    assert kind != "csv" or out.read_text().splitlines()[1].startswith("50,50,50,")  # with no quotes
+
+
+def test_numbers_with_decimal_commas_keep_their_values(box_run, tmp_path):
+    source = tmp_path / "in.csv"
+    source.write_text("obs_0;obs_1;obs_2;limit;price\n2.500;50;50;12.345;1,10\n800;50;50;NA;2,5\n")
+    numbers = {"obs_0": [2500, 800], "limit": [12345, None], "price": [1.1, 2.5]}
+    cells = {"obs_0": ["2500", "800"], "limit": ["12345", "NA"], "price": ["1.10", "2.5"]}
+    for name, expected in {"out.csv": cells, "out.jsonl": numbers, "out.parquet": numbers}.items():
+        assert columns_in(offrl.predict(box_run, source, tmp_path / name, decimal=",").path, expected) == expected
+    assert list(offrl.predict(box_run, source, decimal=",")["obs_0"]) == [2500, 800]
+
+
+def test_a_column_that_may_be_fractions_or_thousands_stays_text(box_run, tmp_path):
+    (tmp_path / "in.csv").write_text("obs_0;obs_1;obs_2;limit\n50;50;50;12.345\n50;50;50;900\n")
+    assert list(offrl.predict(box_run, tmp_path / "in.csv")["limit"]) == ["12.345", "900"]

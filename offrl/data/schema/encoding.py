@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Field:
     width: int | None = None
     labels: tuple[str, ...] | None = None
     has_gaps: bool = False
+    has_decimal_comma: bool = False  # whether its numbers were text with one
+    unseen: tuple[int, ...] = ()  # only in a run: the ids of the labels that were in none of its training rows
 
     @property
     def size(self) -> int:
@@ -39,14 +42,26 @@ class Field:
             return 0
         return self.width or 1
 
+    def seen_labels(self) -> dict[str, int]:
+        """Return the id of each label that is not `unseen`."""
+        unseen = set(self.unseen)
+        return {label: index for index, label in enumerate(self.labels or ()) if index not in unseen}
+
     def to_json(self) -> dict[str, Any]:
         content = {"name": self.name, "width": self.width, "labels": self.labels}
-        return content | {"has_gaps": True} if self.has_gaps else content
+        optional = {"has_gaps": self.has_gaps, "has_decimal_comma": self.has_decimal_comma, "unseen": self.unseen}
+        return content | {key: value for key, value in optional.items() if value}
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Field":
-        labels = None if content["labels"] is None else tuple(content["labels"])
-        return Field(content["name"], content["width"], labels, content.get("has_gaps", False))
+        return Field(
+            name=content["name"],
+            width=content["width"],
+            labels=None if content["labels"] is None else tuple(content["labels"]),
+            has_gaps=content.get("has_gaps", False),
+            has_decimal_comma=content.get("has_decimal_comma", False),
+            unseen=tuple(content.get("unseen", ())),
+        )
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,12 @@ class Encoding:
     def texts(self) -> list[Field]:
         """The features that hold text."""
         return [field for field in self.features if field.labels is not None]
+
+    def with_texts(self, texts: Iterable[Field]) -> "Encoding":
+        """Return the encoding with these in place of its `texts`."""
+        remaining = iter(texts)
+        features = tuple(field if field.labels is None else next(remaining) for field in self.features)
+        return replace(self, features=features)
 
     def labels(self) -> list[Any]:
         """List all that gives stored ids their meaning: the labels of each text feature, and then of the actions."""

@@ -143,6 +143,7 @@ class Numbers:
     point_is_ambiguous: bool = False  # whether 1.234 might be thousands
     spellings: Spellings = field(default_factory=Spellings, compare=False)  # of the cells so far
     remedy: str = "Correct it, or pass --categorical if the column holds labels"
+    remedy_for_other_mark: str = "Use one decimal mark, and name it with --decimal"
 
     @property
     def size(self) -> int:
@@ -169,7 +170,7 @@ class Numbers:
         bad = as_bools(bare.is_valid()) & ~matches(bare, _NUMBER[self.decimal])
         if bad.any():
             has_other_mark = looks_numeric(column.slice(bad.argmax(), 1))[0]
-            remedy = "Use one decimal mark, and name it with --decimal" if has_other_mark else self.remedy
+            remedy = self.remedy_for_other_mark if has_other_mark else self.remedy
             refuse(bad, column, f"where a number must be. {remedy}")
 
         digits = pc.replace_substring_regex(bare, "[. '%]" if self.decimal == "," else "[, '%]", "")

@@ -84,7 +84,9 @@ def with_own_description(source: Any, reading: Reading) -> Reading:
 
 def _fields(readers: list[tuple[str, Reader]]) -> tuple[Field, ...]:
     return tuple(
-        Field(name, labels=tuple(sorted(reader.ids))) if isinstance(reader, Vocabulary) else Field(name, reader.width)
+        Field(name, labels=tuple(sorted(reader.ids)))
+        if isinstance(reader, Vocabulary)
+        else Field(name, reader.width, has_decimal_comma=reader.decimal == ",")
         for name, reader in readers
     )
 

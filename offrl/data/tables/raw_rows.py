@@ -1,7 +1,8 @@
 """Rows with a log's columns, as the observations that its store would hold for them."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from offrl.data.ingest.incoming import Reading, ReadOptions
-from offrl.data.schema import spaces
+from offrl.data.schema import limits, spaces
 from offrl.data.schema.encoding import NO_LABEL, Encoding, Field, name_key
 from offrl.data.schema.naming import MOST_TABLE_COLUMNS
 from offrl.data.schema.schema import Schema
@@ -61,13 +62,22 @@ def expected_names(schema: Schema) -> list[str]:
     return [field.name for field in _encoding_of(schema).features]
 
 
+def had_decimal_commas(schema: Schema) -> bool:
+    """Say whether any feature was read from text with a decimal comma."""
+    return schema.encoding is not None and any(field.has_decimal_comma for field in schema.encoding.features)
+
+
 def _listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
-def _lacking_error(missing: list[str], owner: str) -> OffrlError:
-    shown = _listed([f'"{name}"' for name in missing], _MOST_SHOWN_NAMES)
-    return OffrlError(f"{owner} lacks {shown}, which the policy was trained on. Add what is missing.")
+class _LackingError(OffrlError):
+    """The columns named in `missing` are not there."""
+
+    def __init__(self, missing: list[str], owner: str) -> None:
+        shown = _listed([f'"{name}"' for name in missing], _MOST_SHOWN_NAMES)
+        super().__init__(f"{owner} lacks {shown}, which the policy was trained on. Add what is missing.")
+        self.missing = missing
 
 
 class Encoded(NamedTuple):
@@ -78,16 +88,14 @@ class Encoded(NamedTuple):
     """For each row, the name of a column with a new label or a gap that training had none of, or else None."""
 
 
-@lru_cache(maxsize=64)  # acting on one row at a time would spend its time on this
-def _ids_of(labels: tuple[str, ...]) -> dict[str, int]:
-    return {label: index for index, label in enumerate(labels)}
+_seen_labels = lru_cache(maxsize=64)(Field.seen_labels)  # acting on one row at a time would spend its time on this
 
 
 class _KnownLabels:
     """Reads a column of labels as their ids in training. A new label is `NO_LABEL`, and a missing one NaN."""
 
-    def __init__(self, labels: tuple[str, ...]) -> None:
-        self._ids = _ids_of(labels)
+    def __init__(self, field: Field) -> None:
+        self._ids = _seen_labels(field)
 
     def __call__(self, column: pa.Array) -> np.ndarray:
         encoded = cells.labels(column)
@@ -100,9 +108,21 @@ class RowEncoder:
 
     For data that came from no log, the columns are those of `Dataset.to_pandas`, and must have no gaps. Otherwise
     a cell is *novel* if it has a new label, or is empty in a column that had no gaps. `strict` refuses those.
+
+    With `spelled_as_log`, text has a decimal comma in the columns where the log had one. Without `has_options`,
+    messages advise no option.
     """
 
-    def __init__(self, schema: Schema, sample: Sample, reading: Reading, strict: bool = False) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        sample: Sample,
+        reading: Reading,
+        *,
+        strict: bool = False,
+        spelled_as_log: bool = False,
+        has_options: bool = True,
+    ) -> None:
         self._schema = schema
         self._is_strict = strict
         self._novel_rows = 0
@@ -119,17 +139,24 @@ class RowEncoder:
         present = [fields for fields in _mask_spellings(schema, sample.names) if any(map(find, fields))]
         masks = max(present, key=lambda fields: all(map(find, fields)), default=())
         if missing := [field.name for field in (*self._encoding.features, *masks) if not find(field)]:
-            raise _lacking_error(missing, reading.name)
+            raise _LackingError(missing, reading.name)
 
         amounts = [field for field in self._encoding.features if field.size]
-        numbers = sample.number_readers([str(find(field)) for field in (*amounts, *masks)])
+        fields = {str(find(field)): field for field in (*amounts, *masks)}
+        with_commas = [name for name, field in fields.items() if spelled_as_log and field.has_decimal_comma]
+        numbers = {name: cells.Numbers(decimal=",") for name in with_commas}
+        numbers |= sample.number_readers([name for name in fields if name not in numbers])
 
         def reader(field: Field) -> tuple[str, Reader]:
             name = str(find(field))
-            return name, replace(numbers[name], width=field.width, remedy="Correct it")
+            read = replace(numbers[name], width=field.width, remedy="Correct it")
+            if not has_options:
+                mark = "comma, as its log had" if read.decimal == "," else "point"
+                read = replace(read, remedy_for_other_mark=f"The policy reads text with a decimal {mark}. Pass a float")
+            return name, read
 
         self._numbers = [reader(field) for field in amounts]
-        self._texts = [(str(find(field)), _KnownLabels(field.labels or ())) for field in self._encoding.texts]
+        self._texts = [(str(find(field)), _KnownLabels(field)) for field in self._encoding.texts]
         # A field and a column for each value of an observation: the numbers, and then the labels.
         self._fields = [field for field in amounts for _ in range(field.size)] + self._encoding.texts
         self._columns = np.array([find(field) for field in self._fields], object)
@@ -137,7 +164,8 @@ class RowEncoder:
         self._masks = [reader(field) for field in masks]
         self.has_masks = bool(masks)
         self.label_columns = [name for name, _ in self._texts]
-        self.decimal = "," if any(part.decimal == "," for part in numbers.values()) else reading.options.decimal
+        marks = {part.decimal for part in numbers.values() if part.decimal}
+        self.decimal = "," if "," in marks else min(marks, default=reading.options.decimal)
 
     def names_by_leaf(self) -> dict[str, list[str]]:
         """Return the column that each value of an observation comes from."""
@@ -192,7 +220,7 @@ class RowEncoder:
             problem = (
                 f'is "{rows.column(name)[row].as_py()!s:.{_MOST_SHOWN_LETTERS}}", which the training data never had'
             )
-            remedy = f"Use one of: {_listed(field.labels or (), _MOST_SHOWN_LABELS)}"
+            remedy = f"Use one of: {_listed(list(field.seen_labels()), _MOST_SHOWN_LABELS)}"
 
         if self._is_strict:
             raise self._reading.error(rows.numbers[row], f'column "{name}" {problem}. {remedy}.')
@@ -211,17 +239,44 @@ class RowEncoder:
 
 def encode_rows(schema: Schema, given: Any) -> tuple[Columns, bool]:
     """Encode a DataFrame, a list of rows, or one row as a dict or Series. Also return whether it was one row."""
-    is_single = isinstance(given, Mapping) or type(given).__name__ == "Series"
     reading = Reading("The input", ReadOptions(decimal="."))
-    batches: Iterator[Rows]
-    if is_single or isinstance(given, list):
-        records = [dict(given)] if is_single else given
-        batches = iter([rows_of(by_key(records).items(), np.arange(len(records)), reading.name)])
-    else:
-        batches = read_table(given, reading, keep_blank=True)
+    if isinstance(given, Mapping) or type(given).__name__ == "Series":
+        return _encode_records(schema, [dict(given)], reading), True
+    if isinstance(given, list):
+        return _encode_records(schema, given, reading), False
+    return _encode_batches(schema, read_table(given, reading, keep_blank=True), reading), False
 
+
+def _encode_batches(schema: Schema, batches: Iterator[Rows], reading: Reading) -> Columns:
     sample = Sample(batches, reading)
-    encoder = RowEncoder(schema, sample, reading)
+    encoder = RowEncoder(schema, sample, reading, spelled_as_log=True, has_options=False)
     blocks = [encoder(rows).columns for rows in sample.batches()]
     encoder.warn_of_novelties()
-    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}, is_single
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def _encode_records(schema: Schema, records: list[Any], reading: Reading) -> Columns:
+    """Encode each dict as if it came alone. Only those with the same keys are read as one table."""
+    groups = defaultdict(list)
+    for place, record in enumerate(records):
+        groups[_keys_of(record)].append(place)
+
+    columns: Columns = {}
+    for places in groups.values():
+        rows = rows_of(by_key([records[place] for place in places]).items(), np.array(places), reading.name)
+        try:
+            encoded = _encode_batches(schema, iter([rows]), reading)
+        except _LackingError as error:
+            raise _LackingError(error.missing, reading.where(places[0]) if len(groups) > 1 else reading.name) from None
+        for name, values in encoded.items():
+            if name not in columns:  # ones, as a row with no mask allows every action
+                columns[name] = np.ones((len(records), *values.shape[1:]), values.dtype)
+            columns[name][places] = values
+    return columns
+
+
+def _keys_of(value: Any, depth: int = 0) -> Hashable:
+    """Return the keys of a dict, each with those of its value."""
+    if not isinstance(value, Mapping) or depth > limits.MOST_DEPTH:
+        return None
+    return frozenset((key, _keys_of(part, depth + 1)) for key, part in value.items())
