@@ -17,7 +17,7 @@ def is_blurred(low: np.ndarray, high: np.ndarray, dtype: DTypeLike) -> np.ndarra
     """Mark the features that vary, from `low` to `high`, by too little beside their size for `dtype` to show it."""
     size = np.maximum(np.abs(low), np.abs(high))
     width = high - low
-    step = float(np.finfo(np.dtype(dtype)).eps) * size
+    step = float(np.finfo(np.dtype(dtype).name).eps) * size
     return (width < _FEWEST_STEPS * step) & (width > _FLOAT64_NOISE * size)
 
 
