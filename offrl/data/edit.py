@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Discrete
 
 from offrl import files
 from offrl.data.dataset import Dataset, store_of
-from offrl.data.merging import merged_schema, translate_ids, unknown_label
+from offrl.data.merging import merged_schema, translate_ids, unknown_action
 from offrl.data.open import as_dataset, open_store
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.schema.spaces import Columns
@@ -108,13 +108,24 @@ def _has_fewer_actions(own: Schema, policy: Schema) -> bool:
 
 
 def _schema_in_terms_of(own: Schema, policy: Schema) -> Schema:
-    """Give the data's `own` schema a policy's labels and actions, or raise if it has a label that the policy lacks."""
+    """Give the data's `own` schema a policy's labels and actions, or raise if the policy lacks an action of it."""
     if own.labels() == policy.labels():
         return replace(own, action_space=policy.action_space)
     target = replace(policy, has_mask=own.has_mask, has_propensity=own.has_propensity, has_reward=own.has_reward)
-    if unknown := unknown_label(own, target):
+    if unknown := unknown_action(own, target):
         raise OffrlError(f"it has {unknown}, which the policy has never seen")
-    return target
+    assert own.encoding and policy.encoding
+
+    features = []
+    for own_field, field in zip(own.encoding.features, policy.encoding.features, strict=True):
+        has_new_labels = not set(own_field.labels or ()) <= set(field.labels or ())  # which become gaps
+        features.append(replace(own_field, labels=field.labels, has_gaps=own_field.has_gaps or has_new_labels))
+    encoding = replace(policy.encoding, features=tuple(features))
+    space = policy.observation_space
+    if encoding.texts:
+        assert isinstance(space, Dict)
+        space = Dict(space.spaces | {"labels": encoding.label_space()})
+    return replace(target, observation_space=space, encoding=encoding)
 
 
 def merge(sources: Sequence[Dataset | PathLike], out: PathLike, *, overwrite: bool = False) -> Dataset:

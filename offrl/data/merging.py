@@ -183,16 +183,13 @@ def _widened_leaf(one: Any, other: Any) -> Space:
     return MultiDiscrete(high - low + 1, start=low, dtype=dtype.type)
 
 
-def unknown_label(old: Schema, new: Schema) -> str | None:
-    """Describe a label of `old` that `new` lacks, if there is one."""
+def unknown_action(old: Schema, new: Schema) -> str | None:
+    """Describe an action of `old` that `new` lacks, if there is one."""
     old_encoding = _with_choices(old, new)
     new_encoding = _with_choices(new, old)
     _merge_encodings(old_encoding, new_encoding)  # refuses other features
     assert old_encoding and new_encoding
 
-    for old_field, new_field in zip(old_encoding.texts, new_encoding.texts, strict=True):
-        if labels := set(old_field.labels or ()) - set(new_field.labels or ()):
-            return f'"{min(labels)}" in "{old_field.name}"'
     if actions := set(old_encoding.choices or ()) - set(new_encoding.choices or ()):
         return f"the action {', '.join(map(str, min(actions)))}"
     for old_values, new_values in zip(old_encoding.levels or (), new_encoding.levels or (), strict=True):
@@ -202,7 +199,10 @@ def unknown_label(old: Schema, new: Schema) -> str | None:
 
 
 def translate_ids(columns: Columns, old: Schema, new: Schema) -> Columns:
-    """Give columns of `old` the ids that their labels have in `new`, which must know them all."""
+    """Give columns of `old` the ids that their labels have in `new`, which must know all actions.
+
+    A feature's label that it lacks becomes `NO_LABEL`.
+    """
     if old.labels() == new.labels():
         return columns
     encoding = _with_choices(old, new)
@@ -234,6 +234,6 @@ def translate_ids(columns: Columns, old: Schema, new: Schema) -> Columns:
 
 
 def _positions(labels: Any, among: Any) -> np.ndarray:
-    """Find the index that each of `labels` has in `among`."""
+    """Find the index that each of `labels` has in `among`, or else `NO_LABEL`."""
     index_of = {label: index for index, label in enumerate(among)}
-    return np.array([index_of[label] for label in labels], np.int64)
+    return np.array([index_of.get(label, NO_LABEL) for label in labels], np.int64)

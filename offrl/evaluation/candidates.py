@@ -12,11 +12,12 @@ from gymnasium.spaces import Box, Discrete
 from offrl.data.edit import in_terms_of
 from offrl.data.schema.schema import Schema
 from offrl.data.store.reader import Store
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, notify
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.logged import Logged
 from offrl.models.loading import load_model
 from offrl.models.matching import check_match
+from offrl.nets.preprocess import LABELS
 from offrl.runs.folder import RunFolder
 from offrl.runs.run import open_folder
 
@@ -111,7 +112,29 @@ def match_to_runs(store: Store, runs: Sequence[RunFolder], scratch: Path) -> Sto
         if "action" in run.record.inferred and isinstance(space, Box) and have.action_space.shape == space.shape:
             have = replace(have, action_space=space)  # bounds that were only some log's extremes
         check_match(have, store.origin.path, schema, run.path, store.header.inferred)
+    _warn_of_new_labels(store, runs)
     return matched
+
+
+def _warn_of_new_labels(store: Store, runs: Sequence[RunFolder]) -> None:
+    """Warn of each feature in which the data has labels that a run never trained on."""
+    encoding = store.header.schema.encoding
+    if encoding is None or not encoding.texts:
+        return
+    ids = store.read(LABELS)
+    for run in runs:
+        trained = run.record.schema.encoding
+        assert trained is not None
+        for field, known, column in zip(encoding.texts, trained.texts, ids.T, strict=True):
+            labels = field.labels or ()
+            seen = known.seen_labels()
+            new_rows = column[np.isin(column, [index for index, label in enumerate(labels) if label not in seen])]
+            if len(new_rows):
+                notify(
+                    f'{store.address}: in {len(new_rows):,} of {len(column):,} rows, "{field.name}" has a label that '
+                    f'{run.address} never trained on, such as "{labels[new_rows[0]]}". '
+                    f"The policy takes it as {'missing' if known.has_gaps else 'average'}."
+                )
 
 
 def _united_choices(store: Store, runs: Sequence[RunFolder]) -> list[tuple[Any, ...]]:

@@ -48,8 +48,10 @@ class Gaps:
     def _warn_of_unseen(self, columns: Columns) -> None:
         texts = self._schema.encoding.texts if self._schema.encoding else []
         for place, field in enumerate(texts):
-            unseen = np.intersect1d(columns[LABELS][..., place], field.unseen) if field.unseen else ()
-            if len(unseen) and field.labels:
+            if not (field.unseen and field.labels):
+                continue
+            unseen = np.intersect1d(columns[LABELS][..., place], field.unseen)
+            if len(unseen):
                 notify(
                     f'"{field.name}" is "{field.labels[unseen[0]]}", which the training data never had. '
                     f"The policy takes it as {'missing' if field.has_gaps else 'average'}."

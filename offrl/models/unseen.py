@@ -16,13 +16,13 @@ def with_unseen_labels(record: Record, table: Table) -> Record:
         return record
 
     texts = []
-    for field, present in zip(encoding.texts, ids_in(table, record.held_out(len(table.ends))), strict=True):
+    for field, present in zip(encoding.texts, _ids_in(table, record.held_out(len(table.ends))), strict=True):
         unseen_so_far = field.unseen if record.source else range(len(field.labels or ()))
         texts.append(replace(field, unseen=tuple(index for index in unseen_so_far if index not in present)))
     return replace(record, schema=replace(record.schema, encoding=encoding.with_texts(texts)))
 
 
-def ids_in(table: Table, held_out: np.ndarray | None = None) -> list[set[int]]:
+def _ids_in(table: Table, held_out: np.ndarray | None) -> list[set[int]]:
     """Collect the ids that occur in each text column, outside any episodes that are `held_out`."""
     assert table.schema.encoding is not None
     found: list[set[int]] = [set() for _ in table.schema.encoding.texts]

@@ -167,6 +167,20 @@ def test_another_log_s_labels_are_put_into_the_policy_s_terms(always, tmp_path):
     assert {entry["run"]: round(entry["value"], 1) for entry in found} == {str(run.path): 1, str(older.path): 0}
 
 
+@pytest.mark.parametrize(("sites", "x"), [(["b", "c"], [0.5, 1]), (["b", None], [0.5, None]), (["c", "d"], [1, None])])
+def test_a_later_log_may_have_gaps_and_new_labels(always, tmp_path, recwarn, sites, x):
+    def log(name, sites, x):
+        frame = pd.DataFrame({"site": sites * 40, "x": x * 40, "action": ["no", "no", "yes", "yes"] * 20})
+        frame["reward"] = frame["action"] == "yes"
+        return offrl.convert(frame, tmp_path / name, one_step=True, progress=False)
+
+    run = always(log("old.h5", ["a", "b"], [0.5, 1]), 0, 1, holdout=0)
+    assert estimate(run, log("new.h5", sites, x))["estimates"][0]["value"] == pytest.approx(1, abs=0.1)
+    new_rows = 40 * len({"c", "d"} & set(sites))
+    said = [str(warning.message) for warning in recwarn if "never trained on" in str(warning.message)]
+    assert [f'in {new_rows} of 80 rows, "site"' in message for message in said] == [True] * (new_rows > 0)
+
+
 def test_the_command_ranks_all_checkpoints_of_one_run(tmp_path, capsys):
     data = chain(tmp_path / "d.h5")
     run = offrl.train(
