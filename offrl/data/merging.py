@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offrl.data.schema import spaces
-from offrl.data.schema.encoding import NO_LABEL, Encoding, Field
+from offrl.data.schema.encoding import LABELS, NO_LABEL, Encoding, Field
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.reader import Store
@@ -210,12 +210,12 @@ def translate_ids(columns: Columns, old: Schema, new: Schema) -> Columns:
     columns = dict(columns)
 
     if encoding.texts:
-        features = zip(encoding.texts, new.encoding.texts, columns["obs/labels"].T, strict=True)
+        features = zip(encoding.texts, new.encoding.texts, columns[LABELS].T, strict=True)
         translated = [
             np.append(_positions(old_field.labels, new_field.labels), NO_LABEL)[ids]  # NO_LABEL indexes the last entry
             for old_field, new_field, ids in features
         ]
-        columns["obs/labels"] = np.stack(translated, axis=1)
+        columns[LABELS] = np.stack(translated, axis=1)
 
     if encoding.choices:
         choices = new.encoding.choices or _ids_as_choices(new.action_space)

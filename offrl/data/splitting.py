@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offrl.data.schema import limits, spaces
-from offrl.data.schema.encoding import NO_LABEL, name_key
+from offrl.data.schema.encoding import LABELS, NO_LABEL, name_key
 from offrl.data.schema.naming import Names
 from offrl.data.store.reader import Store
 from offrl.data.store.tags import Tag, as_options
@@ -108,7 +108,7 @@ def _starts(store: Store, name: str) -> np.ndarray:
 def _episode_values(store: Store, feature: _Feature) -> _EpisodeValues:
     schema = store.header.schema
     column, index = feature
-    are_labels = column == "obs/labels" and schema.encoding is not None
+    are_labels = column == LABELS and schema.encoding is not None
     dtype = np.dtype(store.header.columns[column].dtype)
     if are_labels or dtype.kind == "b":
         dtype = np.dtype(np.float64)  # other integers stay so, as large ids differ in digits that a float lacks

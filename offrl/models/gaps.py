@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from offrl.data.schema.encoding import NO_LABEL
+from offrl.data.schema.encoding import LABELS, NO_LABEL
 from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError, checked
 from offrl.errors import notify
-from offrl.nets.preprocess import LABELS, features_with_gaps
+from offrl.nets.preprocess import features_with_gaps
 
 
 class Gaps:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from offrl.nets.preprocess import LABELS
+from offrl.data.schema.encoding import LABELS
 from offrl.replay.table import Table
 from offrl.runs.record import Record
 

@@ -10,10 +10,8 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from offrl.data.schema import spaces
-from offrl.data.schema.encoding import Encoding
+from offrl.data.schema.encoding import LABELS, Encoding
 from offrl.nets.labels import MOST_ONE_HOT, Labels
-
-LABELS = "obs/labels"  # the column of a log's text features
 
 
 class Normalizer(nn.Module):

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from offrl.data.schema import spaces
-from offrl.data.schema.encoding import NO_LABEL
+from offrl.data.schema.encoding import LABELS, NO_LABEL
 from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
 from offrl.data.store.reader import Store
@@ -105,7 +105,7 @@ def _title_and_labels(schema: Schema, names: Names, leaf: str, index: int) -> tu
         return ", ".join(field.name for field in encoding.actions), dict(enumerate(labels))
     if encoding and encoding.levels and leaf == "action":
         return name, dict(enumerate(map(str, encoding.levels[index])))
-    if encoding and encoding.texts and leaf == "obs/labels":
+    if encoding and encoding.texts and leaf == LABELS:
         return name, dict(enumerate(encoding.texts[index].labels or ())) | {NO_LABEL: "(missing)"}
     if name.startswith(leaf):
         return unquote(name), {}  # a Dict's keys are escaped in column names

@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 from offrl.data.schema import spaces
 
+LABELS = "obs/labels"  # the column of a log's text features
 NO_LABEL = -1  # the id of a label that is missing, or that the log never had
 
 

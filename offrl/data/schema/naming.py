@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offrl.data.schema import spaces
-from offrl.data.schema.encoding import NO_LABEL, Field, size_of
+from offrl.data.schema.encoding import LABELS, NO_LABEL, Field, size_of
 from offrl.data.schema.schema import Schema
 
 MOST_TABLE_COLUMNS = 256  # a wider array, such as an image, takes one table column and not one for each value
@@ -41,7 +41,7 @@ def _log_columns(schema: Schema, part: str) -> dict[str, list[_LogColumn]]:
 
     columns = {}
     for name, leaf in spaces.leaves(space, part).items():
-        if texts and name == "obs/labels":
+        if texts and name == LABELS:
             columns[name] = texts
         else:
             size = math.prod(spaces.shape_of(leaf))

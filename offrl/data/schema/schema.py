@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiBinary
 
 from offrl.data.schema import limits, spaces
-from offrl.data.schema.encoding import NO_LABEL, Encoding
+from offrl.data.schema.encoding import LABELS, NO_LABEL, Encoding
 from offrl.errors import OffrlError
 
 _MOST_LABELS_OF_VERSION_1 = 4096
@@ -75,7 +75,7 @@ class Schema:
         """Mark the gaps in rows of the observed column `name`. NaN is no gap in a feature that may have none."""
         if name not in self.gaps:
             return np.zeros(values.shape, bool)
-        return self.gaps[name] & (values == NO_LABEL if name == "obs/labels" else np.isnan(values))
+        return self.gaps[name] & (values == NO_LABEL if name == LABELS else np.isnan(values))
 
     def space(self, part: str) -> Space:
         """Return the space of "obs" or of "action"."""

@@ -88,7 +88,11 @@ class Encoded(NamedTuple):
     """For each row, the name of a column with a new label or a gap that training had none of, or else None."""
 
 
-_seen_labels = lru_cache(maxsize=64)(Field.seen_labels)  # acting on one row at a time would spend its time on this
+@lru_cache(maxsize=64)  # acting on one row at a time would spend its time on this
+def _seen_labels(field: Field) -> dict[str, int]:
+    """Return the ids of labels as cells are read. The first release kept a trailing NUL in a label."""
+    ids = field.seen_labels()
+    return {label.rstrip("\0"): index for label, index in ids.items()} | ids
 
 
 class _KnownLabels:

@@ -1,11 +1,15 @@
 """What reading a log may have merged or mistaken is told, and a refusal names its likely cause."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from gymnasium.spaces import Discrete
 
 import offrl
 from offrl.data.dataset import store_of
+from offrl.data.schema.encoding import LABELS, Encoding, Field
+from offrl.data.schema.schema import Schema
+from offrl.data.tables.raw_rows import encode_rows
 
 LONG = 2**53
 
@@ -96,3 +100,10 @@ def test_the_end_of_a_batch_is_not_taken_for_the_last_row(convert, tmp_path):
 def test_a_trailing_nul_is_no_part_of_a_label(convert):
     data = convert("action,reward,x\na,1,pro\nb,1,basic\na,1,pro\0", one_step=True)
     assert features(data)[0].labels == ("basic", "pro")
+
+
+def test_a_label_that_the_first_release_kept_with_its_nul_is_still_known():
+    encoding = Encoding((Field("x", labels=("basic\0", "pro", "pro\0")),), (Field("action"),))
+    schema = Schema(encoding.observation_space(np.float32), Discrete(2), encoding=encoding)
+    columns, _ = encode_rows(schema, [{"x": "basic\0"}, {"x": "pro"}])
+    assert columns[LABELS].tolist() == [[0], [1]]
