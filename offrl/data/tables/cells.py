@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from offrl.data.schema import limits
 from offrl.data.tables.batches import as_bools, is_list, is_text
 from offrl.data.tables.spellings import CURRENCIES, Spellings
-from offrl.data.tables.values import TRUE_FRACTION, problem_of
+from offrl.data.tables.values import TRUE_FRACTION, composed, problem_of
 
 MISSING = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "\\n"]
 TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}  # in any column of numbers
@@ -256,7 +256,9 @@ def labels(column: pa.Array) -> pa.DictionaryArray:
         is_fraction = matches(names, TRUE_FRACTION)
         names = pc.replace_with_mask(names, is_fraction, _float_labels(names.filter(is_fraction).cast(pa.float64())))
     names = pc.replace_substring_regex(names, r'^ +"(.*)" *$', r"\1")  # quotes after a space
-    names = pc.utf8_normalize(pc.utf8_trim_whitespace(names), "NFC")
+    names = pc.utf8_trim_whitespace(names)
+    if pc.any(pc.invert(pc.string_is_ascii(names))).as_py():  # Arrow's own normalising composes only from version 25
+        names = pa.array([composed(name) for name in names.to_pylist()], pa.string())
     names = pc.replace_substring_regex(names, r"^(-?\d+)\.0$", r"\1")
     names = pc.replace_substring_regex(names, f"^'('*{FORMULA_START})", r"\1")  # as exported CSV guards them
     is_empty = pc.equal(names, "").take(encoded.indices)

@@ -21,6 +21,7 @@ from offrl.data.tables.batches import Rows, by_key, rows_of
 from offrl.data.tables.parsing import Reader, read_column, read_matrix, refuse_cells
 from offrl.data.tables.readers.open import read_table
 from offrl.data.tables.sample import Sample
+from offrl.data.tables.values import composed
 from offrl.errors import OffrlError, notify
 
 _MOST_SHOWN_NAMES = 10
@@ -90,9 +91,9 @@ class Encoded(NamedTuple):
 
 @lru_cache(maxsize=64)  # acting on one row at a time would spend its time on this
 def _seen_labels(field: Field) -> dict[str, int]:
-    """Return the ids of labels as cells are read. The first release kept a trailing NUL in a label."""
+    """Return the ids of labels as cells are read. The first release might keep a final NUL, or é as two."""
     ids = field.seen_labels()
-    return {label.rstrip("\0"): index for label, index in ids.items()} | ids
+    return {composed(label).rstrip("\0"): index for label, index in ids.items()} | ids
 
 
 class _KnownLabels:

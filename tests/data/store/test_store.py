@@ -40,7 +40,7 @@ def observations(path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"format_version": 2}, "version 2.*Upgrade"), ({"rows": 7}, "header fails its checksum")]
+    ("changes", "message"), [({"format_version": 3}, "version 3.*Upgrade"), ({"rows": 7}, "header fails its checksum")]
 )
 def test_a_newer_or_altered_header_is_refused(store_path, changes, message):
     offrl.from_arrays(store_path, **ROWS)
