@@ -31,6 +31,8 @@ class Stepper:
     """What each lane observes now."""
     fresh: np.ndarray
     """Whether that is the first observation of an episode."""
+    last_step: Columns | None = None
+    """The step that led to `state`, in the lanes that are not `fresh`."""
 
     def __init__(
         self, observation_space: gym.Space, action_space: gym.Space, lanes: int, mask: Any, casts: Casts | None = None
@@ -105,7 +107,8 @@ class Stepper:
         """Join the columns of a step from the present state."""
         for name, part in successor.items():
             outcome[self._next_names[name]] = part
-        return {**self.state, **actions, **outcome}
+        self.last_step = {**self.state, **actions, **outcome}
+        return self.last_step
 
 
 class SerialStepper(Stepper):

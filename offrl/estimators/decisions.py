@@ -25,6 +25,7 @@ class Decisions:
     @staticmethod
     def of_model(model: Model, logged: Logged) -> "Decisions":
         """Run a policy as it is deployed: greedy, with its own normalisers and bounds, and within the log's masks."""
+        model.check_keeps_no_state("An estimate")
         check_takes_gaps(model.schema, logged.schema, logged.name)
         frame_stack = model.settings.frame_stack
         to_logged = _to_logged_actions(model, logged)
@@ -58,6 +59,6 @@ class Decisions:
 def _to_logged_actions(model: Model, logged: Logged) -> Callable[[np.ndarray], np.ndarray]:
     """Return what turns a learner's actions into the log's ids, or into its units."""
     if not logged.action_count:
-        return model.actions.to_env
+        return lambda actions: model.actions.to_env(actions)["action"]
     logged_ids = {choice: index for index, choice in enumerate(logged.schema.choices())}
     return np.array([logged_ids[choice] for choice in model.schema.choices()]).take

@@ -92,7 +92,7 @@ class LearnerFitter:
         """Code actions, as `Logged` has them, for the learner."""
         if self._logged.action_count:
             return actions.astype(np.int64)  # they are ids from 0 already
-        return self.model.actions.to_learner(actions)
+        return self.model.actions.to_learner({"action": actions})
 
 
 class NetworkFit:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from offrl.errors import OffrlError
 from offrl.learners.building import Builder, Task
 from offrl.nets.batch import Batch
 from offrl.nets.networks import ACTIVATIONS, Twins, legal
@@ -16,6 +18,7 @@ from offrl.settings import setting
 Tensors: TypeAlias = dict[str, Tensor]
 Choice: TypeAlias = tuple[np.ndarray, np.ndarray | None]
 """An action for each row, and its probability where that is known."""
+GIVEN_STATE = ("step", "last_action", "last_reward")
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Learner(nn.Module):
     def __init__(self, task: Task, settings: Any) -> None:
         super().__init__()
         self._average: Average = list  # data-parallel training puts a mean over ranks here
+        self._own_acting_state: dict[str, np.ndarray] | None = None
+        self._batch_needs: dict[str, Any] = {}
         self.task = task
         self.settings = settings
 
@@ -94,6 +99,26 @@ class Learner(nn.Module):
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
         """Run the policy: give continuous actions, or a score for each discrete one, of which the highest is taken."""
         raise NotImplementedError
+
+    def keep_state(self, **initial: Tensor | float) -> None:
+        """Make this a policy with state, which acts by `forward_with_state`. Call it in `__init__`.
+
+        Each argument names an entry of the state, and gives its value for one environment at an episode's start.
+        """
+        if taken := initial.keys() & GIVEN_STATE:
+            raise OffrlError(f'Every state has "{min(taken)}" already. Give keep_state another name for it.')
+        values = {name: torch.as_tensor(value, dtype=torch.float32) for name, value in initial.items()}
+        if empty := [name for name, value in values.items() if not value.numel()]:
+            raise OffrlError(f'The state "{empty[0]}" holds no values. Leave it out of keep_state.')
+        self._own_acting_state = {name: value.numpy(force=True).copy() for name, value in values.items()}
+
+    def forward_with_state(self, obs: Any, mask: Tensor | None, state: Tensors) -> tuple[Tensor, Tensors]:
+        """Run a policy that keeps state. Return what `forward` would, and the entries of the state that change.
+
+        `state` has a row for each environment. Beside the entries of `keep_state` it has `step`, `last_action` and
+        `last_reward`, which are all 0 at an episode's start.
+        """
+        raise OffrlError(f"{type(self).__name__} calls keep_state, so define its forward_with_state(obs, mask, state).")
 
     def q_values(self, obs: Any) -> Tensor | None:
         """Return each discrete action's value, if the learner has one."""
@@ -121,6 +146,12 @@ class Learner(nn.Module):
         return {}
 
     # Learning
+
+    def ask_for(self, *, sequence_length: int | None = None, lookback: int = 0, returns_to_go: bool = False) -> None:
+        """Say what batches must hold, as for a `Loader`. Call it in `__init__`."""
+        if self.ROLLOUT_INPUTS:
+            raise OffrlError(f"{type(self).__name__} is on-policy, and rollouts hold no sequences or returns-to-go.")
+        self._batch_needs = {"sequence_length": sequence_length, "lookback": lookback, "returns_to_go": returns_to_go}
 
     def variant(self, update: int) -> Hashable:
         """Say which branch the update with this number, counted from 1, takes."""

@@ -9,27 +9,29 @@ from torch import Tensor
 from offrl.data.schema.spaces import Columns
 from offrl.engines.choose import choose_engine
 from offrl.engines.engine import Job
+from offrl.models.acting_state import ActingState
 from offrl.models.model import Model
 from offrl.replay.windows import delivered, delivered_dtype
 
 
 class Actor:
-    """Runs a model's policy for several environments, or lanes, at once.
+    """Runs a model's policy for several environments, or lanes, at once, and carries their `acting_state`.
 
-    It remembers each lane's last frames, if the model stacks them. With `exploring`, it runs the learner's
-    `exploring_forward` in place of `forward`.
+    With `exploring`, it runs the learner's `exploring_forward` in place of `forward`.
     """
 
     def __init__(self, model: Model, lanes: int, engine: str = "auto", exploring: bool = False) -> None:
         self._model = model
-        self._frame_stack = model.settings.frame_stack
+        self._lanes = lanes
         self._exploring = exploring
+        self._keeps_state = model.keeps_state
         self._dtypes = {name: delivered_dtype(name, leaf) for name, leaf in model.schema.observed().items()}
         self._origins = model.preprocess.origins()
-        self.frames: Columns = {}  # (lanes, frame_stack, ...), oldest first
         self._default_mask: Columns = {}
+        self.acting_state = ActingState(model, lanes)
 
-        examples = model.example_state((2, lanes), np.random.default_rng(0))
+        rng = np.random.default_rng(0)
+        examples = model.example_state((2, lanes), rng) | model.example_acting_state((2, lanes), rng)
         if model.learner.task.discrete:  # an environment's masks hold even if the training data had none
             self._dtypes["action_mask"] = np.dtype(bool)
             self._default_mask["action_mask"] = np.ones((1, lanes, model.actions.size), bool)
@@ -39,35 +41,51 @@ class Actor:
 
     @torch.no_grad()
     def _step(self, state: dict[str, Tensor], variant: Hashable) -> Tensor:
+        """Return each lane's scores. An engine gives one result, so any new state follows them in the same row."""
         if self._model.training:
             self._model.eval()
-        return self._model(state, self._exploring)
+        if not self._keeps_state:
+            return self._model(state, self._exploring)
+        scores, changed = self._model.step(state)
+        return torch.cat([scores, *(value.reshape(self._lanes, -1) for value in changed.values())], dim=1)
 
-    def see(self, state: Columns, fresh: np.ndarray) -> Columns:
+    def see(self, state: Columns, fresh: np.ndarray, last_step: Columns | None) -> Columns:
         """Turn the lanes' raw state into the model's input. Call this once for each step, in order.
 
-        `fresh` is true for the lanes whose episode begins with this state.
+        `fresh` is true for the lanes whose episode begins with this state. For the others, `last_step` has the action
+        that was taken, which need not be the policy's, and its reward.
         """
+        acting_state = self.acting_state
         seen = {name: delivered(part, self._dtypes[name], self._origins.get(name)) for name, part in state.items()}
-        if self._frame_stack == 1:
+        seen = acting_state.stack_frames(seen, fresh)
+        if not self._keeps_state:
             return seen
 
-        for name in seen.keys() - {"action_mask"}:
-            newest = seen[name][:, None]
-            earlier = self.frames[name][:, 1:] if name in self.frames else newest.repeat(self._frame_stack - 1, axis=1)
-            self.frames[name] = np.concatenate([earlier, newest], axis=1)
-            self.frames[name][fresh] = newest[fresh]
-        return seen | self.frames
+        last_reward = np.zeros(self._lanes)
+        if last_step is not None:
+            acting_state.kept["last_action"][...] = self._model.actions.to_learner(last_step)
+            last_reward = np.where(fresh, 0, last_step["reward"])
+        acting_state.restart(fresh)
+        return seen | acting_state.as_inputs(last_reward)
 
     def scores(self, seen: Columns) -> np.ndarray:
-        """Return the result of the learner's `forward`. The array lasts until the next call."""
+        """Run the policy on what `see` gave, and move its state on. The array lasts until the next call."""
         one_step = self._default_mask | {name: part[None] for name, part in seen.items()}
         result = self._engine.run(one_step, (None,))
         assert result is not None
-        return result[0]
+        return self._keep_state(result[0]) if self._keeps_state else result[0]
 
-    def greedy(self, state: Columns, fresh: np.ndarray) -> np.ndarray:
+    def _keep_state(self, result: np.ndarray) -> np.ndarray:
+        """Take the new state off the end of a step's result, and return the scores."""
+        changed = {}
+        for name, initial in reversed(self._model.own_state.items()):
+            changed[name] = result[:, -initial.size :].reshape(self._lanes, *initial.shape).copy()
+            result = result[:, : -initial.size]
+        self.acting_state.advance(changed)
+        return result
+
+    def greedy(self, state: Columns, fresh: np.ndarray, last_step: Columns | None) -> Columns:
         """Return each lane's best action, as the environment takes it. This counts as the step's call of `see`."""
         codec = self._model.actions
-        scores = self.scores(self.see(state, fresh))
+        scores = self.scores(self.see(state, fresh, last_step))
         return codec.to_env(codec.greedy(scores))

@@ -11,6 +11,7 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
@@ -26,6 +27,8 @@ from offrl.nets.preprocess import Preprocess
 from offrl.replay.stream import Needs
 from offrl.replay.windows import delivered, delivered_dtype
 from offrl.seeds import derive_seed
+
+STATE = "state/"  # begins the names of the columns that hold a policy's own state
 
 
 def action_kind(space: Space) -> str | None:
@@ -91,16 +94,55 @@ class Model(nn.Module):
                 f"{algorithm.name} holds a torch.optim optimiser, whose state checkpoints would miss. "
                 "Make it with self.make_optimizer(parameters, lr), and call its minimize(loss)."
             )
+        self.keeps_state = self.learner._own_acting_state is not None
+        self.own_state = self.learner._own_acting_state or {}
+        """The entries of `keep_state`, as an episode begins."""
+        if self.keeps_state and algorithm.is_on_policy:
+            raise OffrlError(f"{algorithm.name} is on-policy and keeps state, which rollouts cannot hold.")
         self.eval()
+
+    @property
+    def initial_state(self) -> Columns:
+        """All that the policy keeps between steps, but for frames, as an episode begins."""
+        state = self.own_state | {"step": np.zeros((), np.int64)}
+        if self.keeps_state:
+            state["last_action"] = np.zeros_like(self.actions.example((), np.random.default_rng(0)))
+        return state
+
+    def check_keeps_no_state(self, who: str) -> None:
+        """Refuse a policy with state, on behalf of one `who` asks it about single rows."""
+        if self.keeps_state:
+            raise OffrlError(
+                f"{who} takes each observation alone, and this {self.algorithm.name} policy keeps state between steps. "
+                "Use Policy.step, evaluate or export, which carry that state."
+            )
 
     def observe(self, state: Mapping[str, Tensor]) -> Any:
         """Preprocess the observations of a state."""
         return self.preprocess(spaces.unflatten(self.schema.observation_space, state, "obs"))
 
     def forward(self, state: Mapping[str, Tensor], exploring: bool = False) -> Tensor:
+        if self.keeps_state:
+            scores, _ = self.step(state)
+            return scores
         policy = self.learner.exploring_forward if exploring else self.learner
         mask = state.get("action_mask")
         return policy(self.observe(state), None if mask is None else mask != 0)
+
+    def step(self, state: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Run a policy that keeps state. Return its scores, and every entry of `own_state` as it is afterwards."""
+        mask = state.get("action_mask")
+        before = {name.removeprefix(STATE): value for name, value in state.items() if name.startswith(STATE)}
+        scores, changed = self.learner.forward_with_state(
+            self.observe(state), None if mask is None else mask != 0, dict(before)
+        )
+        for name, value in changed.items():
+            if name not in self.own_state:
+                raise OffrlError(f'forward_with_state returns "{name}", which keep_state did not name.')
+            if value.shape != before[name].shape:
+                shapes = f"{tuple(value.shape)}, not {tuple(before[name].shape)}"
+                raise OffrlError(f'forward_with_state returns "{name}" in the shape {shapes}.')
+        return scores, {name: changed.get(name, before[name]).float() for name in self.own_state}
 
     @torch.no_grad()
     def scores(self, state: Columns) -> np.ndarray:
@@ -113,10 +155,11 @@ class Model(nn.Module):
         return self.actions.greedy(self.scores(state))
 
     def state_of(self, raw: Columns) -> Columns:
-        """Turn checked, raw columns into a state."""
+        """Turn checked, raw columns into a state. Any of the policy's own state stay as they are."""
         leaves = [(name, leaf) for name, leaf in self.schema.observed().items() if name in raw]
         origins = self.preprocess.origins()
-        return {name: delivered(raw[name], delivered_dtype(name, leaf), origins.get(name)) for name, leaf in leaves}
+        state = {name: delivered(raw[name], delivered_dtype(name, leaf), origins.get(name)) for name, leaf in leaves}
+        return raw | state
 
     def needs(self) -> Needs:
         """Say what it asks of a stream of batches."""
@@ -127,13 +170,21 @@ class Model(nn.Module):
             recode_actions=self.actions.to_learner,
             mask_size=self.actions.size if self.schema.has_mask else None,
             origins=self.preprocess.origins(),
+            **self.learner._batch_needs,
         )
 
     def batch(self, fields: Mapping[str, Tensor | np.ndarray]) -> Batch:
         """Make a batch as a learner takes it, with its observations preprocessed."""
         tensors = {name: torch.as_tensor(part, device=self.device) for name, part in fields.items()}
         raw = assemble(self.schema, tensors)
-        return replace(raw, obs=self.preprocess(raw.obs, self.training), next_obs=self.preprocess(raw.next_obs))
+
+        def preprocessed(obs: Any, is_training: bool) -> Any:
+            if raw.valid is None:
+                return self.preprocess(obs, is_training)
+            steps = self.preprocess(tree_map(lambda part: part.flatten(0, 1), obs), is_training)
+            return tree_map(lambda part: part.unflatten(0, raw.reward.shape), steps)
+
+        return replace(raw, obs=preprocessed(raw.obs, self.training), next_obs=preprocessed(raw.next_obs, False))
 
     @property
     def device(self) -> torch.device:
@@ -168,6 +219,16 @@ class Model(nn.Module):
                 low, high = spaces.id_range(leaf) or (0, 1)
                 state[name] = rng.integers(low, high + 1, shape).astype(dtype)
         return state
+
+    def example_acting_state(self, leading: tuple[int, ...], rng: np.random.Generator) -> Columns:
+        """Make up the columns of a policy's own state, as `example_state` does those of its observations."""
+        if not self.keeps_state:
+            return {}
+        state = {name: np.tile(value, (*leading, *[1] * value.ndim)) for name, value in self.own_state.items()}
+        state["step"] = np.zeros(leading, np.int64)
+        state["last_action"] = self.actions.example(leading, rng)
+        state["last_reward"] = rng.random(leading, np.float32)
+        return {STATE + name: value for name, value in state.items()}
 
     def load(self, weights: Mapping[str, Tensor], source: object, exactly: bool = False) -> None:
         """Take each part of the learner that `weights` has. A target that they lack starts as a copy of its network.

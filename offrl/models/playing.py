@@ -24,8 +24,7 @@ def play(actor: Actor, env: gym.Env, episodes: int, seed: int) -> tuple[np.ndarr
         stepper.restart()
         has_ended = False
         while not has_ended:
-            action = actor.greedy(stepper.state, stepper.fresh)
-            outcome = stepper.step({"action": action})
+            outcome = stepper.step(actor.greedy(stepper.state, stepper.fresh, stepper.last_step))
             returns[episode] += outcome["reward"][0]
             lengths[episode] += 1
             has_ended = stepper.fresh[0]

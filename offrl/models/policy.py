@@ -12,6 +12,7 @@ from offrl.data.schema import spaces
 from offrl.data.schema.values import as_numbers, check_is_bare
 from offrl.errors import OffrlError
 from offrl.files import PathLike
+from offrl.models.acting_state import ActingState, for_each_lane
 from offrl.models.gaps import Gaps
 from offrl.models.loading import load_model
 from offrl.models.model import Model
@@ -28,7 +29,7 @@ class Policy:
     had, or a gap in a column that had none, gets an answer and an `OffrlWarning`.
 
     A policy trained with `frame_stack=k` takes the last k observations, oldest first, along one more axis,
-    as Gymnasium's `FrameStackObservation` gives them.
+    as Gymnasium's `FrameStackObservation` gives them. `step` keeps them for you, and any other state of the policy.
     """
 
     def __init__(self, model: Model) -> None:
@@ -43,48 +44,72 @@ class Policy:
     def action_space(self) -> Space:
         return self._model.schema.action_space
 
-    @torch.no_grad()
     def act(self, obs: Any, action_mask: Any = None) -> Any:
         """Return the greedy action. With `action_mask`, the best of the actions that are true there."""
-        state, is_single = self._state(obs)
-        if action_mask is not None:
-            any_column = next(iter(state.values()))
-            state["action_mask"] = self._mask(action_mask, rows=len(any_column))
+        self._model.check_keeps_no_state("Policy.act")
+        seen, is_single = self._seen(obs, self._model.settings.frame_stack, action_mask)
+        return users_actions(self._model, self._model.greedy(seen), is_single)
 
-        codec = self._model.actions
-        scores = self._model(state).numpy()
-        actions = codec.to_env(codec.greedy(scores))
-        encoding = self._model.schema.encoding
-        if encoding:
-            actions = encoding.logged_actions(actions)
-        return actions[0] if is_single else actions
+    def initial_state(self) -> dict[str, np.ndarray]:
+        """Return the state that an episode begins with, for `step`. Change an entry to begin with another."""
+        return {name: value.copy() for name, value in self._model.initial_state.items()}
+
+    @torch.no_grad()
+    def step(
+        self, obs: Any, state: Mapping[str, Any] | None = None, reward: Any = 0.0, action_mask: Any = None
+    ) -> tuple[Any, dict[str, np.ndarray]]:
+        """Act within an episode, with any policy. Return the greedy action, and the state to pass to the next call.
+
+        `obs` is the newest observation, never a stack, and `reward` that of the step before. Leave out `state` at an
+        episode's start. For a batch, each entry of the state has a row for each observation.
+        """
+        model = self._model
+        seen, is_single = self._seen(obs, 1, action_mask)
+        rows = len(next(iter(seen.values())))
+        acting_state = ActingState.given(model, rows, {} if state is None else state)
+        fresh = acting_state.kept["step"] == 0
+        seen = acting_state.stack_frames(seen, fresh)
+
+        if model.keeps_state:
+            last_reward = np.where(fresh, 0, for_each_lane("reward", reward, np.zeros(rows)))
+            scores, changed = model.step(_tensors(seen | acting_state.as_inputs(last_reward)))
+            chosen = model.actions.greedy(scores.numpy())
+            taken = {"last_action": model.actions.to_learner(model.actions.to_env(chosen))}  # within its bounds
+            acting_state.advance({name: value.numpy().copy() for name, value in changed.items()} | taken)
+        else:
+            chosen = model.greedy(seen)
+            acting_state.advance({})
+        after = {name: value[0] if is_single else value for name, value in acting_state.entries().items()}
+        return users_actions(model, chosen, is_single), after
 
     @torch.no_grad()
     def q_values(self, obs: Any) -> np.ndarray:
         """Estimate the return of each discrete action."""
-        state, is_single = self._state(obs)
-        values = self._model.learner.q_values(self._model.observe(state))
+        seen, is_single = self._seen(obs, self._model.settings.frame_stack)
+        values = self._model.learner.q_values(self._model.observe(_tensors(seen)))
         if values is None:
             raise OffrlError(f"This {self._model.algorithm.name} policy has no value for each action. Use act().")
         if self._model.untrained:
             raise OffrlError("These values come from your own critic. Pass it to load_policy, as critic=...")
         return values.numpy()[0] if is_single else values.numpy()
 
-    def _state(self, obs: Any) -> tuple[dict[str, torch.Tensor], bool]:
-        """Check `obs` and make the model's input of it. Also say whether it was a single observation."""
+    def _seen(self, obs: Any, frame_stack: int, action_mask: Any = None) -> tuple[spaces.Columns, bool]:
+        """Check `obs`, of so many frames, and make the model's input of it. Also say whether it was a single one."""
         schema = self._model.schema
         check_is_bare(schema.observation_space, obs)
         if schema.encoding and _is_rows(obs, schema.observation_space):
-            state, is_single = self._state_of_rows(obs)
+            state, is_single = self._seen_in_rows(obs, frame_stack)
         else:
-            state, is_single = self._state_of_arrays(obs)
+            state, is_single = self._seen_in_arrays(obs, frame_stack)
             self._gaps.warn_of_new(state)
-        return {name: torch.from_numpy(part) for name, part in state.items()}, is_single
+        if action_mask is not None:
+            any_column = next(iter(state.values()))
+            state["action_mask"] = self._mask(action_mask, rows=len(any_column))
+        return state, is_single
 
-    def _state_of_arrays(self, obs: Any) -> tuple[spaces.Columns, bool]:
-        """Do as `_state` does, for values of the observation space."""
+    def _seen_in_arrays(self, obs: Any, frame_stack: int) -> tuple[spaces.Columns, bool]:
+        """Do as `_seen` does, for values of the observation space."""
         schema = self._model.schema
-        frame_stack = self._model.settings.frame_stack
         leaves = schema.observed()
         state = {}
         batch_sizes = set()  # None stands for a single observation
@@ -105,12 +130,13 @@ class Policy:
             raise OffrlError("The parts of obs have different numbers of rows.")
         return self._model.state_of(state), batch_sizes == {None}
 
-    def _state_of_rows(self, rows: Any) -> tuple[spaces.Columns, bool]:
-        """Do as `_state` does, for rows with a log's columns."""
+    def _seen_in_rows(self, rows: Any, frame_stack: int) -> tuple[spaces.Columns, bool]:
+        """Do as `_seen` does, for rows with a log's columns."""
         from offrl.data.tables.raw_rows import encode_rows
 
         columns, is_single = encode_rows(self._model.schema, rows)
-        state, is_one_stack = self._state_of_arrays(spaces.unflatten(self.observation_space, columns, "obs"))
+        obs = spaces.unflatten(self.observation_space, columns, "obs")
+        state, is_one_stack = self._seen_in_arrays(obs, frame_stack)
         if "action_mask" in columns:
             mask = columns["action_mask"]
             if is_one_stack:  # the rows are the frames of one observation, and the newest has its mask
@@ -118,12 +144,25 @@ class Policy:
             state["action_mask"] = mask
         return state, is_single or is_one_stack
 
-    def _mask(self, given: Any, rows: int) -> torch.Tensor:
+    def _mask(self, given: Any, rows: int) -> np.ndarray:
         mask = as_numbers("action_mask", given)
         size = self._model.actions.size
         if not self._model.learner.task.discrete or mask.shape not in ((size,), (rows, size)):
             raise OffrlError(f"action_mask has the shape {mask.shape}. It needs an entry for each discrete action.")
-        return torch.from_numpy(np.broadcast_to(mask, (rows, size)) != 0)
+        return np.broadcast_to(mask, (rows, size)) != 0
+
+
+def users_actions(model: Model, chosen: np.ndarray, is_single: bool = False) -> Any:
+    """Turn a learner's actions into a batch of values of the action space, or of the log. Or give the first alone."""
+    columns = model.actions.to_env(chosen)
+    if model.schema.encoding and "action" in columns:
+        columns = {"action": model.schema.encoding.logged_actions(columns["action"])}
+    parts = {name: part[0] if is_single else part for name, part in columns.items()}
+    return spaces.unflatten(model.schema.action_space, parts, "action")
+
+
+def _tensors(columns: spaces.Columns) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(part) for name, part in columns.items()}
 
 
 def _with_marker(given: Any, marker: float | None) -> Any:

@@ -12,6 +12,7 @@ from offrl.data.schema.spaces import Columns
 from offrl.engines.choose import choose_engine, undone
 from offrl.engines.engine import Engine, Job
 from offrl.errors import DivergedError, OffrlError, notify
+from offrl.models.examples import example_inputs
 from offrl.models.model import Model
 from offrl.models.settings import ReplaySettings, Settings
 from offrl.models.totals import OutOfSlotsError, Totals
@@ -104,7 +105,9 @@ class Updater:
             return None
         if errors is None:
             raise OffrlError(f"{model.algorithm.name} has no TD errors to prioritise by. Use another sampler.")
-        return errors
+        if errors.numel() == self._rows:
+            return errors
+        return (errors * inputs["valid"]).abs().amax(dim=1)  # a sequence has the priority of its worst step
 
     # Choosing the engine
 
@@ -182,29 +185,6 @@ class Updater:
         self.updates = state["updates"]
         self._rng.bit_generator.state = state["rng"]
         self.totals.restore(state["totals"])
-
-
-def example_inputs(model: Model) -> Columns:
-    """Make up inputs for two updates, to trace and try engines with before there are real ones."""
-    rng = np.random.default_rng(0)
-    shape = (2, model.settings.batch_size)
-    size = model.actions.size
-    fields: Columns = {}
-    for prefix in ("", "next_"):
-        fields |= {prefix + name: part for name, part in model.example_state(shape, rng).items()}
-        continuous = rng.uniform(-1, 1, (*shape, size)).astype(np.float32)
-        fields[f"{prefix}action"] = rng.integers(size, size=shape) if model.learner.task.discrete else continuous
-    if model.schema.has_mask:
-        np.put_along_axis(fields["action_mask"], fields["action"][..., None], True, axis=-1)
-    for name in ("reward", "discount", "weight", *model.learner.ROLLOUT_INPUTS):
-        fields[name] = rng.random(shape, np.float32)
-    fields["has_next_action"] = rng.random(shape) < 0.9
-    fields["truncated"] = rng.random(shape) < 0.1
-    fields["index"] = np.zeros(shape, np.int64)
-    if model.learner.USES_NOISE:
-        fields["noise"] = rng.standard_normal((*shape, size), np.float32)
-    fields["progress"] = np.array([0.0, 0.3], np.float32)
-    return fields
 
 
 def _mixed(parts: list[Fields], batches: int) -> Fields:

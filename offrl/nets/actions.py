@@ -3,6 +3,8 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from offrl.data.schema.spaces import Columns
+
 
 class DiscreteActions:
     """Shifts the ids of a Discrete space, so that a learner sees them start at 0."""
@@ -14,13 +16,17 @@ class DiscreteActions:
         self._start = int(space.start)
         self._dtype = space.dtype
 
-    def to_learner(self, actions: np.ndarray) -> np.ndarray:
-        return actions - self._start if self._start else actions
+    def to_learner(self, columns: Columns) -> np.ndarray:
+        return columns["action"] - self._start if self._start else columns["action"]
 
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
+    def to_env(self, actions: np.ndarray) -> Columns:
         if self._start:
             actions = actions + self._start
-        return actions.astype(self._dtype, copy=False)
+        return {"action": actions.astype(self._dtype, copy=False)}
+
+    def example(self, leading: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """Make up a learner's actions, in an array that begins with the `leading` axes."""
+        return rng.integers(self.size, size=leading)
 
     def greedy(self, scores: np.ndarray) -> np.ndarray:
         return scores.argmax(axis=1)
@@ -46,12 +52,17 @@ class ContinuousActions:
         """Return the constants of `to_env`."""
         return {"centre": self._centre, "radius": self._radius, "low": self._low, "high": self._high}
 
-    def to_learner(self, actions: np.ndarray) -> np.ndarray:
+    def to_learner(self, columns: Columns) -> np.ndarray:
+        actions = columns["action"]
         return ((actions.reshape(len(actions), -1) - self._centre) / self._radius).astype(np.float32)
 
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
+    def to_env(self, actions: np.ndarray) -> Columns:
         scaled = np.minimum(np.maximum(actions * self._radius + self._centre, self._low), self._high)
-        return scaled.astype(self._space.dtype).reshape(len(actions), *self._space.shape)
+        return {"action": scaled.astype(self._space.dtype).reshape(len(actions), *self._space.shape)}
+
+    def example(self, leading: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """Make up a learner's actions, in an array that begins with the `leading` axes."""
+        return rng.uniform(-1, 1, (*leading, self.size)).astype(np.float32)
 
     def greedy(self, scores: np.ndarray) -> np.ndarray:
         return scores

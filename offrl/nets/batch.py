@@ -39,6 +39,15 @@ class Batch:
     action_mask: Tensor | None = None
     """True for the legal actions, where the data has masks."""
     next_action_mask: Tensor | None = None
+    return_to_go: Tensor | None = None
+    """If asked for: the discounted sum of the rewards from this step to the last that its episode has."""
+    valid: Tensor | None = None
+    """In sequences, false for the padding."""
+    step: Tensor | None = None
+    """In sequences, the step's number in its episode, from 0."""
+    last_action: Any = None
+    """In sequences, the action of the step before. Like `last_reward`, it is 0 at an episode's first step."""
+    last_reward: Tensor | None = None
 
 
 def assemble(schema: Schema, fields: Mapping[str, Tensor]) -> Batch:
@@ -56,6 +65,11 @@ def assemble(schema: Schema, fields: Mapping[str, Tensor]) -> Batch:
         truncated=fields["truncated"],
         action_mask=fields.get("action_mask"),
         next_action_mask=fields.get("next_action_mask"),
+        return_to_go=fields.get("return_to_go"),
+        valid=fields.get("valid"),
+        step=fields.get("step"),
+        last_action=spaces.unflatten(schema.action_space, fields, "last_action") if "valid" in fields else None,
+        last_reward=fields.get("last_reward"),
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
 from offrl.nets import devices
 from offrl.nets.uploads import Uploader
@@ -15,7 +16,7 @@ from offrl.replay.table import Table
 from offrl.replay.windows import Windows, delivered, delivered_dtype
 
 FREE_SHARE = 0.5  # of a GPU's free memory that a dataset may take; the rest is for batches and activations
-Recode = Callable[[np.ndarray], np.ndarray]
+Recode = Callable[[Columns], np.ndarray]
 
 
 class Resident:
@@ -146,7 +147,7 @@ def _copy(windows: Windows, name: str, dtype: np.dtype, device: torch.device, re
     for source in sources:
         for block in source.blocks():
             values = delivered(block, dtype, windows.origins.get(name)).copy()  # PyTorch takes no read-only map
-            rows = torch.from_numpy(recode(values) if recode else values)
+            rows = torch.from_numpy(recode({name: values}) if recode else values)
             if whole is None:
                 whole = torch.empty((_length(table, name), *rows.shape[1:]), dtype=rows.dtype, device=device)
             whole[done : done + len(rows)].copy_(rows)

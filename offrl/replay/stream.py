@@ -30,8 +30,13 @@ class Needs:
     n_step: int = 1
     gamma: float = 0.99
     frame_stack: int = 1
+    sequence_length: int | None = None
+    """If set, each row is a sequence of so many steps of one episode, padded where that ends."""
+    lookback: int = 0
+    """How many steps before the drawn row its sequence begins, as far as its episode goes back."""
+    returns_to_go: bool = False
     recode_actions: Recode | None = None
-    """From the table's actions to the ones that are wanted."""
+    """From the table's action columns to the one array that is wanted in their place, as `action`."""
     mask_size: int | None = None
     """If set, a table that has no masks gets ones that allow this many actions."""
     origins: Columns = field(default_factory=dict)
@@ -99,8 +104,8 @@ class Stream:
             fields = self._windows.read(index)
             fields["weight"] = weight
             if needs.recode_actions:
-                fields["action"] = needs.recode_actions(fields["action"])
-                fields["next_action"] = needs.recode_actions(fields["next_action"])
+                fields["action"] = needs.recode_actions({"action": fields["action"]})
+                fields["next_action"] = needs.recode_actions({"action": fields["next_action"]})
         if needs.mask_size and "action_mask" not in fields:
             every_action: Any = np.ones((len(index), needs.mask_size), bool)
             fields["action_mask"] = fields["next_action_mask"] = every_action

@@ -10,7 +10,7 @@ from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.models.gaps import Gaps
 from offrl.models.model import Model
-from offrl.models.policy import Policy
+from offrl.models.policy import Policy, users_actions
 from offrl.shipping.formats import Runner
 from offrl.shipping.graph import Graph
 
@@ -22,7 +22,7 @@ TOLERANCE = 1e-4  # as a share of an output's size; float32 sums in another orde
 def random_state(model: Model, rows: int) -> spaces.Columns:
     """Draw a batch of raw inputs for the model's graph. The same number of rows gives the same batch."""
     rng = np.random.default_rng(rows)
-    state = model.example_state((rows,), rng)
+    state = model.example_state((rows,), rng) | model.example_acting_state((rows,), rng)
     gaps = Gaps(model.schema)
     for name, leaf in model.schema.observed().items():
         if isinstance(leaf, Box) and state[name].dtype.kind in "iu":  # pixels would otherwise all be nearly black
@@ -47,8 +47,7 @@ def check(exported: Runner, model: Model, path: PathLike) -> dict[str, Any]:
         state = random_state(model, rows)
         found = dict(zip(graph.outputs, exported([state[name] for name in graph.inputs]), strict=True))
         expected = graph.answer(state)
-        obs = spaces.unflatten(model.schema.observation_space, state, "obs")
-        acted = Policy(model).act(obs, state.get("action_mask"))
+        acted = _acted(model, state)
 
         for name, values in found.items():
             if values.shape != expected[name].shape:
@@ -63,6 +62,14 @@ def check(exported: Runner, model: Model, path: PathLike) -> dict[str, Any]:
     return {"rows": sum(BATCH_SIZES), "near_ties": near_ties, "largest_error": largest_error}
 
 
+def _acted(model: Model, state: spaces.Columns) -> Any:
+    """Return the policy's actions for a batch of raw inputs."""
+    if model.keeps_state:
+        return users_actions(model, model.greedy(model.state_of(state)))
+    obs = spaces.unflatten(model.schema.observation_space, state, "obs")
+    return Policy(model).act(obs, state.get("action_mask"))
+
+
 def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1))
 
@@ -71,13 +78,13 @@ def _action_error(found: np.ndarray, acted: np.ndarray, model: Model) -> float:
     """Return the error in halves of each dimension's range, beyond the rounding of the action's own type."""
     difference = found.astype(np.float64) - acted
     beyond = np.sign(difference) * np.maximum(np.abs(difference) - np.spacing(np.abs(acted)), 0)
-    return _relative_error(model.actions.to_learner(acted + beyond), model.actions.to_learner(acted))
+    return _relative_error(*(model.actions.to_learner({"action": action}) for action in (acted + beyond, acted)))
 
 
 def _count_near_ties(found: np.ndarray, acted: np.ndarray, model: Model, state: spaces.Columns, path: PathLike) -> int:
     """Count the discrete actions that differ from the policy's, and raise unless each scores nearly as well."""
     rows = len(found)
-    indices = model.actions.to_learner(found)
+    indices = model.actions.to_learner({"action": found})
     if ((indices < 0) | (indices >= model.actions.size)).any():
         raise _disagreement(path, "action", rows, "is outside the action space")
 
@@ -98,5 +105,5 @@ def _count_near_ties(found: np.ndarray, acted: np.ndarray, model: Model, state: 
 def _disagreement(path: PathLike, output: str, rows: int, problem: str) -> OffrlError:
     return OffrlError(
         f'{path} was not written, as it disagrees with the policy: in a batch of {rows}, "{output}" {problem}. '
-        "Try the other format, and check that modules of your own use no randomness and keep no state."
+        "Try the other format, and check that modules of your own use no randomness, and keep state only by keep_state."
     )

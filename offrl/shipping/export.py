@@ -33,7 +33,8 @@ def export(
     """Write a run's greedy policy as ONNX (`.onnx`), a `torch.export` program (`.pt2`), or both into any other `out`.
 
     The graph takes a batch of raw observations, and a mask if the policy has masks. It gives the action, then Q-values
-    or probabilities where the learner has them. Nothing is written unless each file agrees with `Policy.act`.
+    or probabilities where the learner has them. A policy's state goes in as `state.NAME`, and comes back as
+    `next_state.NAME`. Nothing is written unless each file agrees with the policy.
     Return the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
@@ -118,6 +119,7 @@ def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[s
     gaps = Gaps(model.schema)
     markers = {name.replace("/", "."): gaps.marker(name) for name in state}
     missing = {name: "NaN" if math.isnan(marker) else marker for name, marker in markers.items() if marker is not None}
+    initial_state = {f"state.{name}": value.tolist() for name, value in model.initial_state.items()}
     return {
         "format_version": 1,
         "offrl": version("offrl"),
@@ -128,5 +130,6 @@ def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[s
         "missing": missing,  # by input, the value to pass for a gap
         "new_label": NO_LABEL if NO_LABEL in missing.values() else None,
         "frame_stack": model.settings.frame_stack,
+        "initial_state": initial_state if model.keeps_state else {},
         **schema,
     }

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from offrl.data.schema import spaces
-from offrl.models.model import Model
+from offrl.models.model import STATE, Model
 from offrl.nets.actions import ContinuousActions
 from offrl.replay.windows import delivered_dtype
 
@@ -24,6 +24,9 @@ class Greedy(nn.Module):
 
     def forward(self, scores: Tensor) -> Tensor:
         return scores.argmax(dim=1) + self._start
+
+    def to_learner(self, action: Tensor) -> Tensor:
+        return action - self._start
 
 
 class Bounds(nn.Module):
@@ -45,12 +48,15 @@ class Bounds(nn.Module):
         scaled = outputs.to(self.radius.dtype) * self.radius + self.centre
         return scaled.maximum(self.low).minimum(self.high).reshape(-1, *self._shape)
 
+    def to_learner(self, action: Tensor) -> Tensor:
+        return ((action.reshape(action.shape[0], -1) - self.centre) / self.radius).float()
+
 
 class Graph(nn.Module):
     """Runs a model's greedy policy on plain tensors, as the exporters need.
 
-    It takes a tensor for each of `inputs`, which are the schema's observed columns in these `dtypes`, and gives one for
-    each of `outputs`.
+    It takes a tensor for each of `inputs`, in these `dtypes`, and gives one for each of `outputs`. The inputs are the
+    schema's observed columns and any state of the policy, of which each entry but the last reward is an output too.
     """
 
     def __init__(self, model: Model) -> None:
@@ -60,10 +66,12 @@ class Graph(nn.Module):
         assert isinstance(space, Discrete | Box)
         self.model = model
         self.head = Greedy(space) if isinstance(space, Discrete) else Bounds(space)
-        self.inputs = list(model.schema.observed())
         self._shifted = list(model.preprocess.origins())
         self.dtypes = {name: delivered_dtype(name, leaf) for name, leaf in model.schema.observed().items()}
         self.dtypes |= {name: np.dtype(np.float64) for name in self._shifted if self.dtypes[name].kind == "f"}
+        own_state = model.example_acting_state((1,), np.random.default_rng(0))
+        self.dtypes |= {name: value.dtype for name, value in own_state.items()}
+        self.inputs = list(self.dtypes)
         self.outputs = ["action"]
         if isinstance(space, Discrete):
             with torch.no_grad():
@@ -71,20 +79,24 @@ class Graph(nn.Module):
                     self.outputs.append("q_values")
             if learner.SCORES_ARE_LOGITS:
                 self.outputs.append("probabilities")
+        if model.keeps_state:
+            self.outputs += [f"next_{STATE}{name}" for name in model.initial_state]
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         state = dict(zip(self.inputs, inputs, strict=True))
         for name in self._shifted:
             state[name] = state[name].double() - self.model.preprocess.parts[name].get_buffer("origin")
-        obs = self.model.observe(state)
-        scores = self.model.learner(obs, state.get("action_mask"))
-        results = [self.head(scores)]
+        scores, kept = self.model.step(state) if self.model.keeps_state else (self.model(state), {})
+        results = {"action": self.head(scores)}
         if "q_values" in self.outputs:
-            results.append(self.model.learner.q_values(obs))
+            results["q_values"] = self.model.learner.q_values(self.model.observe(state))
         if "probabilities" in self.outputs:
-            results.append(scores.softmax(dim=1))
-        return tuple(results)
+            results["probabilities"] = scores.softmax(dim=1)
+        if self.model.keeps_state:
+            kept |= {"step": state[f"{STATE}step"] + 1, "last_action": self.head.to_learner(results["action"])}
+            results |= {f"next_{STATE}{name}": value.clone() for name, value in kept.items()}  # no output is an input
+        return tuple(results[name] for name in self.outputs)
 
     @torch.no_grad()
     def answer(self, state: spaces.Columns) -> spaces.Columns:

@@ -86,6 +86,7 @@ def predict(
 
     number = folder.checkpoints.find(checkpoint)
     model = load_model(folder, number, parts)
+    model.check_keeps_no_state("predict")
     _check_not_stacked(model, folder)
     ranges = load_ranges(folder.path, model)
 

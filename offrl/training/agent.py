@@ -127,6 +127,8 @@ class Agent:
         self._explorer = built.explorer
         self._experience = built.experience
         self._greedy = Actor(built.model, 1, built.record.engine)
+        self._greedy.acting_state = built.explorer.actor.acting_state  # either may act at any step
+        self._observed = list(record.schema.observed())
         self._parts = dict(resources.parts)
         self._ranges = ranges_content(record, None)
         self._threads = Threads(record.threads)
@@ -145,13 +147,13 @@ class Agent:
         if self._pending:
             self._experience.cut(np.ones(1, bool))
         with self._threads:
-            return self._act(state, is_first=True)
+            return self._act(state, last_step=None)
 
     def step(self, reward: float, obs: Any, action_mask: Any = None) -> Any:
         """Give what the last action led to, and get the next action."""
         with self._threads:
-            state = self._observe(reward, obs, action_mask, terminated=False, truncated=False)
-            return self._act(state, is_first=False)
+            step = self._observe(reward, obs, action_mask, terminated=False, truncated=False)
+            return self._act({name: step[f"next_{name}"] for name in self._observed}, step)
 
     def end(self, reward: float, obs: Any, *, terminated: bool, action_mask: Any = None) -> None:
         """Give what the episode's last action led to. `terminated` is False if it was only cut off, as by a clock."""
@@ -238,36 +240,38 @@ class Agent:
             raise OffrlError(f"{self._record.algo} learns only from its own latest steps, so it has no {method}().")
         return self._experience
 
-    def _act(self, state: Columns, is_first: bool) -> Any:
-        fresh = np.array([is_first])
+    def _act(self, state: Columns, last_step: Columns | None) -> Any:
+        fresh = np.array([last_step is None])
+        seen = self._explorer.actor.see(state, fresh, last_step)
         if self.exploring:
             progress = Progress(self._steps, self._record.steps)
             at_random = self.learning and self._experience.wants_random()
-            decision = self._explorer.decide(state, fresh, progress, at_random, self._experience.recent)
+            decision = self._explorer.decide(seen, fresh, progress, at_random, self._experience.recent)
         else:
-            seen = self._explorer.actor.see(state, fresh)
             action = self._model.actions.greedy(self._greedy.scores(seen))
-            decision = Decision(seen, action, {"action": self._model.actions.to_env(action)})
+            actions = self._model.actions.to_env(action)
+            decision = Decision(seen, action, actions, actions)
         self._pending = _Pending(state, decision, self.exploring)
-        return decision.logged["action"][0].copy()
+        parts = {name: part[0].copy() for name, part in decision.actions.items()}
+        return spaces.unflatten(self._model.schema.action_space, parts, "action")
 
     def _observe(self, reward: float, obs: Any, action_mask: Any, *, terminated: bool, truncated: bool) -> Columns:
-        """Complete the pending step and learn from it. Return the state that it led to."""
+        """Complete the pending step and learn from it. Return its columns."""
         pending = self._pending
         if pending is None:
             raise OffrlError("No episode is open. Call begin() first.")
         outcome = {"next_obs": obs, "next_action_mask": action_mask, "reward": reward}
         step = self._checked(outcome | {"terminated": terminated, "truncated": truncated})
+        step |= pending.state | pending.decision.logged | {"valid": np.ones(1, bool)}
         if self.learning and (pending.explored or not self._model.algorithm.is_on_policy):
             self._steps += 1
             self._largest_reward = max(self._largest_reward, abs(step["reward"][0]))
-            step |= pending.state | pending.decision.logged | {"valid": np.ones(1, bool)}
             self._experience.add(step, pending.decision, Progress(self._steps, self._record.steps))
             if self._steps % STEPS_BETWEEN_CHECKS == 0:
                 self._updater.healthy_means(self._largest_reward)
         else:
             self._experience.cut(np.ones(1, bool))
-        return {name: step[f"next_{name}"] for name in pending.state}
+        return step
 
     def _checked(self, given: dict[str, Any], many: bool = False) -> Columns:
         """Return the caller's values for one step, or for `many`, as columns that fit the spaces."""
@@ -292,6 +296,8 @@ class Agent:
             if name.endswith("obs"):
                 check_is_bare(schema.observation_space, value)
                 flat |= spaces.flatten(schema.observation_space, value, name)
+            elif name == "action":
+                flat |= spaces.flatten(schema.action_space, value, name)
             elif not name.endswith("action_mask"):
                 flat[name] = value
             elif schema.has_mask:  # one that is left out allows everything

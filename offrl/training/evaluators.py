@@ -15,7 +15,7 @@ from offrl.models.actor import Actor
 from offrl.models.playing import play
 from offrl.models.settings import ReplaySettings
 from offrl.replay.samplers import Sampling
-from offrl.replay.stream import Stream
+from offrl.replay.stream import Fields, Stream
 from offrl.seeds import derive_seed
 from offrl.training.build import Learning
 
@@ -95,6 +95,7 @@ class Validation:
 
         self._logged: Logged | None = None
         if learning.settings.loop.best_by == self.criterion:
+            self._model.check_keeps_no_state("best_by=estimate")
             self._logged = Logged(learning.table, needs.gamma, episodes)
             self._fitter = ValueFitter(self._logged, seed, REFITS)
             self._support = Support(self._logged, np.random.default_rng(derive_seed(seed, "support")))
@@ -106,8 +107,12 @@ class Validation:
     def _agreement(self) -> dict[str, float]:
         """Measure how often the policy takes the logged action; or how far from it it is, in halves of the range."""
         model = self._model.eval()
-        chosen = np.array([model.greedy({name: b[name] for name in model.schema.observed()}) for b in self._batches])
-        logged = np.array([batch["action"] for batch in self._batches])
+        if model.keeps_state:  # its action does not follow from a row alone
+            return {}
+        names = [*model.schema.observed(), "action"]
+        batches = [{name: _first_steps(batch, name) for name in names} for batch in self._batches]
+        logged = np.array([batch.pop("action") for batch in batches])
+        chosen = np.array([model.greedy(batch) for batch in batches])
         if model.learner.task.discrete:
             return {"action_match": float(np.mean(chosen == logged))}
         return {"action_error": float(np.mean(np.abs(chosen - logged)))}
@@ -121,3 +126,8 @@ class Validation:
         if faults(self._logged, fitted.value, fitted.is_settled, self._support.unsupported_share(decisions)):
             return {}
         return {"estimate": fitted.value}
+
+
+def _first_steps(batch: Fields, name: str) -> np.ndarray:
+    """Return a field of a batch, with only the first step of each row if those are sequences."""
+    return batch[name][:, 0] if "valid" in batch else batch[name]

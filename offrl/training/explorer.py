@@ -25,8 +25,10 @@ class Decision(NamedTuple):
     """The model's input."""
     unclipped: np.ndarray
     """The action as the learner chose it."""
+    actions: Columns
+    """The action as the environment takes it."""
     logged: Columns
-    """`action` as the environment takes it, and `propensity` where that is known."""
+    """`actions`, and `propensity` where that is known."""
 
 
 class Explorer:
@@ -41,11 +43,12 @@ class Explorer:
         self._steps_unrenewed = MOST_STEPS_UNRENEWED
 
     def decide(
-        self, state: Columns, fresh: np.ndarray, progress: Progress, at_random: bool, recent: Callable[[], Batch | None]
+        self, seen: Columns, fresh: np.ndarray, progress: Progress, at_random: bool, recent: Callable[[], Batch | None]
     ) -> Decision:
-        """Choose the actions of one step. With `at_random`, as in a warm-up, the policy is not asked.
+        """Choose the actions of one step. With `at_random`, as in a warm-up, the policy has no say.
 
-        `fresh` is true for the lanes whose episode begins, and `recent` gives the latest rows, if there are any.
+        `seen` is what `actor.see` gave. `fresh` is true for the lanes whose episode begins, and `recent` gives the
+        latest rows, if there are any.
         """
         learner = self._learner
         codec = self._model.actions
@@ -58,7 +61,8 @@ class Explorer:
             self._steps_unrenewed = 0
         self._steps_unrenewed += 1
 
-        seen = self.actor.see(state, fresh)
+        if at_random and self._model.keeps_state:
+            self.actor.scores(seen)  # its state must follow the episode all the same
         mask = seen.get("action_mask")
         propensity: np.ndarray | None = None
         if not at_random:
@@ -71,15 +75,14 @@ class Explorer:
         if action.dtype.kind == "f" and not math.isfinite(action.sum()):
             raise DivergedError("the policy's actions are no longer finite")
 
-        logged = {"action": codec.to_env(action)}
-        if propensity is not None:
-            logged["propensity"] = propensity
-        return Decision(seen, action, logged)
+        actions = codec.to_env(action)
+        logged = actions if propensity is None else actions | {"propensity": propensity}
+        return Decision(seen, action, actions, logged)
 
     def state(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state, "frames": self.actor.frames, "age": self._steps_unrenewed}
+        return {"rng": self._rng.bit_generator.state, "age": self._steps_unrenewed, **self.actor.acting_state.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
-        self.actor.frames = state["frames"]
+        self.actor.acting_state.restore(state)
         self._steps_unrenewed = state["age"]

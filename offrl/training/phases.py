@@ -146,10 +146,11 @@ class Online:
     def round(self, limit: int) -> None:
         stepper = self._stepper
         experience = self._experience
+        seen = self._explorer.actor.see(stepper.state, stepper.fresh, stepper.last_step)
         decision = self._explorer.decide(
-            stepper.state, stepper.fresh, Progress(self.done, self.total), experience.wants_random(), experience.recent
+            seen, stepper.fresh, Progress(self.done, self.total), experience.wants_random(), experience.recent
         )
-        step = stepper.step({"action": decision.logged["action"]})
+        step = stepper.step(decision.actions)
         step |= decision.logged
         for name in self._floats:
             # The sum of squares is the quicker test, but it may overflow.

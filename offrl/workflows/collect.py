@@ -286,10 +286,9 @@ def _trained_behaviour(policy: Any, checkpoint: str | int, stepper: Stepper, env
     all_actions = np.arange(space.n) + space.start if isinstance(space, Discrete) else None
 
     def behave(state: Columns) -> tuple[Columns, np.ndarray | None]:
-        action = actor.greedy(state, stepper.fresh)
+        actions = actor.greedy(state, stepper.fresh, stepper.last_step)
         if all_actions is None:
-            return {"action": action}, None
-        probabilities = (action[:, None] == all_actions).astype(float)  # (environments, actions)
-        return {"action": action}, probabilities
+            return actions, None
+        return actions, (actions["action"][:, None] == all_actions).astype(float)  # (environments, actions)
 
     return behave, model.algorithm.name

@@ -12,7 +12,8 @@ from offrl.engines.choose import choose_engine
 from offrl.engines.cuda_graph import no_synchronizing
 from offrl.engines.engine import Job
 from offrl.models.actor import Actor
-from offrl.models.updater import Updater, example_inputs
+from offrl.models.examples import example_inputs
+from offrl.models.updater import Updater
 from offrl.nets.uploads import Uploader
 from offrl.replay.stream import Stream
 from offrl.replay.table import map_store

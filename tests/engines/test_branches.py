@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from offrl.engines import streams
 from offrl.engines.branches import Branches
 from offrl.engines.choose import undone
-from offrl.models.updater import Updater, example_inputs
+from offrl.models.examples import example_inputs
+from offrl.models.updater import Updater
 from offrl.nets.optimizer import Optimizer
 from tests.gpu_cases import LEARNERS, model_and_settings
 

@@ -59,10 +59,10 @@ def test_ids_become_one_hot_and_images_channels_first():
 
 def test_actions_are_scaled_by_their_own_bounds_and_shifted_by_their_start():
     continuous = ContinuousActions(Box(np.float32([0, 300]), np.float32([100, 500])))
-    assert continuous.to_learner(np.array([[70, 450]]))[0] == pytest.approx([0.4, 0.5])
-    assert continuous.to_env(np.array([[0.4, 3.0]])).tolist() == [[70, 500]]
+    assert continuous.to_learner({"action": np.array([[70, 450]])})[0] == pytest.approx([0.4, 0.5])
+    assert continuous.to_env(np.array([[0.4, 3.0]]))["action"].tolist() == [[70, 500]]
     discrete = DiscreteActions(Discrete(3, start=5))
-    assert (discrete.to_learner(np.array([6])), discrete.to_env(np.array([2]))) == (1, 7)
+    assert (discrete.to_learner({"action": np.array([6])}), discrete.to_env(np.array([2]))) == (1, {"action": 7})
 
 
 @pytest.mark.parametrize("frames", [1, 2])
