@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from offrl.models.policy import load_policy as load_policy
     from offrl.models.settings import list_settings as list_settings
     from offrl.nets.batch import Batch as Batch
+    from offrl.nets.distributions import TanhGaussian as TanhGaussian
     from offrl.nets.networks import Target as Target
     from offrl.replay.loader import Loader as Loader
     from offrl.replay.ring import RingBuffer as RingBuffer
@@ -65,6 +66,7 @@ _HOMES = {
     "RingBuffer": "replay.ring",
     "Run": "runs.run",
     "Sweep": "workflows.sweep",
+    "TanhGaussian": "nets.distributions",
     "Target": "nets.networks",
     "cache": "data.cache",
     "check": "data.checks.check",

@@ -1,8 +1,10 @@
 """Picking the fastest engine that agrees with eager."""
 
+import contextlib
+import traceback
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import zip_longest
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -63,11 +65,21 @@ def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, st
         for variant in job.variants:
             if not _agree(job.state, _trial(eager, job, variant), _trial(fast, job, variant)):
                 raise UnsupportedError("its result differed from eager's on a trial step")
-    except UnsupportedError as reason:
+    except UnsupportedError as error:
+        reason = f"{error}{_users_line(error)}"
         if name != "auto":
             raise OffrlError(f"The {name} engine cannot run this, because {reason}. Use --engine eager.") from None
-        return eager, str(reason)
+        return eager, reason
     return fast, None
+
+
+def _users_line(error: UnsupportedError) -> str:
+    """Say where the step was when it raised: at its innermost line that is neither PyTorch's nor offrl's."""
+    libraries = [Path(torch.__file__).parent, Path(__file__).parents[1], Path(contextlib.__file__)]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(map(Path(frame.filename).is_relative_to, libraries)):
+            return f" ({frame.filename}, line {frame.lineno})"
+    return ""
 
 
 def _build_fast(job: Job, device: torch.device) -> Engine:
@@ -80,7 +92,7 @@ def _build_fast(job: Job, device: torch.device) -> Engine:
     return Tape(job)
 
 
-@contextmanager
+@contextlib.contextmanager
 def undone(state: Sequence[Tensor]) -> Iterator[None]:
     """Put back the values of `state`, and the random generators, when this context ends."""
     saved = [tensor.detach().clone() for tensor in state]

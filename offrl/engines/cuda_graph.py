@@ -15,6 +15,7 @@ from offrl.engines.branches import Branches
 from offrl.engines.capturable import Capturable
 from offrl.engines.engine import Job, UnsupportedError
 from offrl.engines.streams import lend_streams
+from offrl.nets.devices import lent_generator
 from offrl.nets.uploads import Uploader, torch_dtype
 
 ALIGNMENT = 256  # bytes, as cuBLAS and cuDNN prefer
@@ -56,14 +57,15 @@ class CudaGraph:
         if addresses != [tensor.data_ptr() for tensor in job.state]:
             raise UnsupportedError("it gives a parameter or buffer new memory, as assigning to .data does")
 
-    def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
+    def run(self, inputs: Columns, variants: Sequence[Hashable], seed: int = 0) -> np.ndarray | None:
         """Run a step for each variant given. The host waits for the steps only if they have a result."""
         steps = len(variants)
         if steps > self._job.most_steps:  # the cursor would leave the block
             raise ValueError(f"This engine runs at most {self._job.most_steps} steps a call, not {steps}.")
-        with torch.cuda.device(self._device):
+        with torch.cuda.device(self._device), lent_generator(self._device) as generator:
             self._load(inputs, steps)
-            for variant in variants:
+            for step, variant in enumerate(variants):
+                generator.manual_seed(seed + step)  # a replay takes its seed from the generator
                 self._graphs[variant].replay()
         return None if self._results is None else self._results[:steps].cpu().numpy()
 

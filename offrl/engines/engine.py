@@ -31,8 +31,11 @@ class Job:
 class Engine(Protocol):
     name: str
 
-    def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
+    def run(self, inputs: Columns, variants: Sequence[Hashable], seed: int = 0) -> np.ndarray | None:
         """Run a step for each variant given. Inputs and results are stacked; results last until the next call.
+
+        The first step's random numbers come from `seed`, the next one's from `seed + 1`, and so on. So they do not
+        depend on how steps are grouped into calls, and there is no generator to save. The caller's is left as it was.
 
         On a GPU, an input may also be a tensor that is there already.
         """

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from offrl.learners.learner import Learner, LearnerSettings, Task, Tensors
+from offrl.learners.learner import BuiltInSettings, Learner, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.distributions import Categorical
 
 
 @dataclass(frozen=True)
-class BCSettings(LearnerSettings):
+class BCSettings(BuiltInSettings):
     lr_end_factor: float = 0.0
     hidden: tuple[int, ...] = (128, 128)
     normalize_obs: bool = True

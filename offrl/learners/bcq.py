@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from offrl.learners.dqn import DQN
-from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
+from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.distributions import Categorical
 from offrl.nets.exploration import epsilon_greedy
@@ -19,7 +19,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class BCQSettings(LearnerSettings):
+class BCQSettings(BuiltInSettings):
     lr_end_factor: float = 0.0
     batch_size: int = 64
     hidden: tuple[int, ...] = (128, 128)

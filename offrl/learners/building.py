@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.errors import OffrlError
+from offrl.nets.ensembles import Ensemble, Stacked, ensemble_mlp
 from offrl.nets.networks import Critic, Encoder, Twins, mlp
 
 
@@ -33,6 +34,7 @@ class Builder:
 
     task: Task
     settings: Any
+    dropout: float = 0.0
 
     def network(self, part: str, outputs: int) -> nn.Module:
         """Make a network from observations to `outputs` values."""
@@ -43,13 +45,29 @@ class Builder:
 
     def critics(self) -> Twins:
         """Make two critics with different initial weights."""
-        critics = Twins(self.critic() for _ in range(2))
-        if isinstance(self.task.parts.get("critic"), nn.Module):  # two copies of one module would never differ
-            for layer in critics[1].modules():
+        return Twins(self._separate_critics(2))
+
+    def ensemble(self, members: int) -> nn.Module:
+        """Make critics that answer together: in batched layers, unless the user's parts need ordinary ones."""
+        if {"critic", "init"} & self.task.parts.keys():
+            return Stacked(self._separate_critics(members))
+        settings = self.settings
+        size = self.task.action_size
+        encoder, features = self._encoder()
+        sizes = [features, *settings.hidden, size] if self.task.discrete else [features + size, *settings.hidden, 1]
+        layers = ensemble_mlp(members, sizes, settings.activation, settings.layer_norm, self.dropout)
+        return Ensemble(members, encoder, layers)
+
+    def _separate_critics(self, count: int) -> list[nn.Module]:
+        critics = [self.critic() for _ in range(count)]
+        if not isinstance(self.task.parts.get("critic"), nn.Module):
+            return critics
+        for critic in critics[1:]:  # copies of one module would never differ
+            for layer in critic.modules():
                 reset = getattr(layer, "reset_parameters", None)
                 if callable(reset):
                     reset()
-            self._initialized(critics[1])
+            self._initialized(critic)
         return critics
 
     def critic(self) -> nn.Module:
@@ -65,7 +83,7 @@ class Builder:
     def _mlp(self, part: str, inputs: int, outputs: int) -> nn.Module:
         settings = self.settings
         has_layer_norm = settings.layer_norm and part != "actor"
-        return mlp([inputs, *settings.hidden, outputs], settings.activation, has_layer_norm)
+        return mlp([inputs, *settings.hidden, outputs], settings.activation, has_layer_norm, self.dropout)
 
     def _encoder(self) -> tuple[nn.Module, int]:
         """Make an encoder, and count the features that it gives."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
+from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.exploration import boltzmann, epsilon_greedy
 from offrl.nets.losses import LOSSES, row_loss
@@ -18,7 +18,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class DQNSettings(LearnerSettings):
+class DQNSettings(BuiltInSettings):
     lr_end_factor: float = 0.0
     batch_size: int = 64
     hidden: tuple[int, ...] = (128, 128)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
+from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.distributions import Categorical, Gaussian
 from offrl.nets.losses import LOSSES, row_loss
@@ -16,7 +16,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class IQLSettings(LearnerSettings):
+class IQLSettings(BuiltInSettings):
     lr_end_factor: float = 0.0
     layer_norm: bool = True  # without it, values run away on narrow data
     normalize_obs: bool = True

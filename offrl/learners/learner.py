@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, whole_number
 from offrl.learners.building import Builder, Task
 from offrl.nets.batch import Batch
 from offrl.nets.networks import ACTIVATIONS, Twins, legal
@@ -40,6 +40,14 @@ class LearnerSettings:
     embed_over: int | None = setting(
         None, "Embed a log's columns of more labels. 0: never. auto: 256, but 0 with your own modules.", structural=True
     )
+
+
+@dataclass(frozen=True)
+class BuiltInSettings(LearnerSettings):
+    """More settings of every built-in learner. A user's learner is free to give these names its own meaning."""
+
+    dropout: float = setting(0.0, "Share of each hidden layer's outputs that an update drops.", most=0.99)
+    weight_decay: float = setting(0.0, "Decay of all weights apart from their gradient, as in AdamW.")
 
 
 class Progress(NamedTuple):
@@ -180,26 +188,41 @@ class Learner(nn.Module):
 
     # Building
 
-    def make_network(self, part: str, outputs: int) -> nn.Module:
+    def make_network(self, part: str, outputs: int, *, dropout: float | None = None) -> nn.Module:
         """Make a network from observations to `outputs` values.
 
         It is the user's module called `part`, or else an encoder and an MLP.
         """
-        return Builder(self.task, self.settings).network(part, outputs)
+        return _builder(self, dropout).network(part, outputs)
 
     def make_critics(self) -> Twins:
         """Make twin critics.
 
         Each maps observations to every discrete action's value, or observations and continuous actions to one value.
         """
-        return Builder(self.task, self.settings).critics()
+        return _builder(self).critics()
 
-    def make_optimizer(self, parameters: Iterable[Tensor], lr: float) -> Optimizer:
+    def make_ensemble(self, members: int, *, dropout: float | None = None) -> nn.Module:
+        """Make N critics as one batched network.
+
+        From observations and continuous actions it gives (N, rows). For discrete actions it takes only the
+        observations, and gives (N, rows, actions).
+        """
+        return _builder(self, dropout).ensemble(whole_number("members", members))
+
+    def make_optimizer(
+        self, parameters: Iterable[Tensor], lr: float, *, weight_decay: float | None = None
+    ) -> Optimizer:
         """Make an optimiser that follows the run's settings, and whose state is saved in checkpoints."""
         settings = self.settings
         rule = self.task.parts.get("optimizer", settings.optimizer)
         return Optimizer(
-            parameters, lr, rule, clip_grad_norm=settings.clip_grad_norm, clip_grad_value=settings.clip_grad_value
+            parameters,
+            lr,
+            rule,
+            clip_grad_norm=settings.clip_grad_norm,
+            clip_grad_value=settings.clip_grad_value,
+            weight_decay=_built_in(settings).weight_decay if weight_decay is None else weight_decay,
         )
 
     def as_policy(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -207,3 +230,12 @@ class Learner(nn.Module):
         if self.task.discrete:
             return legal(outputs, mask)
         return outputs.tanh() if self.task.bounded else outputs
+
+
+def _built_in(settings: LearnerSettings) -> BuiltInSettings:
+    """Return a built-in learner's settings, or their defaults for any other."""
+    return settings if isinstance(settings, BuiltInSettings) else BuiltInSettings()
+
+
+def _builder(learner: Learner, dropout: float | None = None) -> Builder:
+    return Builder(learner.task, learner.settings, _built_in(learner.settings).dropout if dropout is None else dropout)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.errors import OffrlError
-from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
+from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.distributions import Categorical, Gaussian
 from offrl.nets.preprocess import Normalizer
@@ -18,7 +18,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class PPOSettings(LearnerSettings):
+class PPOSettings(BuiltInSettings):
     lr: float = 5e-4
     lr_end_factor: float = 0.0
     batch_size: int = 128

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.learners.learner import Choice, Learner, LearnerSettings, Progress, Task, Tensors
+from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.losses import LOSSES, row_loss
 from offrl.nets.networks import Target
@@ -18,7 +18,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class TD3Settings(LearnerSettings):
+class TD3Settings(BuiltInSettings):
     """Noise is measured in halves of each action dimension's range."""
 
     lr: float = setting(5e-4, "Learning rate of the critics, and of the actor unless actor_lr is set.")

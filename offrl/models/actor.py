@@ -20,7 +20,7 @@ class Actor:
     With `exploring`, it runs the learner's `exploring_forward` in place of `forward`.
     """
 
-    def __init__(self, model: Model, lanes: int, engine: str = "auto", exploring: bool = False) -> None:
+    def __init__(self, model: Model, lanes: int, engine: str = "auto", exploring: bool = False, seed: int = 0) -> None:
         self._model = model
         self._lanes = lanes
         self._exploring = exploring
@@ -28,6 +28,8 @@ class Actor:
         self._dtypes = {name: delivered_dtype(name, leaf) for name, leaf in model.schema.observed().items()}
         self._origins = model.preprocess.origins()
         self._default_mask: Columns = {}
+        self.seed = seed
+        """Of the random numbers that the policy draws at its next step."""
         self.acting_state = ActingState(model, lanes)
 
         rng = np.random.default_rng(0)
@@ -71,7 +73,8 @@ class Actor:
     def scores(self, seen: Columns) -> np.ndarray:
         """Run the policy on what `see` gave, and move its state on. The array lasts until the next call."""
         one_step = self._default_mask | {name: part[None] for name, part in seen.items()}
-        result = self._engine.run(one_step, (None,))
+        result = self._engine.run(one_step, (None,), self.seed)
+        self.seed += 1
         assert result is not None
         return self._keep_state(result[0]) if self._keeps_state else result[0]
 

@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Container, Mapping, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from offrl.learners.learner import LearnerSettings, Task
 from offrl.learners.registry import ALGORITHMS, Algorithm
 from offrl.nets.actions import ContinuousActions, DiscreteActions
 from offrl.nets.batch import Batch, assemble
+from offrl.nets.devices import draws_random_numbers, seeded
 from offrl.nets.labels import MOST_ONE_HOT
 from offrl.nets.optimizer import Optimizer
 from offrl.nets.preprocess import Preprocess
@@ -73,6 +76,9 @@ class Model(nn.Module):
         self.schema = replace(schema, has_propensity=False)
         self.inferred: Container[str] = ()  # which spaces were guessed from a dataset's values
         self.untrained: list[str] = []  # the networks that `load` found no weights for
+        self._draws_seed = derive_seed(seed, "policy draws")
+        self.calls = 0
+        """How often the policy has drawn random numbers outside an engine. It decides the next ones."""
         self.actions = DiscreteActions(space) if isinstance(space, Discrete) else ContinuousActions(space)
         most_one_hot = MOST_ONE_HOT if settings.embed_over is None else settings.embed_over or math.inf
         self.preprocess = Preprocess(
@@ -148,7 +154,24 @@ class Model(nn.Module):
     def scores(self, state: Columns) -> np.ndarray:
         """Run `forward` in eager PyTorch, from arrays to an array."""
         tensors = {name: torch.as_tensor(part, device=self.device) for name, part in state.items()}
-        return self(tensors).cpu().numpy()
+        with self.drawing():
+            return self(tensors).cpu().numpy()
+
+    def drawing(self) -> AbstractContextManager[None]:
+        """Return a context for one call of the policy, in which its random numbers follow the run's seed."""
+        if not self.acts_at_random:  # PyTorch's generator is shared by all threads, and best left alone
+            return nullcontext()
+        self.calls += 1
+        return seeded(self.device, self._draws_seed + self.calls)
+
+    @cached_property
+    @torch.no_grad()
+    def acts_at_random(self) -> bool:
+        """Whether the policy draws random numbers."""
+        rng = np.random.default_rng(0)
+        example = self.example_state((2,), rng) | self.example_acting_state((2,), rng)
+        tensors = {name: torch.as_tensor(part, device=self.device) for name, part in example.items()}
+        return draws_random_numbers(self.device, lambda: self(tensors))
 
     def greedy(self, state: Columns) -> np.ndarray:
         """Return each row's best action, in the learner's own units."""

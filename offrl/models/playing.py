@@ -7,16 +7,18 @@ from gymnasium.wrappers import TimeLimit
 from offrl.envs.steppers import SerialStepper
 from offrl.errors import notify
 from offrl.models.actor import Actor
+from offrl.seeds import derive_seed
 
 LONGEST_WITHOUT_LIMIT = 10_000  # steps of an episode, where the environment declares no time limit
 
 
 def play(actor: Actor, env: gym.Env, episodes: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Play greedy episodes, and give their returns and lengths. The same seed gives the same starts."""
+    """Play greedy episodes, and give their returns and lengths. The same seed gives the same starts and draws."""
     has_limit = env.spec is not None and env.spec.max_episode_steps is not None
     if not has_limit:
         env = TimeLimit(env, LONGEST_WITHOUT_LIMIT)
     stepper = SerialStepper([env], seed)
+    actor.seed = derive_seed(seed, "draws")
 
     returns = np.zeros(episodes)
     lengths = np.zeros(episodes, np.int64)

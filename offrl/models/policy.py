@@ -72,7 +72,8 @@ class Policy:
 
         if model.keeps_state:
             last_reward = np.where(fresh, 0, for_each_lane("reward", reward, np.zeros(rows)))
-            scores, changed = model.step(_tensors(seen | acting_state.as_inputs(last_reward)))
+            with model.drawing():
+                scores, changed = model.step(_tensors(seen | acting_state.as_inputs(last_reward)))
             chosen = model.actions.greedy(scores.numpy())
             taken = {"last_action": model.actions.to_learner(model.actions.to_env(chosen))}  # within its bounds
             acting_state.advance({name: value.numpy().copy() for name, value in changed.items()} | taken)

@@ -35,6 +35,7 @@ class Updater:
         self._variants = set(model.learner.VARIANTS)
         self._rows = model.settings.batch_size
         self._rng = np.random.default_rng(derive_seed(seed, "noise"))
+        self._draws_seed = derive_seed(seed, "update draws")
         self._prioritizes = isinstance(settings.feed, ReplaySettings) and settings.feed.sampler == "prioritized"
 
         examples = example_inputs(model)
@@ -81,7 +82,7 @@ class Updater:
         if not self._variants.issuperset(variants):
             stray = next(variant for variant in variants if variant not in self._variants)
             raise OffrlError(f"variant() returned {stray!r}. Add that to the learner's VARIANTS.")
-        errors = self.engine.run(inputs, variants)
+        errors = self.engine.run(inputs, variants, self._draws_seed + first)
         return None if errors is None else errors.ravel()
 
     def _draw(self, stream: Stream, batches: int) -> Fields:

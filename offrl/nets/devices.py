@@ -1,11 +1,13 @@
 """Where tensors live."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from offrl.errors import OffrlError
+
+CPU = torch.device("cpu")
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -31,15 +33,30 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 @contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed this device's generator and no other, and give the caller's state back at the end."""
+def lent_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """Give this device's generator, to be seeded at will. It has the caller's state again at the end."""
     generator = generator_of(device)
     before = generator.get_state()
-    generator.manual_seed(seed)
     try:
-        yield
+        yield generator
     finally:
         generator.set_state(before)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed this device's generator and no other, and give the caller's state back at the end."""
+    with lent_generator(device) as generator:
+        generator.manual_seed(seed)
+        yield
+
+
+def draws_random_numbers(device: torch.device, function: Callable[[], object]) -> bool:
+    """Call a function, and say whether it drew from the device's generator."""
+    with lent_generator(device) as generator:
+        before = generator.get_state()
+        function()
+        return not torch.equal(before, generator.get_state())
 
 
 def is_cuda(device: torch.device) -> bool:

@@ -10,6 +10,7 @@ from offrl.nets.exploration import boltzmann
 from offrl.nets.networks import pick
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
+NEARLY_ONE = 1 - 1e-6
 LEAST_LOG_PROB = -1e3  # for a logged action that its own mask forbids
 
 
@@ -64,3 +65,36 @@ class Gaussian(nn.Module):
     def sample(self, scores: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
         std = np.exp(self.log_std.numpy(force=True).clip(*LOG_STD_BOUNDS))
         return scores + std * rng.standard_normal(scores.shape, np.float32), None
+
+
+class TanhGaussian:
+    """A normal distribution that tanh squashes into -1..1, as in SAC (Haarnoja et al., 2018).
+
+    The last axis of `outputs` has each dimension's mean, and then as many values that set the deviations, smoothly
+    between exp(-5) and exp(2). Log-probabilities are summed over that axis.
+    """
+
+    def __init__(self, outputs: Tensor) -> None:
+        least, most = LOG_STD_BOUNDS
+        self._mean, spread = outputs.chunk(2, dim=-1)
+        self._log_std = least + (most - least) * spread.sigmoid()
+
+    def mode(self) -> Tensor:
+        """Return the greedy action: the tanh of the mean."""
+        return self._mean.tanh()
+
+    def sample(self) -> tuple[Tensor, Tensor]:
+        """Draw an action, and return it with its log-probability. Gradients pass through both."""
+        noise = torch.randn_like(self._mean)
+        unsquashed = self._mean + self._log_std.exp() * noise
+        return unsquashed.tanh(), self._log_prob(unsquashed, noise)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """Return the log-probability of an action. One on a bound counts as just inside it."""
+        unsquashed = action.clamp(-NEARLY_ONE, NEARLY_ONE).atanh()
+        return self._log_prob(unsquashed, (unsquashed - self._mean) * (-self._log_std).exp())
+
+    def _log_prob(self, unsquashed: Tensor, noise: Tensor) -> Tensor:
+        normal = -0.5 * noise.square() - self._log_std - 0.5 * math.log(2 * math.pi)
+        log_slope = 2 * (math.log(2) - unsquashed - nn.functional.softplus(-2 * unsquashed))  # log(1 - tanh**2)
+        return (normal - log_slope).sum(dim=-1)

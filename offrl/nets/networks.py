@@ -8,20 +8,26 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}
 SHORTEST_CNN_SIDE = 8  # pixels; a smaller image is flattened
 EMBEDDING_WIDTH = 8
 ILLEGAL_SCORE = -1e30  # not -inf, so that a row with no legal action stays finite
 
 
-def mlp(sizes: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> nn.Sequential:
+def activation_layer(activation: str, dropout: float) -> nn.Module:
+    """Make what ends a hidden layer. It is one module, so that dropout changes no weight's name."""
+    layer = ACTIVATIONS[activation]()
+    return nn.Sequential(layer, nn.Dropout(dropout)) if dropout else layer
+
+
+def mlp(sizes: Sequence[int], activation: str = "relu", layer_norm: bool = False, dropout: float = 0) -> nn.Sequential:
     """Make linear layers from `sizes[0]` inputs to `sizes[-1]` outputs, with nothing after the last."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes[:-1]):
         layers.append(nn.Linear(inputs, outputs))
         if layer_norm:
             layers.append(nn.LayerNorm(outputs))
-        layers.append(ACTIVATIONS[activation]())
+        layers.append(activation_layer(activation, dropout))
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 

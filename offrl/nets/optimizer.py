@@ -19,6 +19,7 @@ class Optimizer(nn.Module):
 
     `rule` is "adam", "rmsprop" or "sgd", each as in `torch.optim` with its defaults, or else a `torch.optim`
     class, or a function from parameters to such an optimiser, whose own learning rates then stand for `lr`.
+    `weight_decay` is apart from the gradient, as in AdamW.
     """
 
     step: Tensor
@@ -31,6 +32,7 @@ class Optimizer(nn.Module):
         *,
         clip_grad_norm: float = 0.0,
         clip_grad_value: float = 0.0,
+        weight_decay: float = 0.0,
         eps: float = 1e-8,
     ) -> None:
         super().__init__()
@@ -41,6 +43,7 @@ class Optimizer(nn.Module):
         self._lr = lr
         self._rule = rule
         self._eps = eps
+        self._weight_decay = weight_decay
         self._clip_norm = clip_grad_norm
         self._clip_value = clip_grad_value
         self.external: torch.optim.Optimizer | None = None
@@ -81,10 +84,14 @@ class Optimizer(nn.Module):
         return norms
 
     def _apply_rule(self, gradients: list[Tensor], lr_scale: Any) -> None:
+        lr = self._lr * lr_scale
+        if self._weight_decay:
+            share_kept = 1 - lr * self._weight_decay
+            for parameter in self._trained:
+                parameter.mul_(share_kept)
         if self.external is not None:
             self._step_external(self.external, gradients, float(lr_scale))
             return
-        lr = self._lr * lr_scale
         self.step += 1
         if self._rule == "adam":
             self._step_adam(gradients, lr)

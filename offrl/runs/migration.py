@@ -8,7 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 ADDED_FIELDS: dict[str, Any] = {"ranks": 1}
-ADDED_SETTINGS: dict[str, dict[str, Any]] = {"LearnerSettings": {"embed_over": 0}}
+ADDED_SETTINGS: dict[str, dict[str, Any]] = {
+    "LearnerSettings": {"embed_over": 0},
+    "BuiltInSettings": {"dropout": 0.0, "weight_decay": 0.0},
+}
 """By the class that declares them, as in `"TD3Settings": {"critics": 2}`. Its subclasses have them too."""
 
 

@@ -29,6 +29,7 @@ from offrl.runs.creating import drop_previous, new_folder
 from offrl.runs.metrics import MetricsFile
 from offrl.runs.record import Record
 from offrl.runs.run import Run, open_folder
+from offrl.seeds import derive_seed
 from offrl.training.build import Resources, build
 from offrl.training.experience import ReplayExperience
 from offrl.training.explorer import Decision
@@ -126,7 +127,7 @@ class Agent:
         self._updater = built.updater
         self._explorer = built.explorer
         self._experience = built.experience
-        self._greedy = Actor(built.model, 1, built.record.engine)
+        self._greedy = Actor(built.model, 1, built.record.engine, seed=derive_seed(record.seed, "greedy draws"))
         self._greedy.acting_state = built.explorer.actor.acting_state  # either may act at any step
         self._observed = list(record.schema.observed())
         self._parts = dict(resources.parts)

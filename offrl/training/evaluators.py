@@ -101,6 +101,7 @@ class Validation:
             self._support = Support(self._logged, np.random.default_rng(derive_seed(seed, "support")))
 
     def __call__(self) -> dict[str, float]:
+        self._model.calls = 0
         metrics = self._updater.rehearse(self._batches) | self._agreement() | self._estimate()
         return {f"val_{name}": value for name, value in metrics.items()}
 

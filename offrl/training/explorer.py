@@ -38,7 +38,7 @@ class Explorer:
         self._model = model
         self._learner = model.learner
         self._lanes = lanes
-        self.actor = Actor(model, lanes, engine, exploring=True)
+        self.actor = Actor(model, lanes, engine, exploring=True, seed=derive_seed(seed, "exploring draws"))
         self._rng = np.random.default_rng(derive_seed(seed, "exploration"))
         self._steps_unrenewed = MOST_STEPS_UNRENEWED
 
@@ -80,9 +80,11 @@ class Explorer:
         return Decision(seen, action, actions, logged)
 
     def state(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state, "age": self._steps_unrenewed, **self.actor.acting_state.state()}
+        own = {"rng": self._rng.bit_generator.state, "age": self._steps_unrenewed, "draws": self.actor.seed}
+        return own | self.actor.acting_state.state()
 
     def restore(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
         self.actor.acting_state.restore(state)
         self._steps_unrenewed = state["age"]
+        self.actor.seed = state.get("draws", self.actor.seed)  # version 1 has none

@@ -256,7 +256,7 @@ def _make_behaviour(request: _Request, stepper: Stepper, envs: Envs, seed: int) 
         behave = function_behaviour(policy, stepper.schema)
         name = getattr(policy, "__name__", type(policy).__name__)
     else:
-        behave, name = _trained_behaviour(policy, request.checkpoint, stepper, envs)
+        behave, name = _trained_behaviour(policy, request.checkpoint, stepper, envs, derive_seed(seed, "draws"))
     return exploring(behave, stepper.schema, stepper.lanes, request.epsilon, request.noise, seed), name
 
 
@@ -268,7 +268,9 @@ def _import_function(name: str) -> Callable[..., Any]:
     return function
 
 
-def _trained_behaviour(policy: Any, checkpoint: str | int, stepper: Stepper, envs: Envs) -> tuple[Behaviour, str]:
+def _trained_behaviour(
+    policy: Any, checkpoint: str | int, stepper: Stepper, envs: Envs, seed: int
+) -> tuple[Behaviour, str]:
     """Return the greedy behaviour of a run or a `Policy`, and the name of its algorithm."""
     from offrl.models.actor import Actor  # imports torch, which other policies do not need
     from offrl.models.matching import check_match
@@ -281,9 +283,10 @@ def _trained_behaviour(policy: Any, checkpoint: str | int, stepper: Stepper, env
     model = model_of(policy)
     check_match(model.schema, "The policy", stepper.schema, envs.name, model.inferred)
 
-    actor = Actor(model, stepper.lanes)
+    actor = Actor(model, stepper.lanes, seed=seed)
     space = stepper.schema.action_space
-    all_actions = np.arange(space.n) + space.start if isinstance(space, Discrete) else None
+    is_certain = not model.acts_at_random  # or else its propensities are unknown
+    all_actions = np.arange(space.n) + space.start if is_certain and isinstance(space, Discrete) else None
 
     def behave(state: Columns) -> tuple[Columns, np.ndarray | None]:
         actions = actor.greedy(state, stepper.fresh, stepper.last_step)

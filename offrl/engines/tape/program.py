@@ -6,7 +6,7 @@ strides make every view free.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from offrl.engines.engine import UnsupportedError
+from offrl.engines.tape.draws import Draw, check_is_exact
 from offrl.engines.tape.instruction_set import Op
 
 Value: TypeAlias = Tensor | float
@@ -59,6 +60,7 @@ class Program:
 
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
+        self.draws: list[Draw] = []
         self.temporaries: dict[int, Tensor] = {}  # by storage; holding them keeps the addresses distinct
 
     def add_temporary(self, tensor: Tensor) -> None:
@@ -92,6 +94,13 @@ class Program:
             operands = [Operand(t, (rows.strides[i], cols.strides[i]), skips[i]) for i, t in enumerate(tensors)]
             self.emit(op, (rows.size, cols.size, len(inputs)), *operands)
         return out
+
+    def draw(self, out: Tensor, repeat: Callable[[], Tensor]) -> None:
+        """Add a random operation. Its result enters each step as an input does, and `repeat` makes it."""
+        check_is_exact(out)
+        drawn = torch.empty(out.shape, dtype=torch.float32)
+        self.draws.append(Draw(drawn, repeat))
+        self.map(Op.COPY, drawn, out=out)
 
     def reduce(self, op: Op, dims: Sequence[int], *inputs: Tensor, out: Tensor | None = None) -> Tensor:
         """Add a reduction over `dims`, which stay in the result with size 1. Only `DOT` has two inputs."""

@@ -1,7 +1,7 @@
 """The engine itself, which traces each variant of a job's step once and then replays it on the machine."""
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,6 +17,7 @@ from offrl.engines.tape.panel_pool import NO_QUEUE
 from offrl.engines.tape.products import scratch_floats
 from offrl.engines.tape.program import Instruction, Program, storage_of
 from offrl.engines.tape.trace import Tracer
+from offrl.nets.devices import CPU, lent_generator
 
 FEWEST_FOR_THREADS = 4 * panel_pool.FEWEST_SHARED  # multiplications in the largest product
 # A trial is a call that is run the slower way, with the worker threads or without, to time that way again.
@@ -37,6 +38,7 @@ class Tape:
         self._job = job
         self._memory = Memory(job.state)
         self._inputs: Columns = {}  # only those that the step reads
+        self._draws: dict[Hashable, list[tuple[Sequence[Tensor], Callable[[], Tensor]]]] = {}  # places, by step
         self._result: np.ndarray | None = None
         self._result_shapes: set[torch.Size | None] = set()
 
@@ -54,7 +56,7 @@ class Tape:
         self._calls = 0
         self._step_seconds = {False: 0.0, True: 0.0}  # by whether the workers shared the step
 
-    def run(self, inputs: Columns, variants: Sequence[Hashable]) -> np.ndarray | None:
+    def run(self, inputs: Columns, variants: Sequence[Hashable], seed: int = 0) -> np.ndarray | None:
         steps = len(variants)
         if steps > self._job.most_steps:  # the machine would write past the ends of its arrays
             raise ValueError(f"This tape runs at most {self._job.most_steps} steps a call, not {steps}.")
@@ -64,6 +66,8 @@ class Tape:
         for name, buffer in self._inputs.items():
             used = buffer if steps == len(buffer) else buffer[:steps]  # a slice costs time, which acting cannot spare
             used[...] = inputs[name]
+        if self._draws:
+            self._draw(variants, seed)
 
         if steps == 1:
             numbers = self._one_step[variants[0]]
@@ -74,6 +78,13 @@ class Tape:
         else:
             machine.execute(self._code, self._starts, numbers, NO_QUEUE, self._scratch)
         return None if self._result is None else self._result[:steps]
+
+    def _draw(self, variants: Sequence[Hashable], seed: int) -> None:
+        with lent_generator(CPU) as generator:
+            for step, variant in enumerate(variants):
+                generator.manual_seed(seed + step)
+                for places, repeat in self._draws.get(variant, ()):
+                    places[step].copy_(repeat())
 
     def _start_pool(self) -> ThreadPoolExecutor:
         closed_queue = np.ones(panel_pool.QUEUE_LENGTH, np.int64)
@@ -126,6 +137,9 @@ class Tape:
         for name, tensor in inputs.items():
             if storage_of(tensor) in used:
                 stacked[storage_of(tensor)] = self._inputs.setdefault(name, self._stack_for(tensor))
+        for draw in program.draws:  # even one that nothing reads, as it moves the generator on
+            stack = stacked[storage_of(draw.tensor)] = self._stack_for(draw.tensor)
+            self._draws.setdefault(variant, []).append((torch.from_numpy(stack).unbind(), draw.repeat))
         return self._memory.encode(instructions, stacked, set(program.temporaries))
 
     def _stack_for(self, tensor: Tensor) -> np.ndarray:

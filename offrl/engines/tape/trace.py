@@ -1,5 +1,6 @@
 """The tracer, which watches PyTorch run a step, backward pass and optimiser included."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from offrl.engines.engine import UnsupportedError
+from offrl.engines.tape import draws
 from offrl.engines.tape.lowering import RULES
 from offrl.engines.tape.program import Program, storage_of
 
@@ -32,10 +34,16 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
         operands = _tensors([*args, *kwargs.values()])
-        _check_replayable(func, operands)
+        _check_replayable(func, operands, kwargs)
+        if func in draws.SPELLINGS:
+            with self:
+                return draws.SPELLINGS[func](*args, **kwargs)
 
-        rule = None if "out" in kwargs else RULES.get(name.removesuffix("_"))
+        rule = None if "out" in kwargs else _rule_for(func, args, kwargs)
         if rule is None:
+            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+                with self:  # only a decomposition calls these. Some pass for views, as reshape does, and may copy.
+                    return func.decompose(*args, **kwargs)
             if func.is_view or name in OTHER_VIEWS:
                 return func(*args, **kwargs)  # a view needs no instruction: its strides say all there is to know
             return self._decompose(func, args, kwargs)
@@ -67,12 +75,19 @@ class Tracer(TorchDispatchMode):
         raise UnsupportedError(f"it uses the operation {func.overloadpacket.__name__}")
 
 
-def _check_replayable(func: Any, operands: list[Tensor]) -> None:
+def _rule_for(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., None] | None:
+    repeat = draws.repeater(func, args, kwargs)
+    if repeat is None:
+        return RULES.get(func.overloadpacket.__name__.removesuffix("_"))
+    return lambda program, result, *_, **__: program.draw(result, repeat)
+
+
+def _check_replayable(func: Any, operands: list[Tensor], kwargs: dict[str, Any]) -> None:
     name = func.overloadpacket.__name__
     if name == "_local_scalar_dense":
         raise UnsupportedError("it reads a tensor's value in Python, as .item() or `if tensor` does")
-    if torch.Tag.nondeterministic_seeded in func.tags:
-        raise UnsupportedError(f"it draws random numbers ({name}), as dropout does")
+    if kwargs.get("generator") is not None:
+        raise UnsupportedError("it draws from a generator of its own, whose state is in Python")
     if any(tensor.layout != torch.strided for tensor in operands):
         raise UnsupportedError("it uses a sparse tensor")
 

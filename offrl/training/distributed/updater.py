@@ -29,12 +29,8 @@ class SharedUpdater(Updater):
         self._size = ranks.size  # which `ranks` reports as 1 while the leader works alone
         self._share = slice(ranks.rank, None, ranks.size)
         self._rows = settings.learner.batch_size // ranks.size
-        self._seed = seed
-        self._number = 0  # of the update that is running
+        self._draws_seed = derive_seed(seed, "update draws", ranks.rank)
 
-        self._generators = [torch.default_generator]
-        if model.device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[model.device.index])
         modules = list(model.learner.modules())
         self._with_buffers = [module for module in modules if module._buffers and not isinstance(module, Optimizer)]
         for module in modules:
@@ -52,14 +48,10 @@ class SharedUpdater(Updater):
 
     def run(self, fields: Fields, progress: float | np.ndarray) -> np.ndarray | None:
         """Run this rank's share. Any TD errors are those of the joined batch, so all ranks keep the same priorities."""
-        self._number = self.updates
         errors = super().run(fields, progress)
         return None if errors is None else self._ranks.stack(torch.from_numpy(errors)).numpy().T.ravel()
 
     def _step(self, inputs: dict[str, Tensor], variant: Hashable) -> Tensor | None:
-        self._number += 1
-        for generator in self._generators:  # dropout differs between ranks, and resuming needs no rank's state
-            generator.manual_seed(derive_seed(self._seed, "torch", self._ranks.rank, self._number))
         errors = super()._step(inputs, variant)
         self._average_buffers()
         return errors
