@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -23,8 +23,8 @@ class Resident:
     """Holds a copy of a table on a device, and gathers batches from it there.
 
     It is not for a ring buffer: it copies the table once, and relies on every episode having ended. In the copy,
-    each episode's final observation follows all the rows. `recode` changes the actions, row by row, on their way
-    to the device.
+    each episode's final observation follows all the rows. `recode` turns the action columns into the one column
+    `action`, row by row, on their way to the device.
     """
 
     def __init__(self, windows: Windows, device: torch.device, recode: Recode | None = None) -> None:
@@ -34,10 +34,14 @@ class Resident:
         self._uploader = Uploader(device)
         self._observed = list(table.schema.observed())
         self._actions = list(table.schema.actions())
-        self._columns = {
-            name: _copy(windows, name, dtype, device, recode if name in self._actions else None)
-            for name, dtype in _dtypes(table).items()
-        }
+        self._columns: dict[str, Tensor] = {}
+        dtypes = _dtypes(table)
+        if recode:
+            action_dtypes = {name: dtypes.pop(name) for name in self._actions}
+            self._columns["action"] = _copy(_recoded_blocks(table, action_dtypes, recode), len(table), device)
+            self._actions = ["action"]
+        for name, dtype in dtypes.items():
+            self._columns[name] = _copy(_blocks(windows, name, dtype), _length(table, name), device)
         self._episode_edges = torch.as_tensor(np.concatenate([[0], table.ends]).astype(np.int64), device=device)
 
         longest_episode = int(np.diff(table.ends, prepend=0).max())
@@ -135,22 +139,33 @@ def _length(table: Table, name: str) -> int:
     return len(table)
 
 
-def _copy(windows: Windows, name: str, dtype: np.dtype, device: torch.device, recode: Recode | None) -> Tensor:
-    """Copy a column and then its final observations, block by block, so that the host never holds it all."""
+def _blocks(windows: Windows, name: str, dtype: np.dtype) -> Iterator[np.ndarray]:
+    """Yield a column's rows and then its final observations, in blocks, as they are delivered."""
     table = windows.table
     sources = [table.columns[name]]
     if name in table.schema.observed():
         sources.append(table.columns[f"final_{name}"])
-
-    whole = None  # its shape and dtype are known only once a block is recoded
-    done = 0
     for source in sources:
         for block in source.blocks():
-            values = delivered(block, dtype, windows.origins.get(name)).copy()  # PyTorch takes no read-only map
-            rows = torch.from_numpy(recode({name: values}) if recode else values)
-            if whole is None:
-                whole = torch.empty((_length(table, name), *rows.shape[1:]), dtype=rows.dtype, device=device)
-            whole[done : done + len(rows)].copy_(rows)
-            done += len(rows)
+            yield delivered(block, dtype, windows.origins.get(name))
+
+
+def _recoded_blocks(table: Table, dtypes: dict[str, np.dtype], recode: Recode) -> Iterator[np.ndarray]:
+    """Yield what `recode` makes of the columns that have these `dtypes`, in blocks."""
+    size = min(table.columns[name].block_rows() for name in dtypes)
+    for blocks in zip(*(table.columns[name].blocks(size) for name in dtypes), strict=True):
+        yield recode({name: delivered(block, dtypes[name], None) for name, block in zip(dtypes, blocks, strict=True)})
+
+
+def _copy(blocks: Iterator[np.ndarray], length: int, device: torch.device) -> Tensor:
+    """Copy `length` rows to a device block by block, so that the host never holds them all."""
+    whole = None  # its shape and dtype are known only from a block
+    done = 0
+    for block in blocks:
+        rows = torch.from_numpy(block.copy())  # PyTorch takes no read-only map
+        if whole is None:
+            whole = torch.empty((length, *rows.shape[1:]), dtype=rows.dtype, device=device)
+        whole[done : done + len(rows)].copy_(rows)
+        done += len(rows)
     assert whole is not None and done == len(whole)
     return whole

@@ -61,6 +61,7 @@ class Stream:
     ) -> None:
         self.table = table
         self.needs = needs
+        self._actions = list(table.schema.actions())
         self._part = None if episodes is None else Part(table, episodes)
         self._windows = Windows(table, needs.n_step, needs.gamma, needs.frame_stack, needs.origins)
         self._resident = None
@@ -104,8 +105,9 @@ class Stream:
             fields = self._windows.read(index)
             fields["weight"] = weight
             if needs.recode_actions:
-                fields["action"] = needs.recode_actions({"action": fields["action"]})
-                fields["next_action"] = needs.recode_actions({"action": fields["next_action"]})
+                for prefix in ("", "next_"):
+                    actions = {name: fields.pop(prefix + name) for name in self._actions}
+                    fields[f"{prefix}action"] = needs.recode_actions(actions)
         if needs.mask_size and "action_mask" not in fields:
             every_action: Any = np.ones((len(index), needs.mask_size), bool)
             fields["action_mask"] = fields["next_action_mask"] = every_action

@@ -1,11 +1,15 @@
 """Gathering on a device, with the CPU as that device."""
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, Discrete
 
 import offrl
 from offrl.data.dataset import store_of
-from offrl.replay.resident import device_bytes, resident_if_it_fits
+from offrl.replay.resident import Resident, device_bytes, resident_if_it_fits
+from offrl.replay.samplers import Sampling
+from offrl.replay.stream import Needs, Stream
 from offrl.replay.table import map_store
 from offrl.replay.windows import Windows
 from tests.counting import counting_rows
@@ -22,6 +26,23 @@ def test_windows_equal_the_hosts_bit_for_bit(store_path):
 @pytest.mark.parametrize("lengths", [[1], [5], [1, 2] * 1500], ids=["one row", "one episode", "several chunks"])
 def test_stores_of_any_size(tmp_path, lengths):
     assert_resident_equals_windows(offrl.from_arrays(tmp_path / "d.h5", **counting_rows(lengths)), CPU)
+
+
+def test_several_action_columns_are_recoded_as_one(tmp_path):
+    rows = counting_rows([3, 2])
+    rows["action"] = {"gear": np.arange(5), "steer": np.arange(10.0).reshape(5, 2)}
+    space = Dict(gear=Discrete(5), steer=Box(0, 9, (2,), np.float64))
+    table = map_store(store_of(offrl.from_arrays(tmp_path / "d.h5", **rows, action_space=space)))
+
+    def recode(columns):
+        return columns["action/gear"] * 100 + columns["action/steer"][:, 1]
+
+    stream = Stream(table, Needs(rows=5, recode_actions=recode), Sampling("shuffle", 0))
+    for reader in (stream, Resident(Windows(table, 1, 0.9), CPU, recode)):
+        fields = reader.read(np.array([0, 2, 3]), np.ones(3, np.float32))
+        assert fields["action"].tolist() == [1, 205, 307]
+        assert fields["next_action"].tolist() == [103, 205, 409]
+        assert not any("/" in name for name in fields)
 
 
 def test_a_dataset_may_take_half_of_the_free_memory(tmp_path, monkeypatch):

@@ -53,9 +53,13 @@ class MappedColumn:
         """Pickle it without its addresses, because a copy lies at others."""
         return MappedColumn.over, (self.chunks, self.shift)
 
-    def blocks(self) -> Iterator[np.ndarray]:
+    def block_rows(self) -> int:
+        """Return how many rows a block has by default."""
+        return max(_BLOCK_BYTES // self.row_bytes, 1)
+
+    def blocks(self, size: int | None = None) -> Iterator[np.ndarray]:
         """Yield all rows in order, in blocks of a fixed size, so that sums over them do not depend on the chunks."""
-        size = max(_BLOCK_BYTES // self.row_bytes, 1)
+        size = size or self.block_rows()
         rows = sum(map(len, self.chunks))
         with reading_in_order(self.chunks):
             for start in range(0, rows, size):
