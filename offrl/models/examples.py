@@ -21,7 +21,7 @@ def example_inputs(model: Model) -> Columns:
         fields[name] = rng.random(shape, np.float32)
     fields["has_next_action"] = rng.random(shape) < 0.9
     fields["truncated"] = rng.random(shape) < 0.1
-    fields["index"] = np.zeros(shape, np.int64)
+    fields["index"] = np.zeros((2, needs.rows), np.int64)
 
     if needs.returns_to_go:
         fields["return_to_go"] = rng.random(shape, np.float32)

@@ -17,6 +17,8 @@ class Batch:
 
     Floats arrive as float32 and ids as int64; images stay uint8. Values of Dict and Tuple spaces are dicts
     and tuples of tensors. The tensors stay valid for as long as you keep them.
+
+    In a batch of sequences, each step is such a window, and every field but `index` has the leading axes (B, T).
     """
 
     obs: Any
@@ -31,9 +33,9 @@ class Batch:
     discount: Tensor
     """gamma**k, or 0 if the episode terminated. A time limit is not a termination."""
     weight: Tensor
-    """Importance weights of prioritised sampling, otherwise 1."""
+    """Importance weights of prioritised sampling, otherwise 1. In the padding of sequences, 0."""
     index: Tensor
-    """The rows' positions in the source, for `Loader.update_priorities`."""
+    """The drawn rows' positions in the source, for `Loader.update_priorities`. A sequence has one."""
     truncated: Tensor
     """Whether the window ends at a time limit or other cut, even if the episode also terminated there."""
     action_mask: Tensor | None = None

@@ -4,7 +4,7 @@ Kernels know columns only by their *descriptions*: a matrix with a row of intege
 compilation serves all dtypes and shapes. `windows` says what a *place* is.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ LOOKAHEAD = 48  # rows between asking for memory and reading it
 COPY, NARROW = 0, -1  # casts; NARROW is float64 to float32, and n > 0 is a signed integer of n bytes to int64
 PIECE = 16  # bytes; a copy of a fixed size is inlined, so a short row is copied in such pieces
 LONGEST_IN_PIECES = 128
+
+Rows: TypeAlias = tuple[int, int, int]  # what `address` needs: the first three fields of a column's description
 
 
 class Description(NamedTuple):
@@ -56,14 +58,19 @@ def describe(column: MappedColumn, finals: MappedColumn, dtype: np.dtype) -> tup
     return description, dtype
 
 
+def locate(column: MappedColumn) -> Rows:
+    """Return what `address` needs to know of a column."""
+    return column.addresses.ctypes.data, column.shift, column.row_bytes
+
+
 @compiled(inline="always")
-def rows_of(columns: np.ndarray, which: int) -> tuple[int, int, int]:
+def rows_of(columns: np.ndarray, which: int) -> Rows:
     """Return what `address` needs to know of one of the described columns."""
     return columns[which, ADDRESSES], columns[which, SHIFT], columns[which, ROW_BYTES]
 
 
 @compiled(inline="always")
-def address(rows: tuple[int, int, int], slot: int) -> int:
+def address(rows: Rows, slot: int) -> int:
     """Return the address of the row in this slot."""
     addresses, shift, row_bytes = rows
     return as_int64(addresses)[slot >> shift] + (slot & ((1 << shift) - 1)) * row_bytes
@@ -115,3 +122,17 @@ def gather(columns: np.ndarray, which: int, first: np.ndarray, second: np.ndarra
             _copy_row(out + i * out_bytes, source, size, cast)
             source = address(rows, second[i]) if second[i] >= 0 else address(finals, ~second[i])
             _copy_row(out + (count + i) * out_bytes, source, size, cast)
+
+
+@compiled()
+def _take(rows: Rows, slots: np.ndarray, out: int) -> None:
+    size = rows[ROW_BYTES]
+    for i in range(len(slots)):
+        copy_bytes(out + i * size, address(rows, slots[i]), size)
+
+
+def take(column: MappedColumn, slots: np.ndarray) -> np.ndarray:
+    """Return a copy of a column's rows in these slots."""
+    out = np.empty((len(slots), *column.shape), column.dtype)
+    _take(locate(column), slots, out.ctypes.data)
+    return out

@@ -36,6 +36,9 @@ class Loader(IterableDataset[Batch]):
 
     With `frame_stack=k`, an observation has one more axis: the last k of its episode, oldest first.
 
+    With `sequence_length=T`, each row is a sequence of T steps of one episode, which begins up to `lookback` steps
+    before the drawn row and is padded where the episode ends. `returns_to_go=True` fills in `Batch.return_to_go`.
+
     Under `torch.utils.data.DataLoader(loader, batch_size=None, num_workers=k)`, the workers share out one stream.
     """
 
@@ -50,6 +53,9 @@ class Loader(IterableDataset[Batch]):
         seed: int = 0,
         *,
         frame_stack: int = 1,
+        sequence_length: int | None = None,
+        lookback: int = 0,
+        returns_to_go: bool = False,
         alpha: float = 0.6,
         beta: float = 0.4,
         beta_batches: int = 100_000,
@@ -69,6 +75,9 @@ class Loader(IterableDataset[Batch]):
             n_step=whole_number("n_step", n_step),
             gamma=float(gamma),
             frame_stack=int(frame_stack),
+            sequence_length=sequence_length,
+            lookback=lookback,
+            returns_to_go=returns_to_go,
         )
         key = derive_seed(self._seed, "sampler")
         self._sampling = Sampling(sampler, key, float(alpha), float(beta), whole_number("beta_batches", beta_batches))
@@ -92,8 +101,10 @@ class Loader(IterableDataset[Batch]):
         sampling = self._sampling
         positional = (self._data, needs.rows, needs.n_step, needs.gamma, sampling.name, self._device, self._seed)
         keywords = {name: getattr(sampling, name) for name in ("alpha", "beta", "beta_batches")}
+        for name in ("frame_stack", "sequence_length", "lookback", "returns_to_go"):
+            keywords[name] = getattr(needs, name)
         return {
-            "arguments": (positional, keywords | {"frame_stack": needs.frame_stack}),
+            "arguments": (positional, keywords),
             "fingerprint": self._data.fingerprint if isinstance(self._data, Dataset) else None,
             "place": (self._stream.sampler.state(), self._epochs, self._ready),
         }
@@ -150,7 +161,9 @@ class Loader(IterableDataset[Batch]):
         index = _as_vector(index)
         error = _as_vector(error).astype(np.float64)
         if len(index) != len(error):
-            raise OffrlError(f"There are {len(index)} indices and {len(error)} errors. Pass one error a row.")
+            raise OffrlError(
+                f"There are {len(index)} indices and {len(error)} errors. Pass one error a row or sequence."
+            )
         in_range = finite = False
         if index.dtype.kind in "iu":
             index = index.astype(np.int64)

@@ -50,12 +50,14 @@ class Prefetcher:
     It looks ahead with a copy of the sampler, so it changes no result and has no state worth saving.
     """
 
-    def __init__(self, table: Table, sampler: Sampler, n_step: int, frame_stack: int, part: Part | None = None) -> None:
+    def __init__(
+        self, table: Table, sampler: Sampler, rows_before: int, rows_after: int, part: Part | None = None
+    ) -> None:
         self._table = table
         self._sampler = sampler
         self._part = part
-        self._rows_before = frame_stack - 1  # that are read with a drawn row
-        self._rows_after = n_step
+        self._rows_before = rows_before  # that are read with a drawn row
+        self._rows_after = rows_after
         # Scattered rows of a store that fits are best left to the kernel, which reads their neighbours too.
         can_help = isinstance(sampler, Blocks) or (table.exceeds_memory and isinstance(sampler, Uniform | Shuffle))
         self._is_on = can_help and table.store is not None

@@ -112,8 +112,9 @@ class Ring:
         """Note that an episode ends with the newest row, and keep its final observation."""
         table = self.table
         if len(table.ends) == len(self._ends):  # full, so drop the episodes that have been overwritten
-            live = table.ends > table.stop - table.capacity
-            self._hold_finals(table.ends[live], {name: final[live] for name, final in self._finals.items()})
+            overwritten = np.count_nonzero(table.ends <= table.oldest)
+            kept = slice(max(overwritten - 1, 0), None)  # the last one's end says where the next began
+            self._hold_finals(table.ends[kept], {name: final[kept] for name, final in self._finals.items()})
 
         count = len(table.ends)
         self._ends[count] = table.stop

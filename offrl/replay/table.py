@@ -41,6 +41,26 @@ class Table:
     def __len__(self) -> int:
         return min(self.stop, self.capacity)
 
+    @property
+    def oldest(self) -> int:
+        """The first row that can still be drawn."""
+        return self.stop - len(self)
+
+    def rows_at(self, index: np.ndarray) -> np.ndarray:
+        """Return the rows that are now at these positions."""
+        return self.oldest + (index - self.oldest) % self.capacity
+
+    def episodes_around(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the first row of each row's episode, even if a ring has lost it, and the row after its last so far."""
+        episodes = np.searchsorted(self.ends, rows, side="right")
+        starts = np.zeros_like(rows)
+        follows_another = episodes > 0
+        starts[follows_another] = self.ends[episodes[follows_another] - 1]
+        stops = np.full_like(rows, self.stop)
+        has_ended = episodes < len(self.ends)
+        stops[has_ended] = self.ends[episodes[has_ended]]
+        return starts, stops
+
     def row_bytes(self) -> int:
         return sum(column.row_bytes for name, column in self.columns.items() if not name.startswith("final_"))
 

@@ -1,4 +1,4 @@
-"""The reader of n-step windows from a table. This is the one place that knows about episode boundaries.
+"""The reader of n-step windows from a table.
 
 A *window* begins at a row and covers `n_step` rows, or fewer if its episode or the table ends first. It is read as one
 transition: the first row's observation and action, the discounted sum of the rewards, and the state after the last.

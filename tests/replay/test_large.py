@@ -54,7 +54,7 @@ def test_cold_rows_are_requested_before_they_are_drawn_and_warm_ones_never(data,
     for is_cold in (False, True):
         monkeypatch.setattr(prefetching, "disk_reads", itertools.count(step=int(is_cold)).__next__)
         own, plain = (samplers.Sampling(sampler, 1)(rows) for _ in range(2))
-        prefetcher, expected = prefetching.Prefetcher(rows, own, 1, 1), plain.draw(328)[0].reshape(-1, 8)
+        prefetcher, expected = prefetching.Prefetcher(rows, own, 0, 1), plain.draw(328)[0].reshape(-1, 8)
         for now, following in itertools.pairwise(expected):
             prefetcher.expect(8)
             np.testing.assert_array_equal(own.draw(8)[0], now)
