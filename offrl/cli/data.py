@@ -79,6 +79,7 @@ def _draw_histogram(edges: list[float], counts: list[int]) -> str:
 @click.argument("out")
 @click.option("--steps", type=int, required=True, help="Transitions to collect.")
 @click.option("--policy", default="random", show_default=True, metavar="random|RUN|module:function", help="Who acts.")
+@options.algo
 @options.checkpoint
 @click.option("--epsilon", type=float, default=0.0, help="Chance of a random action instead of the policy's.")
 @click.option("--noise", type=float, default=0.0, help="Noise on continuous actions, as a share of half their range.")

@@ -53,6 +53,7 @@ def _value_and_interval(entry: dict[str, Any]) -> tuple[str, str]:
 @click.command(epilog="Example: offrl estimate runs/a runs/b random --data test.zarr")
 @click.argument("runs", nargs=-1, required=True)
 @click.option("--data", required=True, metavar="DATA", help="The logged episodes to estimate from.")
+@click.option("--algo", multiple=True, metavar="module:Class", help="Your own learner of a run; repeat it for several.")
 @click.option("--gamma", type=float, help="The discount. Default: the runs'.")
 @click.option("--checkpoint", metavar="last|best|all|N", help="Default: all of one run, or the last of several.")
 @click.option("--held-out", is_flag=True, help="Use only the episodes that the runs held out.")

@@ -51,6 +51,11 @@ def _comma_separated(context: click.Context, option: click.Parameter, texts: tup
     return ",".join(texts) if texts else None
 
 
+def examples(*commands: str) -> str:
+    """Make the end of a command's help, with each example on a line of its own."""
+    return "\b\nExample: " + "\n         ".join(commands)
+
+
 def together(options: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
     """Make one decorator of several options. Help lists them in this order."""
 
@@ -82,6 +87,7 @@ _obs_keys = click.option(
     help="The parts of a Dict observation to keep, as in image,direction.",
 )
 wrapping = together([_wrapper, _obs_keys])
+algo = click.option("--algo", metavar="module:Class", help="Your own learner, if the run was trained with one.")
 checkpoint = click.option("--checkpoint", default="last", show_default=True, metavar="last|best|N", help="Of the run.")
 seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same result.")
 ray = click.option("--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at HOST:PORT, or auto.")

@@ -12,7 +12,7 @@ from offrl.cli.options import EXIT_ERROR, EXIT_INTERRUPTED, number, table
 
 # Of train and sweep.
 MODE_OPTIONS = [
-    click.option("--updates", type=int, help="Offline gradient updates. Default: 20000."),
+    click.option("--updates", type=int, help="Offline gradient updates; 0 for the untrained policy. Default: 20000."),
     click.option("--epochs", type=float, help="Passes over the dataset, instead of --updates."),
     click.option("--steps", type=int, help="Environment steps online."),
     click.option("--mode", metavar="online|offline|offline-online", help="Default: follows from --data and --steps."),
@@ -56,6 +56,8 @@ def _describe_run(run: dict[str, Any]) -> str:
             ("updates", f"{run['updates']:,}"),
             ("steps", f"{run['steps']:,}" if run["steps"] else None),
             ("last return", None if run["eval_return"] is None else number(run["eval_return"])),
+            ("last length", None if run["eval_length"] is None else number(run["eval_length"])),
+            ("last success", None if run["eval_success"] is None else f"{run['eval_success']:.0%}"),
             ("best estimate", at_best_checkpoint(run["best_estimate"])),
             ("best return", at_best_checkpoint(run["best_return"])),
         ]
@@ -90,7 +92,12 @@ def _summary_once(folder: str, call: Callable[[], "offrl.Run"]) -> dict[str, Any
     return run.summary()
 
 
-@click.command(epilog="Example: offrl train cql --data data.zarr --updates 20000 --out runs/a --set lr=3e-4")
+@click.command(
+    epilog=options.examples(
+        "offrl train cql --data data.zarr --updates 20000 --out runs/a --set lr=3e-4",
+        "offrl train my_learner:MyLearner --data data.zarr --out runs/mine",
+    )
+)
 @click.argument("algo")
 @options.together(MODE_OPTIONS)
 @options.seed
@@ -100,28 +107,41 @@ def train(**arguments: Any) -> dict[str, Any]:
     """Train ALGO offline on --data, online for --steps, or both in turn.
 
     ALGO is dqn, cql or bcq for discrete actions, td3 or td3bc for continuous ones, or iql, bc or ppo for either.
+    Name your own learner as module:Class or file.py:Class.
     """
     return _summary_once(arguments["out"], lambda: offrl.train(**with_settings(arguments)))
 
 
-@click.command(epilog="Example: offrl finetune runs/a --out runs/b --steps 20000")
+@click.command(
+    epilog=options.examples(
+        "offrl finetune runs/a --out runs/b --steps 20000",
+        "offrl finetune runs/a --out runs/c --updates 5000 --data other.zarr",
+    )
+)
 @click.argument("run")
-@click.option("--steps", type=int, required=True, help="Environment steps.")
-@click.option("--algo", help="Default: the run's, or ppo after bc.")
+@click.option("--updates", type=int, help="Offline gradient updates, before any --steps.")
+@click.option("--steps", type=int, help="Environment steps online.")
+@click.option(
+    "--algo", metavar="NAME|module:Class", help="Default: the run's, or online ppo after bc. Your own must be named."
+)
 @options.checkpoint
 @click.option("--seed", type=int, help="Default: the run's.")
 @options.together(_TRAINING_OPTIONS)
 @options.prints(_describe_run)
 def finetune(**arguments: Any) -> dict[str, Any]:
-    """Go on online from RUN, which is left as it is."""
+    """Go on from RUN offline for --updates, online for --steps, or both. RUN is left as it is."""
     return _summary_once(arguments["out"], lambda: offrl.finetune(**with_settings(arguments)))
 
 
-@click.command(epilog="Example: offrl resume runs/a")
+@click.command(
+    epilog=options.examples("offrl resume runs/a", "offrl resume runs/mine --algo my_learner:MyLearner --device cpu")
+)
 @click.argument("run")
+@options.algo
 @options.env
 @options.wrapping
 @click.option("--data", metavar="DATA", help="Where the run's dataset is now, if it has moved.")
+@click.option("--device", help="Move the run to cpu, cuda or cuda:N, which changes rounding. Default: the run's.")
 @options.quiet
 @options.prints(_describe_run)
 def resume(**arguments: Any) -> dict[str, Any]:
@@ -132,6 +152,9 @@ def resume(**arguments: Any) -> dict[str, Any]:
 def _describe_score(score: dict[str, Any]) -> str:
     spread = f"std {number(score['return_std'])}, {score['episodes']} episodes, checkpoint {score['checkpoint']}"
     text = f"return {number(score['return_mean'])} ({spread})"
+    text += f"\nlength {number(score['length_mean'])}"
+    if score["success_rate"] is not None:
+        text += f"\nsuccess {score['success_rate']:.0%}"
     if "video" in score:
         text += f"\nvideo {score['video']}"
     return text
@@ -139,6 +162,7 @@ def _describe_score(score: dict[str, Any]) -> str:
 
 @click.command(epilog="Example: offrl evaluate runs/a --checkpoint best --episodes 100")
 @click.argument("run")
+@options.algo
 @options.env
 @options.env_args
 @options.wrapping
@@ -149,7 +173,7 @@ def _describe_score(score: dict[str, Any]) -> str:
 @options.overwrite
 @options.prints(_describe_score)
 def evaluate(**arguments: Any) -> dict[str, Any]:
-    """Play the greedy policy of RUN and show its return."""
+    """Play the greedy policy of RUN and show its return, episode length and any success rate."""
     return offrl.evaluate(**arguments)
 
 
@@ -176,7 +200,7 @@ def _as_typed(value: Any) -> str:
 @click.argument("algo")
 @options.prints(_describe_settings)
 def settings(algo: str) -> dict[str, dict[str, Any]]:
-    """List the settings of ALGO, with their defaults and meanings."""
+    """List the settings of ALGO, a name or module:Class, with their defaults and meanings."""
     return offrl.list_settings(algo)
 
 

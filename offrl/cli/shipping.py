@@ -27,6 +27,7 @@ def _describe_tensor(tensor: dict[str, Any]) -> str:
 @click.command(epilog="Example: offrl export runs/a policy.onnx")
 @click.argument("run")
 @click.argument("out")
+@options.algo
 @options.checkpoint
 @options.overwrite
 @options.prints(_describe_export)
@@ -49,6 +50,7 @@ def _describe_predictions(result: dict[str, Any]) -> str:
 @click.argument("run")
 @click.argument("source", metavar="INPUT")
 @click.argument("out")
+@options.algo
 @options.checkpoint
 @click.option("--strict", is_flag=True, help="Refuse new labels, and gaps in columns that had none in training.")
 @click.option("--decimal", metavar=".|,", help="The decimal mark, where 1.234 could be either.")

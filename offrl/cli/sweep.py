@@ -1,6 +1,7 @@
 """The sweep command trains a grid of settings across seeds, and prints their ranking."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 import click
@@ -23,16 +24,17 @@ def _grid(context: click.Context, option: click.Parameter, texts: tuple[str, ...
 
 def _describe(result: dict[str, Any]) -> str:
     ranking = result["table"]
-    best = ranking[0]
     hidden = ["runs", "failure"]
     if not any(row["by"] == "estimate" for row in ranking):
         hidden += ["logged", "warned"]
-    columns = tuple(name for name in best if name not in hidden)
+    columns = tuple(name for name in ranking[0] if name not in hidden)
     rows = [tuple(_cell(name, row[name]) for name in columns) for row in ranking]
 
     lines = [options.table([columns, *rows])]
-    if best["scored"]:
-        lines.append(f"Best: {result['path']}/{best['runs']}")
+    for _, on_one_dataset in groupby(ranking, key=lambda row: row.get("data")):
+        best = next(on_one_dataset)
+        if best["scored"]:
+            lines.append(f"Best: {result['path']}/{best['runs']}")
     lines += [f"Failed: {run['path']}: {run['error']}" for run in result["runs"] if run["error"]]
     return "\n".join(lines)
 
@@ -43,10 +45,17 @@ def _cell(column: str, value: Any) -> str:
     return f"{value:.4g}" if column in _SCORE_COLUMNS else str(value)
 
 
-@click.command(epilog="Example: offrl sweep cql --data data.zarr --out runs/lr --grid lr=3e-4,1e-3 --seeds 5")
-@click.argument("algo")
+@click.command(
+    epilog=options.examples(
+        "offrl sweep cql --data data.zarr --out runs/lr --grid lr=3e-4,1e-3 --seeds 5",
+        "offrl sweep bc cql --grid data=a.zarr,b.zarr --grid data_fraction=0.1,1 --out runs/all",
+    )
+)
+@click.argument("algo", nargs=-1, required=True)
 @click.option("--out", required=True, metavar="DIR", help="The folder for the runs. Repeat a sweep to finish it.")
-@click.option("--grid", multiple=True, metavar="K=V1,V2", callback=_grid, help="A setting's values; hidden as 64x64.")
+@click.option(
+    "--grid", multiple=True, metavar="K=V1,V2", callback=_grid, help="A setting's values, or data=A,B; hidden as 64x64."
+)
 @click.option("--seeds", type=int, default=3, show_default=True, help="Runs of each combination.")
 @click.option("--workers", type=int, help="Runs at a time. Default: one for each core.")
 @options.ray
@@ -54,9 +63,13 @@ def _cell(column: str, value: Any) -> str:
 @options.together(MODE_OPTIONS)
 @options.together(SHARED_TRAINING_OPTIONS)
 @options.prints(_describe)
-def sweep(grid: dict[str, list[str]], **arguments: Any) -> dict[str, Any]:
-    """Train ALGO with every combination of the --grid settings, across seeds, and rank them."""
-    result = offrl.sweep(grid=grid, **with_settings(arguments))
+def sweep(algo: tuple[str, ...], grid: dict[str, list[str]], **arguments: Any) -> dict[str, Any]:
+    """Train each ALGO with every combination of the --grid values, across seeds, and rank them.
+
+    ALGO is a name or module:Class. A setting applies to the learners that have it.
+    """
+    learners = algo[0] if len(algo) == 1 else algo
+    result = offrl.sweep(grid=grid, **with_settings(arguments | {"algo": learners}))
     if all(run["error"] for run in result.runs):
         raise offrl.OffrlError(f"Every run failed. {result.path / 'results.csv'} has the causes.")
     ranking = json.loads(result.table.to_json(orient="records"))  # plain values, with None for NaN

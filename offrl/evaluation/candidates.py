@@ -183,6 +183,6 @@ def held_out_by(runs: Sequence[RunFolder], store: Store) -> np.ndarray:
         chosen &= held_out
     if chosen.sum() < 2:
         raise OffrlError(
-            "These runs have under 2 held-out episodes in common. Train them with one seed, or use `offrl split`."
+            "These runs have under 2 held-out episodes in common. Give them one holdout_seed, or use `offrl split`."
         )
     return chosen

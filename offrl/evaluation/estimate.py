@@ -52,13 +52,16 @@ def estimate(
 
     `"random"` in place of a run is the uniform policy. `checkpoint` is `"last"`, `"best"`, `"all"` or a number; the
     default is all of a single run and the last of several. `gamma` defaults to the runs'. With `held_out`, only the
-    episodes count that the runs held out. `fqe` has the fitted network's settings; `parts` are as for `load_policy`.
+    episodes count that the runs held out. `fqe` has the fitted network's settings; `parts` are as for `load_policy`,
+    and `algo` may be a list, from which each run of your own learners takes its class.
 
     Return `estimates`, best first, and the logging policy's `behaviour`. An estimate that is not `usable` ranks last.
     Each run's folder keeps its estimates, for `report`, unless the run was opened by URL.
     """
     candidates = find_candidates(runs, checkpoint)
     folders = runs_of(candidates)
+    if isinstance(parts.get("algo"), str):  # it need not be the learner of every run
+        parts["algo"] = [parts["algo"]]
     seed = whole_number("seed", seed, 0)
     settings = _parse_fqe_settings(fqe or {})
     if refits is not None:

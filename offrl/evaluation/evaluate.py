@@ -39,9 +39,10 @@ def evaluate(
     """Play greedy episodes, from starts that no training run sees. `env` defaults to the run's.
 
     Return `return_mean`, `return_std`, `length_mean`, each episode's return in `returns`, and `checkpoint`.
+    `success_rate` is None unless `info` has `is_success`, which counts at an episode's last step, or `success`, at any.
     `video` is a .gif or .mp4 to save the first episode in, and then is in the result too.
     The run's `obs_keys` apply by themselves. Its `wrappers` must be named again, or be `[]` to play without them.
-    `parts` are your own modules, as for `load_policy`.
+    `parts` are your own modules and `algo`, as for `load_policy`.
     """
     check_writable(video)
     choice = EnvChoice.of(env, env_args, wrappers, obs_keys)
@@ -67,11 +68,11 @@ def evaluate(
         if video_path:
             has_id = env is None or isinstance(env, str)
             filmed_env = able_to_render(scored_env, envs.name, remake_to_render if has_id else None)
-        returns, lengths = play(Actor(model, 1), scored_env, episodes, seed)
+        returns, lengths, success_rate = play(Actor(model, 1), scored_env, episodes, seed)
 
         if video_path:  # played again, because drawing may use up random numbers or change the physics
             with filming(filmed_env, envs.name, video_path, overwrite) as camera:
-                (shown,), _ = play(Actor(model, 1), camera, 1, seed)
+                (shown,) = play(Actor(model, 1), camera, 1, seed).returns
             if not math.isclose(shown, returns[0], rel_tol=1e-6):
                 notify(
                     f"The episode in {video_path} returned {shown:g}. "
@@ -85,6 +86,7 @@ def evaluate(
         "return_mean": float(returns.mean()),
         "return_std": float(returns.std()),
         "length_mean": float(lengths.mean()),
+        "success_rate": success_rate,
         "returns": returns.tolist(),
     }
     if video_path:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from offrl.errors import OffrlError, unknown
+from offrl.importing import import_file, import_named
 from offrl.learners.bc import BC
 from offrl.learners.bcq import BCQ
 from offrl.learners.dqn import DQN
@@ -30,6 +32,8 @@ class Algorithm:
     """Common settings that it accepts, and that have no effect on it."""
     fine_tuned_as: str | None = None
     """The algorithm that its runs go on with online, if it cannot explore itself."""
+    import_name: str | None = field(default=None, compare=False)
+    """The `module:Class` by which a command can name a user's own learner, if there is one."""
 
     @property
     def is_on_policy(self) -> bool:
@@ -92,14 +96,46 @@ ALGORITHMS = {
 }
 
 
+def names_code(algo: object) -> bool:
+    """Say whether `algo` is a class or `module:Class`, rather than the name of a built-in algorithm."""
+    return isinstance(algo, type) or (isinstance(algo, str) and ":" in algo)
+
+
 def find_algorithm(algo: AlgoLike) -> Algorithm:
-    """Return the built-in algorithm of a name, or make one of the user's own learner."""
+    """Return the built-in algorithm of a name, or make one of the user's own learner.
+
+    It imports `module:Class` and `file.py:Class`, so `algo` must come from the caller, and never from a file.
+    """
     if isinstance(algo, type) and issubclass(algo, Learner):
-        if "__dataclass_fields__" not in vars(algo.Settings):
-            raise OffrlError(f"{algo.Settings.__name__} is no dataclass. Put @dataclass(frozen=True) above it.")
-        return Algorithm(algo.__name__, algo)
+        is_importable = algo.__module__ != "__main__" and algo.__qualname__ == algo.__name__
+        return _own_algorithm(algo, f"{algo.__module__}:{algo.__name__}" if is_importable else None)
     if not isinstance(algo, str):
         raise OffrlError(f"algo must be a name or a subclass of offrl.Learner, not {algo!r}.")
-    if algo not in ALGORITHMS:
-        raise unknown("algorithm", algo, ALGORITHMS)
-    return ALGORITHMS[algo]
+    if names_code(algo):
+        return _own_algorithm(_import_learner(algo), algo)
+    return built_in_algorithm(algo)
+
+
+def built_in_algorithm(name: str) -> Algorithm:
+    """Return the built-in algorithm of a name. It imports nothing."""
+    if name not in ALGORITHMS:
+        remedy = f"Choose from: {', '.join(ALGORITHMS)}. Name your own as module:Class."
+        raise unknown("algorithm", name, ALGORITHMS, remedy)
+    return ALGORITHMS[name]
+
+
+def _own_algorithm(learner: type[Learner], import_name: str | None) -> Algorithm:
+    if "__dataclass_fields__" not in vars(learner.Settings):
+        raise OffrlError(f"{learner.Settings.__name__} is no dataclass. Put @dataclass(frozen=True) above it.")
+    return Algorithm(learner.__name__, learner, import_name=import_name)
+
+
+def _import_learner(name: str) -> type[Learner]:
+    place, _, attribute = name.rpartition(":")
+    module = import_file(Path(place)) if place.endswith(".py") else import_named(place)
+    learner = getattr(module, attribute, None)
+    if not (isinstance(learner, type) and issubclass(learner, Learner)) or learner is Learner:
+        raise OffrlError(
+            f'{place} has no subclass of offrl.Learner called "{attribute}". Check the name after the colon.'
+        )
+    return learner

@@ -69,6 +69,8 @@ class LoopSettings:
     holdout: float | None = setting(
         None, "Share of episodes kept out of training. auto: 0.1 with no environment.", most=0.9
     )
+    holdout_seed: int | None = setting(0, "Decides which episodes are held out. auto: the run's seed.")
+    data_fraction: float = setting(1.0, "Share of the other episodes to train on, drawn by the run's seed.", most=1)
     best_by: str = setting("return", "What makes a checkpoint the best.", choices=("return", "estimate"))
     tensorboard: bool = setting(False, "Write the metrics for TensorBoard too, into the run folder.")
 
@@ -132,7 +134,8 @@ def _unknown_setting(algorithm: Algorithm, name: str, value: Any) -> OffrlError:
     owners = [other.name for other in ALGORITHMS.values() if name in known_settings(other)]
     if owners:
         return OffrlError(f'Unknown setting "{name}" for {algorithm.name}. It belongs to: {", ".join(owners)}.')
-    remedy = f"`offrl settings {algorithm.name}` lists them." if algorithm.is_built_in else ""
+    command_name = algorithm.name if algorithm.is_built_in else algorithm.import_name
+    remedy = f"`offrl settings {command_name}` lists them." if command_name else ""
     return unknown("setting", name, known_settings(algorithm), remedy, OTHER_NAMES.get(name.replace("-", "_")))
 
 

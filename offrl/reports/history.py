@@ -50,10 +50,9 @@ class History:
     @property
     def boundary(self) -> int | None:
         """The clock at which training went from offline to online, if it did."""
-        if not self.start:
-            return self.record.updates if self.record.updates and self.record.steps else None
-        if self.source is None or self.source.record.mode == "offline":
-            return self.start
+        own = self.start + self.record.updates if self.record.steps else None
+        if not self.start or self.source is None or self.source.record.mode == "offline":
+            return own or None
         earlier = self.source.boundary
         return None if earlier is None else min(earlier, self.start)
 

@@ -59,6 +59,9 @@ def _final_row(group: Group, colour: str) -> IntervalRow:
     details = []
     if scored:
         details.append(counted(len(scored), "run"))
+    successes = [run.metric("eval_success").iloc[-1] for run in scored if len(run.metric("eval_success"))]
+    if successes:
+        details.append(f"{np.mean(successes):.0%} success")
     if unfinished:
         details.append(f"{unfinished} unfinished, left out")
     if 0 < seeds < LEAST_SEEDS:

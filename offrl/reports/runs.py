@@ -82,6 +82,7 @@ def _run_list(groups: list[Group]) -> Html:
     if unfinished:
         title += f", {unfinished} unfinished"
     header = ["Run", "Group", "Seed", "State", "Updates", "Steps", "Last return", "Best return"]
+    header += ["Last length", "Last success"]
     return folded(title, table(header, [_run_row(group, run) for group in groups for run in group.runs]))
 
 
@@ -89,7 +90,11 @@ def _run_row(group: Group, run: History) -> list[str]:
     counts = [f"{values.max():,.0f}" if len(values) else "0" for values in map(run.metric, ("updates", "steps"))]
     scores = run.metric("eval_return")
     returns = [number(scores.iloc[-1]), number(scores.max())] if len(scores) else ["", ""]
-    return [run.folder.address, group.label, str(run.record.seed), _state(run), *counts, *returns]
+    lengths = run.metric("eval_length")
+    length = number(lengths.iloc[-1]) if len(lengths) else ""
+    successes = run.metric("eval_success")
+    success = f"{successes.iloc[-1]:.0%}" if len(successes) else ""
+    return [run.folder.address, group.label, str(run.record.seed), _state(run), *counts, *returns, length, success]
 
 
 def _state(run: History) -> str:

@@ -7,9 +7,10 @@ existed. Its default for new runs is then free to be a better one. tests/promise
 from collections.abc import Iterable
 from typing import Any
 
-ADDED_FIELDS: dict[str, Any] = {"ranks": 1}
+ADDED_FIELDS: dict[str, Any] = {"ranks": 1, "algo_import": None, "requested_engine": None}
 ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "LearnerSettings": {"embed_over": 0},
+    "LoopSettings": {"holdout_seed": None, "data_fraction": 1.0},
     "BuiltInSettings": {"dropout": 0.0, "weight_decay": 0.0},
 }
 """By the class that declares them, as in `"TD3Settings": {"critics": 2}`. Its subclasses have them too."""

@@ -50,6 +50,7 @@ class SavedDataRecord(TypedDict):
 class Record:
     format_version: int = 1  # that its model needs; its schema or its environment may need a higher one
     algo: str
+    algo_import: str | None = None  # how the user's own learner was named; it is only ever shown
     mode: str  # online, offline, offline-online or agent
     updates: int = 0  # offline
     steps: int
@@ -67,6 +68,7 @@ class Record:
     save_data: SavedDataRecord | None = None
     device: str
     engine: str
+    requested_engine: str | None = None  # which may be auto; None if that is not known
     threads: int
     ranks: int = 1  # that began it
 
@@ -76,9 +78,30 @@ class Record:
         return self.source is not None or self.updates > 0
 
     def held_out(self, episodes: int) -> np.ndarray | None:
-        """Mark each of the dataset's `episodes` that the run does not train on. Return None if it trains on all."""
+        """Mark each of the dataset's `episodes` that the run holds out. Return None if it holds out none."""
         share = self.settings.get("holdout")
-        return draw_episodes(episodes, share, derive_seed(self.seed, "holdout")) if share else None
+        if not share:
+            return None
+        seed = self.settings.get("holdout_seed")
+        return draw_episodes(episodes, share, derive_seed(self.seed if seed is None else seed, "holdout"))
+
+    def training_episodes(self, episodes: int) -> np.ndarray | None:
+        """Mark each of the dataset's `episodes` that the run trains on. Return None if it trains on all.
+
+        With one seed, the episodes of a smaller `data_fraction` are among those of a larger one.
+        """
+        held_out = self.held_out(episodes)
+        fraction = self.settings.get("data_fraction", 1)
+        if fraction == 1:
+            return None if held_out is None else ~held_out
+
+        order = np.random.default_rng(derive_seed(self.seed, "data fraction")).permutation(episodes)
+        if held_out is not None:
+            order = order[~held_out[order]]
+        count = max(round(fraction * len(order)), 1)
+        chosen = np.zeros(episodes, bool)
+        chosen[order[:count]] = True
+        return chosen
 
     def write(self, folder: Path) -> None:
         content = {field.name: getattr(self, field.name) for field in fields(self)}

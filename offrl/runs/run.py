@@ -59,6 +59,7 @@ class Run:
             "run": self._folder.address,
             **{name: getattr(self._folder.record, name) for name in ("algo", "mode", "engine", "device", "seed")},
             **{name: counts[name] for name in ("updates", "steps", "eval_return")},
+            **{name: counts.get(name) for name in ("eval_length", "eval_success")},
             "finished": index["finished"],
             "best_checkpoint": index.get("best"),
             "best_return": index.get("best_return"),

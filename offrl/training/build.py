@@ -32,6 +32,8 @@ class Resources:
     algorithm: Algorithm
     parts: Mapping[str, Any]
     data: Store | None = None
+    translated: Store | None = None
+    """A copy of `data` with the run's ids for labels, if those differ. It is read in its place."""
     envs: Envs | None = None
 
 
@@ -58,13 +60,13 @@ def build(
 ) -> Learning:
     """Build the model, its engine and its online experience. `resumed` is the run and checkpoint to go on from."""
     algorithm = resources.algorithm
-    if resources.data is not None:
-        stored = resources.data.header.schema
-        check_can_learn(algorithm, stored, resources.data.origin.path)
-        check_takes_gaps(record.schema, stored, resources.data.origin.path)
+    data = resources.translated or resources.data
+    if data is not None:
+        check_can_learn(algorithm, data.header.schema, data.origin.path)
+        check_takes_gaps(record.schema, data.header.schema, data.origin.path)
     record = _one_hot_for_own_code(record)
     settings = resolve(algorithm, recorded_settings(algorithm, record.settings))
-    table = None if resources.data is None else map_store(resources.data)
+    table = None if data is None else map_store(data)
     if table is not None and not resumed:
         record = with_unseen_labels(record, table)
     model = Model(algorithm, record.schema, settings.learner, resources.parts, record.seed)

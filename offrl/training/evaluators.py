@@ -59,7 +59,7 @@ class Playing:
 
     criterion = "return"
     score = "eval_return"
-    headline: tuple[str, ...] = ("eval_return",)
+    headline: tuple[str, ...] = ("eval_return", "eval_success")
     plays = True
 
     def __init__(self, learning: Learning, envs: Envs) -> None:
@@ -69,8 +69,15 @@ class Playing:
         self._seed = derive_seed(learning.record.seed, "validation")
 
     def __call__(self) -> dict[str, float]:
-        returns, _ = play(self._actor, self._env, self._episodes, self._seed)
-        return {"eval_return": float(returns.mean()), "eval_return_std": float(returns.std())}
+        returns, lengths, success_rate = play(self._actor, self._env, self._episodes, self._seed)
+        metrics = {
+            "eval_return": float(returns.mean()),
+            "eval_return_std": float(returns.std()),
+            "eval_length": float(lengths.mean()),
+        }
+        if success_rate is not None:
+            metrics["eval_success"] = success_rate
+        return metrics
 
 
 class Validation:

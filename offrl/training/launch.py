@@ -56,7 +56,8 @@ class Launcher:
             self._create_folder(stack, learning, request.overwrite)
             self._run(stack, learning, phases, evaluators, None)
 
-    def resume(self, record: Record, resources: Resources) -> None:
+    def resume(self, record: Record, resources: Resources, *, moves: bool = False) -> None:
+        """Go on from the last checkpoint. If the run `moves` to another device, its record is made to say so."""
         if record.ranks != self.processes and not record.steps:
             notify(
                 f"The number of ranks was {record.ranks} when {self._out} began and is now {self.processes}, "
@@ -66,6 +67,8 @@ class Launcher:
             self._lock(stack)  # before reading checkpoints, which a live run would be replacing
             checkpoint = Checkpoints(self._out).index().get("last")
             learning, phases, evaluators = self._prepare(stack, record, resources, checkpoint)
+            if moves:
+                self._save_record(replace(record, device=learning.record.device, engine=learning.record.engine))
             self._run(stack, learning, phases, evaluators, checkpoint)
 
     def _prepare(
@@ -89,8 +92,8 @@ class Launcher:
             self._say(f"Holding out {held_out.sum():,} of {len(held_out):,} episodes (--set holdout=0 trains on all).")
 
         phases: list[Phase] = []
-        if record.updates:
-            phases.append(Offline(learning, None if held_out is None else ~held_out))
+        if record.updates or not record.steps:
+            phases.append(Offline(learning))
         if record.steps:
             assert resources.envs is not None
             phases.append(Online(learning, resources.envs))
@@ -109,6 +112,9 @@ class Launcher:
         ranges = load_ranges(self._out, learning.model) if learning.table is not None else None
         if ranges:
             warn_of_rounding(learning.model, ranges)
+
+    def _save_record(self, record: Record) -> None:
+        record.write(self._out)
 
     def _run(
         self,

@@ -12,6 +12,7 @@ import torch
 from offrl.envs.choice import wrapper_options
 from offrl.errors import DivergedError
 from offrl.interrupts import deferred_interrupts
+from offrl.models.loading import algo_options
 from offrl.progress import show_progress
 from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.creating import drop_previous
@@ -67,8 +68,9 @@ class Loop:
                 if state:
                     self._restore(state)
                 else:
-                    evaluate = any(evaluator.plays for evaluator in self._evaluators)
-                    self._pause(self._phases[0], Due(evaluate=evaluate, checkpoint=True))
+                    plays = any(evaluator.plays for evaluator in self._evaluators)
+                    is_also_end = not any(phase.total for phase in self._phases)
+                    self._pause(self._phases[0], Due(log=is_also_end, evaluate=plays or is_also_end, checkpoint=True))
                 for phase in self._phases:
                     if phase.done < phase.total and not self._is_finished:
                         self._run_phase(phase, is_interrupted, progress)
@@ -108,7 +110,7 @@ class Loop:
         self._is_finished = self._has_reached_goal(scores) or all(each.done == each.total for each in self._phases)
         if self._is_finished:
             self._finish_phases()
-        self._save_checkpoint(due, scores)
+        self._save_checkpoint(due, evaluated, scores)
         if row:  # only after the checkpoint, which an error in the user's callback then cannot cost
             for tracker in self._trackers:
                 tracker(dict(row))
@@ -128,7 +130,7 @@ class Loop:
         goal = self._settings.stop_return
         return goal is not None and scores.get("return", -math.inf) >= goal
 
-    def _save_checkpoint(self, due: Due, scores: dict[str, float]) -> None:
+    def _save_checkpoint(self, due: Due, evaluated: dict[str, float], scores: dict[str, float]) -> None:
         """Save a checkpoint if the run may have to go on from here, or if it is the best so far."""
         if due.checkpoint:
             self._scheduled.append(self._clock)
@@ -143,7 +145,9 @@ class Loop:
             return
 
         state = self._state() if is_last and not self._is_finished else None
-        details = self._counts() | {"eval_return": scores.get("return")}
+        details = self._counts() | {
+            name: evaluated.get(name) for name in ("eval_return", "eval_length", "eval_success")
+        }
         self._checkpoints.save(self._clock, self._model.state_dict(), details, state, **index)
         # The end of an offline phase is the policy that going online started from.
         self._checkpoints.rotate(self._scheduled, self._settings.keep_checkpoints, pinned=self._phases[0].total)
@@ -194,7 +198,7 @@ class Loop:
     def _resume_advice(self) -> str:
         if not self._clock:
             return "Nothing was trained yet."
-        command = ["offrl", "resume", str(self._folder)]
+        command = ["offrl", "resume", str(self._folder), *algo_options(self._record)]
         env = self._record.env
         if env and (self._record.steps or self._record.evaluates):  # code is never imported because a record names it
             if env.module:

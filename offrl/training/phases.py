@@ -56,13 +56,13 @@ class Phase(Protocol):
 
 
 class Offline:
-    """Learns from a dataset, or from the chosen `episodes` of it. A round is a block of updates."""
+    """Learns from the run's episodes of a dataset. A round is a block of updates."""
 
     name = "offline"
     headline: tuple[str, ...] = ("loss",)
     steps = 0
 
-    def __init__(self, learning: Learning, episodes: np.ndarray | None) -> None:
+    def __init__(self, learning: Learning) -> None:
         replay = learning.settings.feed
         assert learning.table is not None and isinstance(replay, ReplaySettings)
         self.total = learning.record.updates
@@ -71,6 +71,7 @@ class Offline:
         self._updater = learning.updater
         needs = replace(learning.model.needs(), n_step=replay.n_step)
         sampling = replay.sampling(derive_seed(learning.record.seed, "offline"), self.total)
+        episodes = learning.record.training_episodes(len(learning.table.ends))
         self._stream = Stream(learning.table, needs, sampling, episodes=episodes, device=learning.model.device)
 
     def open(self, stack: ExitStack) -> None:

@@ -1,5 +1,6 @@
 """What a caller asks of a new run, and the checks and choices that make it the run's record."""
 
+import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from offrl.data.dataset import Dataset
+from offrl.data.edit import in_terms_of
 from offrl.data.open import as_dataset, find_location, is_store
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.data.store.reader import Store
@@ -71,6 +73,7 @@ def make_record(request: Request, resources: Resources) -> Record:
 
     record = Record(
         algo=resources.algorithm.name,
+        algo_import=resources.algorithm.import_name,
         mode=request.mode,
         updates=request.updates,
         steps=request.steps,
@@ -87,6 +90,7 @@ def make_record(request: Request, resources: Resources) -> Record:
         save_data=_saved_data(request, data),
         device=device,
         engine=request.engine,
+        requested_engine=request.engine,
         threads=whole_number("threads", threads),
     )
     feed = settings.feed
@@ -120,6 +124,12 @@ def _final_settings(request: Request, resources: Resources) -> Settings:
     settings = request.settings
     if settings.loop.tensorboard:
         require_tensorboard()
+    if settings.loop.data_fraction == 0:
+        raise OffrlError("data_fraction must be above 0. For a policy that has learned nothing, pass --updates 0.")
+    if settings.loop.data_fraction < 1 and request.steps:
+        raise OffrlError(
+            "data_fraction is for offline training. Leave out --steps, or cut the data with `offrl split`."
+        )
     if resources.envs and resources.envs.vector and isinstance(settings.feed, RolloutSettings):
         settings = replace(settings, feed=replace(settings.feed, num_envs=resources.envs.vector.num_envs))
     return replace(settings, loop=replace(settings.loop, holdout=_holdout(request, resources)))
@@ -172,6 +182,29 @@ def open_data(data: Dataset | PathLike, choice: EnvChoice) -> Dataset:
     if choice.env is None or is_store(location.path):
         return as_dataset(location)
     return as_dataset(location, facts_about(choice))
+
+
+def open_envs(
+    choice: EnvChoice, recorded: EnvRecord | None, owner: Path | None, steps: int, settings: Settings
+) -> Envs | None:
+    """Open the caller's environment, or else the one that `owner` records. One only for evaluation may be missing."""
+    if choice.is_explicit or steps:
+        return Envs.chosen(choice, recorded, owner)
+    if recorded is None or settings.loop.eval_every == 0:
+        return None
+    try:
+        return Envs.chosen(choice, recorded, owner)
+    except OffrlError as error:
+        notify(f"Training without evaluation. {error}")
+        return None
+
+
+def translate_labels(data: Store, schema: Schema) -> Store | None:
+    """Make a temporary copy of a log with the ids that a run's `schema` has for labels. Return None if it has those."""
+    if data.header.schema.labels() == schema.labels():
+        return None
+    with tempfile.TemporaryDirectory() as scratch:  # a copy stays readable while it is open
+        return in_terms_of(data, schema, Path(scratch) / "data.h5")
 
 
 def schema_for(data: Store | None, envs: Envs | None) -> Schema:

@@ -2,11 +2,15 @@
 
 import shlex
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from offrl.data.dataset import Dataset
 from offrl.data.store.reader import Store
+from offrl.engines.choose import checked_device
 from offrl.envs.choice import EnvChoice, EnvLike, Names, wrapper_options
 from offrl.envs.make import Envs
 from offrl.errors import OffrlError, notify
@@ -15,9 +19,11 @@ from offrl.models.loading import algorithm_of, check_parts
 from offrl.models.matching import check_match
 from offrl.runs.data import find_data
 from offrl.runs.folder import RunFolder
+from offrl.runs.record import Record
 from offrl.runs.run import Run, check_names_a_run, open_folder, open_run
 from offrl.training.build import Resources
 from offrl.training.distributed.launcher import launcher_for
+from offrl.training.request import translate_labels
 from offrl.training.trackers import Tracker
 
 
@@ -28,6 +34,7 @@ def resume(
     wrappers: Names | None = None,
     obs_keys: Names | None = None,
     data: Dataset | PathLike | None = None,
+    device: str | torch.device | None = None,
     progress: bool = True,
     callback: Tracker | None = None,
     **parts: Any,
@@ -35,7 +42,9 @@ def resume(
     """Finish a run from its last checkpoint, with the weights and metrics that it would have had if never stopped.
 
     `env`, `obs_keys` and `data` are needed only if the run cannot find its own. `wrappers`, your own modules as
-    `parts`, and your own learner class as `algo` must be as they were passed to `train`.
+    `parts`, and your own learner as `algo` must be as they were passed to `train`.
+
+    `device` moves the run, as from a GPU to the CPU. Its engine is then chosen again, and rounding differs.
     """
     check_names_a_run(run)
     with launcher_for(Path(run), progress, callback) as launcher, ExitStack() as stack:
@@ -53,7 +62,10 @@ def resume(
             return run
 
         check_writable(folder.path)
+        if device is not None:
+            record = _on_device(record, device)
         store = _same_data(folder, data)
+        translated = translate_labels(store, record.schema) if store else None
         own_parts = folder.own_parts(parts, algorithm.learner.PARTS)
         envs = None
         if record.steps or record.evaluates:
@@ -61,8 +73,18 @@ def resume(
             _check_same_wrappers(folder, choice)
             envs = stack.enter_context(Envs.chosen(choice, record.env, folder.path))
             check_match(record.schema, folder.path, envs.schema, envs.name, record.inferred)
-        launcher.resume(record, Resources(algorithm=algorithm, parts=own_parts, data=store, envs=envs))
+        resources = Resources(algorithm=algorithm, parts=own_parts, data=store, translated=translated, envs=envs)
+        launcher.resume(record, resources, moves=record.device != folder.record.device)
     return Run(folder.path, own_parts | {"algo": algorithm.learner})
+
+
+def _on_device(record: Record, device: str | torch.device) -> Record:
+    """Return the record for going on with this device. Eager stays if it was asked for, as a trace may be wrong."""
+    name = checked_device(device, "auto")
+    if name == record.device:
+        return record
+    needs_eager = (record.requested_engine or record.engine) == "eager"
+    return replace(record, device=name, engine="eager" if needs_eager else "auto")
 
 
 def _check_same_wrappers(run: RunFolder, choice: EnvChoice) -> None:

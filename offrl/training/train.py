@@ -11,8 +11,7 @@ import torch
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.store.reader import Store
 from offrl.envs.choice import EnvChoice, EnvLike, Names
-from offrl.envs.make import Envs
-from offrl.errors import OffrlError, notify, unknown, whole_number
+from offrl.errors import OffrlError, unknown, whole_number
 from offrl.files import PathLike, check_writable
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
 from offrl.models.settings import Settings, find_preset, parse, resolve, split_parts
@@ -20,7 +19,7 @@ from offrl.runs.run import Run
 from offrl.settings import read_config
 from offrl.training.build import Resources
 from offrl.training.distributed.launcher import launcher_for
-from offrl.training.request import Request, open_data, schema_for
+from offrl.training.request import Request, open_data, open_envs, schema_for
 from offrl.training.trackers import Tracker
 
 MODES = ("online", "offline", "offline-online")
@@ -55,9 +54,10 @@ def train(
 ) -> Run:
     """Train offline on `data`, online in `env` for `steps`, or one and then the other, into the folder `out`.
 
-    `algo` is a name or your own `Learner` class. The offline budget is `updates` or `epochs`. Without `steps`, an
-    environment serves only for evaluation; it defaults to the one that `data` came from. `save_data` names a store
-    for all that is experienced online. `callback` gets each row of metrics as a dict.
+    `algo` is a name, or your own `Learner`: the class, `"module:Class"` or `"file.py:Class"`. The offline budget is
+    `updates` or `epochs`, and `updates=0` gives the untrained policy. Without `steps`, an environment serves only for
+    evaluation; it defaults to the one that `data` came from. `save_data` names a store for all that is experienced
+    online. `callback` gets each row of metrics as a dict.
 
     `wrappers` and `obs_keys` are as for `collect`. The keys that `data` records apply by themselves, and its wrappers
     must be named again.
@@ -81,12 +81,12 @@ def train(
         store = None if data is None else store_of(open_data(data, choice))
         updates = _offline_updates(store, updates, epochs, resolved)
         steps = 0 if steps is None else whole_number("steps", steps)
-        envs = _open_envs(store, choice, steps, resolved)
+        recorded_env = store.header.env if store else None
+        envs = open_envs(choice, recorded_env, store.origin.path if store else None, steps, resolved)
         if envs:
             stack.enter_context(envs)
         tuned = find_preset(algorithm, envs.name) if preset and envs and mode == "online" else {}
 
-        recorded_env = store.header.env if store else None
         request = Request(
             out=Path(out),
             overwrite=overwrite,
@@ -106,7 +106,7 @@ def train(
             threads=threads,
         )
         launcher.start(request, Resources(algorithm=algorithm, parts=parts, data=store, envs=envs))
-    return Run(out, parts | {"algo": algo})
+    return Run(out, parts | {"algo": algorithm.learner})
 
 
 def _mode_defaults(algorithm: Algorithm, mode: str, epochs: float | None) -> dict[str, Any]:
@@ -120,24 +120,9 @@ def _offline_updates(data: Store | None, updates: int | None, epochs: float | No
     if data is None:
         return 0
     if epochs is None:
-        return whole_number("updates", DEFAULT_UPDATES if updates is None else updates)
-    batches = epochs * data.header.rows / settings.learner.batch_size
+        return whole_number("updates", DEFAULT_UPDATES if updates is None else updates, 0)
+    batches = epochs * settings.loop.data_fraction * data.header.rows / settings.learner.batch_size
     return max(math.ceil(round(batches, 6)), 1)  # rounded first, because 1.1 * 100 > 110
-
-
-def _open_envs(data: Store | None, choice: EnvChoice, steps: int, settings: Settings) -> Envs | None:
-    """Open the caller's environment, or else the data's. One that is wanted only for evaluation may be missing."""
-    recorded = data.header.env if data else None
-    owner = data.origin.path if data else None
-    if choice.is_explicit or steps:
-        return Envs.chosen(choice, recorded, owner)
-    if recorded is None or settings.loop.eval_every == 0:
-        return None
-    try:
-        return Envs.chosen(choice, recorded, owner)
-    except OffrlError as error:
-        notify(f"Training without evaluation. {error}")
-        return None
 
 
 def _not_overridden(preset: Mapping[str, Any], algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,13 +4,22 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from offrl.errors import OffrlError, notify
-from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
+from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm, names_code
 from offrl.models.loading import algorithm_of
 from offrl.models.model import action_kind, check_action_space
 from offrl.models.settings import Settings, known_settings, parse, recorded_settings, resolve, split_parts
 from offrl.runs.folder import RunFolder
 
-NOT_INHERITED = ("eval_every", "checkpoint_every", "log_every", "stop_return", "actor_warmup", "holdout", "best_by")
+NOT_INHERITED = (
+    "eval_every",
+    "checkpoint_every",
+    "log_every",
+    "stop_return",
+    "actor_warmup",
+    "holdout",
+    "data_fraction",
+    "best_by",
+)
 POLICY_PARTS = ("network", "actor", "encoder")
 
 
@@ -26,17 +35,22 @@ def warm_start(
     algo: AlgoLike | None,
     arguments: Mapping[str, Any],
     overrides: Mapping[str, Any] = {},
+    *,
+    online: bool = True,
 ) -> WarmStart:
-    """Work out how a run goes on online.
+    """Work out how a run goes on: `online` at some point, or else offline only.
 
     `overrides` replace the run's settings, and the caller's `arguments` replace both.
     """
-    source = algorithm_of(run, {"algo": algo} if isinstance(algo, type) else {})
-    algo = algo or source.fine_tuned_as
+    own_learner = find_algorithm(algo).learner if algo and names_code(algo) else None
+    source = algorithm_of(run, {"algo": own_learner})
+    if online:
+        algo = algo or source.fine_tuned_as
     algorithm = find_algorithm(algo) if algo else source
-    algorithm.check_goes_online()
+    if online:
+        algorithm.check_goes_online()
     check_action_space(algorithm, run.record.schema.action_space)
-    _check_can_follow(source, algorithm, action_kind(run.record.schema.action_space))
+    _check_can_follow(source, algorithm, action_kind(run.record.schema.action_space), online)
 
     given, new_parts = split_parts(algorithm, arguments)
     # A critic is another kind of module in another learner, so only what the policy is made of has to carry over.
@@ -49,16 +63,17 @@ def warm_start(
     for network, defaults in algorithm.learner.WARM_START_WITHOUT.items():
         if not any(name.startswith(f"learner.{network}.") for name in weights):
             inherited |= defaults
-    settings = resolve(algorithm, algorithm.learner.WARM_START, inherited, overrides, given)
+    online_defaults = algorithm.learner.WARM_START if online else {}
+    settings = resolve(algorithm, online_defaults, inherited, overrides, given)
     return WarmStart(algorithm, settings, parts)
 
 
-def _check_can_follow(source: Algorithm, algorithm: Algorithm, actions: str | None) -> None:
-    if not _can_follow(source, algorithm):
+def _check_can_follow(source: Algorithm, algorithm: Algorithm, actions: str | None, online: bool) -> None:
+    if not _can_follow(source, algorithm, online):
         able = [
             name
             for name, other in ALGORITHMS.items()
-            if _can_follow(source, other) and actions in other.learner.ACTIONS
+            if _can_follow(source, other, online) and actions in other.learner.ACTIONS
         ]
         raise OffrlError(
             f"{algorithm.name} cannot act with the networks of {source.name}. Use one of: {', '.join(able)}."
@@ -67,9 +82,9 @@ def _check_can_follow(source: Algorithm, algorithm: Algorithm, actions: str | No
         notify(f"{algorithm.name} acts with only a part of the {source.name} policy, so it may not start as well.")
 
 
-def _can_follow(source: Algorithm, algorithm: Algorithm) -> bool:
-    """Say whether `algorithm` can explore with networks that `source` has."""
-    if not algorithm.can_explore:
+def _can_follow(source: Algorithm, algorithm: Algorithm, online: bool) -> bool:
+    """Say whether `algorithm` can act with networks that `source` has, and explore if it goes `online`."""
+    if online and not algorithm.can_explore:
         return False
     if algorithm.learner is source.learner:
         return True

@@ -23,9 +23,9 @@ from offrl.envs.choice import EnvChoice, EnvLike, Names
 from offrl.envs.make import Envs
 from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_budget
-from offrl.envs.wrapping import import_named
 from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike, is_url
+from offrl.importing import import_named
 from offrl.interrupts import deferred_interrupts
 from offrl.progress import Report, show_progress
 from offrl.seeds import derive_seed
@@ -34,6 +34,7 @@ from offrl.workers.pool import open_pool
 from offrl.workflows.collect_parallel import collect_in_parts
 
 if TYPE_CHECKING:
+    from offrl.learners.registry import AlgoLike
     from offrl.models.policy import Policy
 
 TURNS_BETWEEN_REPORTS = 64  # a turn steps every environment once
@@ -49,6 +50,7 @@ class _Request:
     num_envs: int | None
     seed: int
     policy: Any
+    algo: Any
     checkpoint: str | int
     epsilon: float
     noise: float
@@ -60,6 +62,7 @@ def collect(
     steps: int,
     *,
     policy: "PathLike | Policy | Callable[..., Any]" = "random",
+    algo: "AlgoLike | None" = None,
     checkpoint: str | int = "last",
     epsilon: float = 0.0,
     noise: float = 0.0,
@@ -79,7 +82,8 @@ def collect(
 
     `policy` is `"random"`, a run (at `checkpoint`) or `Policy`, a function, or `"module:function"`. A function
     takes one observation, and the mask too if it has a parameter `action_mask`. It returns an action, or for
-    discrete actions `(action, probability)` or `(action, every action's probability)`.
+    discrete actions `(action, probability)` or `(action, every action's probability)`. A run of your own learner
+    needs that again, as `algo`.
 
     `epsilon` is the chance of a random action instead. `noise` is the deviation of Gaussian noise on continuous
     actions, as a share of half their range. After Ctrl-C or an error, what was collected is kept.
@@ -107,6 +111,7 @@ def collect(
         num_envs=num_envs,
         seed=seed,
         policy=policy,
+        algo=algo,
         checkpoint=checkpoint,
         epsilon=float(epsilon),
         noise=float(noise),
@@ -153,6 +158,8 @@ def _to_plain_request(request: _Request) -> dict[str, Any]:
     arguments = vars(request) | {"env": choice.env, "wrappers": choice.wrappers, "obs_keys": choice.obs_keys}
     plain = {name: to_plain(name, value) for name, value in arguments.items()}
     plain["env_args"] = encode_env_args(choice.args)
+    if request.algo is None:  # so that it equals the request of parts that an earlier release left
+        del plain["algo"]
     policy = plain["policy"]
     if is_url(policy):
         plain["policy"] = str(parse(policy))  # which refuses one that holds a secret
@@ -247,6 +254,8 @@ def _make_behaviour(request: _Request, stepper: Stepper, envs: Envs, seed: int) 
     """Return the logging policy, and a name for it in the store's provenance."""
     policy = request.policy
     if isinstance(policy, str) and policy == "random":
+        if request.algo is not None:
+            raise OffrlError("--algo names the learner of a run. Pass that run as --policy.")
         return RandomBehaviour(stepper.schema, stepper.lanes, seed), policy
 
     if isinstance(policy, str) and _FUNCTION_NAME.fullmatch(policy) and not Path(policy).exists():
@@ -256,7 +265,7 @@ def _make_behaviour(request: _Request, stepper: Stepper, envs: Envs, seed: int) 
         behave = function_behaviour(policy, stepper.schema)
         name = getattr(policy, "__name__", type(policy).__name__)
     else:
-        behave, name = _trained_behaviour(policy, request.checkpoint, stepper, envs, derive_seed(seed, "draws"))
+        behave, name = _trained_behaviour(request, stepper, envs, derive_seed(seed, "draws"))
     return exploring(behave, stepper.schema, stepper.lanes, request.epsilon, request.noise, seed), name
 
 
@@ -268,18 +277,17 @@ def _import_function(name: str) -> Callable[..., Any]:
     return function
 
 
-def _trained_behaviour(
-    policy: Any, checkpoint: str | int, stepper: Stepper, envs: Envs, seed: int
-) -> tuple[Behaviour, str]:
+def _trained_behaviour(request: _Request, stepper: Stepper, envs: Envs, seed: int) -> tuple[Behaviour, str]:
     """Return the greedy behaviour of a run or a `Policy`, and the name of its algorithm."""
     from offrl.models.actor import Actor  # imports torch, which other policies do not need
     from offrl.models.matching import check_match
     from offrl.models.policy import Policy, load_policy, model_of
 
+    policy = request.policy
     if isinstance(policy, str) and not (is_url(policy) or Path(policy).exists()):
         raise OffrlError(f'Unknown policy "{policy}". Use random, a run folder or module:function.')
     if not isinstance(policy, Policy):
-        policy = load_policy(policy, checkpoint)
+        policy = load_policy(policy, request.checkpoint, algo=request.algo)
     model = model_of(policy)
     check_match(model.schema, "The policy", stepper.schema, envs.name, model.inferred)
 

@@ -1,11 +1,11 @@
-"""A sweep trains a grid of settings across seeds, on local processes or a Ray cluster, and ranks them.
+"""A sweep trains a grid of learners, datasets and settings across seeds, locally or on Ray, and ranks them.
 
 A *point* is one combination of the grid's values. The *shared* options are those that all runs have.
 """
 
-import itertools
 import json
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from inspect import signature
@@ -23,16 +23,17 @@ from offrl.envs.make import has_text_keys
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
-from offrl.learners.registry import Algorithm, find_algorithm
-from offrl.models.settings import Settings, parse, resolve
+from offrl.learners.registry import Algorithm
+from offrl.models.settings import Settings, resolve
 from offrl.progress import show_progress
 from offrl.settings import read_config
 from offrl.training.request import open_data
 from offrl.training.train import train
 from offrl.workers.jobs import Job, Result, encode_env_args, to_plain
 from offrl.workers.pool import WorkerPool, open_pool
+from offrl.workflows.sweep_grid import check_grid, find_learners, grid_points, settings_by_learner, settings_of
 from offrl.workflows.sweep_job import finish_run
-from offrl.workflows.sweep_table import folder_name, rank_points, warn_of_problems
+from offrl.workflows.sweep_table import data_label, folder_name, rank_points, warn_of_problems
 
 NOT_SHARED = ("seed", "save_data", "overwrite", "callback")
 _TRAIN_PARAMETERS = signature(train).parameters  # any other option is a setting
@@ -46,17 +47,18 @@ class Sweep:
     runs: list[dict[str, Any]]
     """Each with its `path`, `settings`, `seed`, `status` (finished or failed), `error`, `score` and `by`.
 
+    `settings` has its values of the grid, with `algo` and `data` if the sweep ranges over those.
     An estimate also has its `warnings`, and in `logged` the logging policy's value.
     """
     table: pd.DataFrame
-    """A row for each setting of the grid, best first: the mean `score` of its seeds, and a 95% interval."""
+    """A row for each point of the grid, best first within a dataset: its seeds' mean `score`, and a 95% interval."""
 
     def __fspath__(self) -> str:
         return str(self.path)
 
 
 def sweep(
-    algo: str,
+    algo: str | Sequence[str],
     *,
     out: PathLike,
     grid: Mapping[str, Sequence[Any]] | None = None,
@@ -69,6 +71,9 @@ def sweep(
 ) -> Sweep:
     """Train every combination in `grid` with the seeds 0 to `seeds - 1`, each into a run folder under `out`.
 
+    `algo` is a name or `"module:Class"`, or a list of those to compare. A setting applies to the learners that have
+    it. Besides settings, such as `data_fraction`, `grid` may list datasets under `"data"`.
+
     Other keyword arguments go to `train`, and must be plain values: paths, ids and settings. Calling it again finishes
     only what is missing, so the grid and the seeds can grow. A run that fails is reported, and stops no other.
 
@@ -77,41 +82,51 @@ def sweep(
     """
     if by not in (None, "return", "estimate"):
         raise unknown("way to rank", by, ["return", "estimate"])
-    if not isinstance(algo, str):
-        raise OffrlError("A sweep's workers cannot be sent code. Name a built-in algorithm, or call train in a loop.")
+    learners = find_learners(algo)
     files.check_writable(out)
     out = Path(out)
-    algorithm = find_algorithm(algo)
+    earlier = _earlier_identity(out)
+    names_learner = not isinstance(algo, str) or (earlier is not None and "algo" not in earlier)
     grid = dict(grid or {})
+    check_grid(grid)
 
-    shared = _shared_options(algorithm, grid, options)
-    points = _grid_points(algorithm, grid)
-    resolved = [resolve(algorithm, _only_settings(shared), point) for point in points]
-    _check_rankable(by, resolved)
-    gamma = max(settings.learner.gamma for settings in resolved)  # all estimates use one, so that they compare
+    given = _given_options(grid, options)
+    if "holdout_seed" not in given | grid:  # a sweep that records none holds out by each run's seed
+        given["holdout_seed"] = 0 if earlier is None else earlier.get("holdout_seed")
+    shared = _shared_arguments(given)
+    shared_settings = settings_by_learner(learners, _only_settings(given))
     env_args = options.get("env_args") or shared.get("env_args", {})  # as given, since `shared` has lost any tuples
     if not has_text_keys(env_args):
         raise OffrlError("A run could not be resumed with env_args whose keys are not all text. Make them text.")
-
     choice = EnvChoice.of(shared.get("env"), env_args, shared.get("wrappers"), shared.get("obs_keys"))
 
-    identity = {"algo": algo} | shared  # what must stay the same when the sweep is repeated
-    data = None
-    if "data" in shared:
-        data = store_of(open_data(shared["data"], choice))
-        identity["data"] = data.header.fingerprint()
-        shared["data"] = data.origin.url or str(data.origin.path.absolute())
-    _warn_of_ranking(by, data, choice)
+    if "data" in grid:
+        grid["data"] = [to_plain("data", _address(data)) for data in grid["data"]]
+    points = grid_points(learners, grid, names_learner=names_learner)
+    fixed = {"algo": next(iter(learners)), "data": shared.get("data")}  # for points that lack these
+    gamma = _check_points([fixed | point for point in points], learners, shared_settings, by)
 
-    runs = _list_runs(out, points, whole_number("seeds", seeds))
-    common = {
-        "algo": algo,
-        "env_args": encode_env_args(env_args),
-        "fingerprint": identity.get("data"),
-        "by": by,
-        "gamma": gamma,
-    }
-    jobs = [common | _own_part_of_job(run, shared) for run in runs]
+    addresses = grid.get("data", [shared["data"]] if "data" in shared else [])
+    stores = {address: store_of(open_data(address, choice)) for address in addresses}
+    for store in list(stores.values()) or [None]:
+        _warn_of_ranking(by, store, choice)
+    labels = {address: data_label(address, store.header.fingerprint()) for address, store in stores.items()}
+    _check_distinct(points, labels)
+
+    identity = {} if names_learner else {"algo": algo}  # what must stay the same when the sweep is repeated
+    identity |= shared
+    for settings in shared_settings.values():
+        identity |= to_plain("settings", settings)
+    if "data" in shared:
+        identity["data"] = stores[shared["data"]].header.fingerprint()
+
+    runs = _list_runs(out, points, labels, whole_number("seeds", seeds))
+    common = {"env_args": encode_env_args(env_args), "by": by, "gamma": gamma}
+    jobs = []
+    for run in runs:
+        point = fixed | run["settings"]
+        run_options = shared | shared_settings[point["algo"]] | settings_of(point) | {"seed": run["seed"]}
+        jobs.append(common | _own_part_of_job(run["path"], point["algo"], stores.get(point["data"]), run_options))
 
     cpus = whole_number("threads", shared.get("threads", 1))
     gpus = 1 if str(shared.get("device")).startswith("cuda") else 0
@@ -119,31 +134,39 @@ def sweep(
         _claim_folder(out, identity)
         results = _run_jobs(pool, jobs, out, progress)
         runs = [run | _outcome(result) for run, result in zip(runs, results, strict=True)]
-        table = rank_points(points, runs)
+        table = rank_points(points, runs, labels)
         files.write_file(out / "results.csv", table.to_csv(index=False).encode())
     warn_of_problems(runs)
     return Sweep(out, runs, table)
 
 
-def _shared_options(algorithm: Algorithm, grid: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options of every run as plain values, without those that are `train`'s defaults."""
-    _check_shareable(grid, options)
+def _given_options(grid: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of every run, with those of any `config` file."""
     given = dict(options)
+    if given.get("data") is None:
+        given.pop("data", None)
+    _check_shareable(grid, given)
     config = given.pop("config", None)
-    given = read_config(config) | given
-    if isinstance(given.get("data"), Dataset):
-        given["data"] = store_of(given["data"]).address
+    return read_config(config) | given
 
-    shared = parse(algorithm, _only_settings(given))
+
+def _shared_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that are no settings as plain values, without those that are `train`'s defaults."""
+    shared = {}
     for name, value in given.items():
         if name not in _TRAIN_PARAMETERS:
             continue
         if isinstance(value, torch.device):
             value = str(value)
-        value = to_plain(name, value)
+        value = to_plain(name, _address(value))
         if value not in (_TRAIN_PARAMETERS[name].default, {}):
             shared[name] = value
-    return dict(to_plain("settings", shared))
+    return shared
+
+
+def _address(value: Any) -> Any:
+    """Replace a `Dataset` by its path or URL, and leave any other value as it is."""
+    return store_of(value).address if isinstance(value, Dataset) else value
 
 
 def _check_shareable(grid: Mapping[str, Any], options: Mapping[str, Any]) -> None:
@@ -161,19 +184,30 @@ def _only_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _TRAIN_PARAMETERS}
 
 
-def _grid_points(algorithm: Algorithm, grid: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return each combination of the grid's values, parsed. Those that parse to the same come once."""
-    for name, values in grid.items():
-        if name == "seed":
-            raise OffrlError("Seeds are not part of the grid. Pass --seeds N, to use 0 to N - 1.")
-        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
-            raise OffrlError(f"The grid's {name} must be a list of values, not {values!r}.")
+def _check_points(
+    points: list[dict[str, Any]],
+    learners: Mapping[str, Algorithm],
+    shared_settings: Mapping[str, Mapping[str, Any]],
+    by: str | None,
+) -> float:
+    """Check each point's settings as a whole. Return the one discount of all estimates, which lets them compare."""
+    resolved = []
+    used_gammas = []
+    for point in points:
+        algorithm = learners[point["algo"]]
+        settings = resolve(algorithm, shared_settings[point["algo"]], settings_of(point))
+        resolved.append(settings)
+        if "gamma" not in algorithm.unused:
+            used_gammas.append(settings.learner.gamma)
+    _check_rankable(by, resolved)
+    return max(used_gammas or [settings.learner.gamma for settings in resolved])
 
-    points = {}
-    for values in itertools.product(*grid.values()):
-        point = parse(algorithm, dict(zip(grid, values, strict=True)))
-        points[repr(point)] = point
-    return list(points.values())
+
+def _check_distinct(points: list[dict[str, Any]], labels: Mapping[str, str]) -> None:
+    """Refuse points that would share a folder, as one dataset does that is named in two ways."""
+    for name, count in Counter(folder_name(point, "*", labels) for point in points).items():
+        if count > 1:
+            raise OffrlError(f"The sweep has the runs {name} twice. Name each dataset and learner once.")
 
 
 def _check_rankable(by: str | None, resolved: list[Settings]) -> None:
@@ -201,31 +235,45 @@ def _warn_of_ranking(by: str | None, data: Store | None, choice: EnvChoice) -> N
         notify(f"Runs have no environment, and will {outcome}. For returns, start anew with {shlex.join(missing)}.")
 
 
-def _list_runs(out: Path, points: list[dict[str, Any]], seeds: int) -> list[dict[str, Any]]:
+def _list_runs(out: Path, points: list[dict[str, Any]], labels: Mapping[str, str], seeds: int) -> list[dict[str, Any]]:
     return [
-        {"path": str(out / folder_name(point, seed)), "settings": point, "seed": seed}
+        {"path": str(out / folder_name(point, seed, labels)), "settings": point, "seed": seed}
         for seed in range(seeds)
         for point in points
     ]
 
 
-def _own_part_of_job(run: dict[str, Any], shared: dict[str, Any]) -> Job:
-    return {"path": str(Path(run["path"]).absolute()), "options": shared | run["settings"] | {"seed": run["seed"]}}
+def _own_part_of_job(path: str, algo: str, data: Store | None, options: dict[str, Any]) -> Job:
+    job = {"path": str(Path(path).absolute()), "algo": algo, "options": options, "fingerprint": None}
+    if data is not None:
+        job["options"] = options | {"data": data.origin.url or str(data.origin.path.absolute())}
+        job["fingerprint"] = data.header.fingerprint()
+    return job
+
+
+def _earlier_identity(out: Path) -> dict[str, Any] | None:
+    """Read what the runs in `out` were swept with, if there are any. It is compared, and nothing in it is imported."""
+    path = out / "sweep.json"
+    if not (path.exists() and any(out.glob("*/run.json"))):
+        return None
+    return dict(json.loads(path.read_bytes()))
 
 
 def _claim_folder(out: Path, identity: dict[str, Any]) -> None:
     """Make `out` this sweep's folder. Runs that are there already count, so they must have the same `identity`."""
     path = out / "sweep.json"
-    if path.exists():
-        if any(out.glob("*/run.json")):
-            _check_same_sweep(out, json.loads(path.read_bytes()), identity)
-    elif out.exists() and (out.is_file() or any(out.iterdir())):
+    earlier = _earlier_identity(out)
+    if earlier is not None:
+        _check_same_sweep(out, earlier, identity)
+    elif not path.exists() and out.exists() and (out.is_file() or any(out.iterdir())):
         raise OffrlError(f"{out} exists and is not a sweep's folder. Choose another --out.")
     out.mkdir(exist_ok=True)
     files.write_json(path, identity)
 
 
 def _check_same_sweep(out: Path, earlier: dict[str, Any], identity: dict[str, Any]) -> None:
+    if "algo" in earlier and "algo" not in identity:
+        raise OffrlError(f"{out} is a sweep of {earlier['algo']} alone. For several learners, use another --out.")
     changed = sorted(name for name in earlier | identity if earlier.get(name) != identity.get(name))
     if changed == ["data"]:
         raise OffrlError(f"{out} was swept with another dataset, or this one has changed. Use another --out.")

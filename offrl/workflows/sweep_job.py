@@ -47,7 +47,7 @@ def _train_what_is_missing(path: Path, job: Job) -> None:
             _check_data(options["data"].fingerprint, job)
         train(job["algo"], out=path, progress=False, **options)
     elif not Checkpoints(path).index().get("finished"):
-        resume(path, progress=False, **env_options)
+        resume(path, algo=job["algo"], progress=False, **env_options)
 
 
 def _cached_estimate(run: Run, data_record: DataRecord, job: Job) -> Result:
@@ -67,7 +67,9 @@ def _estimate(run: Run, data_record: DataRecord, job: Job) -> Result:
     data = Dataset(store.location, store.origin)
     _check_data(data.fingerprint, job)
     held_out = bool(run.settings.get("holdout"))
-    result = estimate(run, data, gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False)
+    result = estimate(
+        run, data, algo=job["algo"], gamma=job["gamma"], checkpoint="last", held_out=held_out, progress=False
+    )
 
     (of_run,) = result["estimates"]
     of_logging_policy = result["behaviour"]["continued"] or result["behaviour"]

@@ -1,6 +1,8 @@
 """Ranks the points of a sweep's grid, and says what the ranking does not show."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,27 @@ from scipy.special import stdtrit
 from offrl.errors import notify
 
 T_QUANTILE = 0.975  # for an interval of 95%
+LABELLED_FINGERPRINT = 8  # characters
 
 
-def folder_name(point: Mapping[str, Any], seed: int | str) -> str:
-    """Name a run's folder, as in `hidden=64x64,lr=0.001,seed=0`."""
-    settings = [f"{name}={_shown(point[name])}" for name in sorted(point)]
+def folder_name(point: Mapping[str, Any], seed: int | str, labels: Mapping[str, str]) -> str:
+    """Name a run's folder, as in `hidden=64x64,lr=0.001,seed=0`. `labels` has each dataset's, by its address."""
+    values = {name: _shown(value) for name, value in point.items()}
+    if "algo" in point:
+        values["algo"] = _as_file_name(point["algo"])
+    if "data" in point:
+        values["data"] = labels[point["data"]]
+    settings = [f"{name}={values[name]}" for name in sorted(values)]
     return ",".join([*settings, f"seed={seed}"])
+
+
+def data_label(address: str, fingerprint: str) -> str:
+    """Name a dataset within a folder's name. Its fingerprint keeps it from taking over the runs of a namesake."""
+    return f"{_as_file_name(Path(address).name)}-{fingerprint[:LABELLED_FINGERPRINT]}"
+
+
+def _as_file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "-", text)
 
 
 def _shown(value: Any) -> Any:
@@ -23,28 +40,38 @@ def _shown(value: Any) -> Any:
     return "x".join(map(str, value)) if isinstance(value, tuple) else value
 
 
-def rank_points(points: list[dict[str, Any]], runs: list[dict[str, Any]]) -> pd.DataFrame:
-    """Make a table with a row for each point, best first.
+def rank_points(
+    points: list[dict[str, Any]], runs: list[dict[str, Any]], labels: Mapping[str, str] = {}
+) -> pd.DataFrame:
+    """Make a table with a row for each point, best first. Scores compare within a dataset, so its rows stay together.
 
     A point that lacks a score for some seed ranks after all that do not, because its mean is of the lucky seeds.
     """
+    names = list(dict.fromkeys(name for point in points for name in point))
     rows = []
     for point in points:
         own_runs = [run for run in runs if run["settings"] == point]
-        rows.append(_summarise_point(point, own_runs))
+        settings = {name: _shown(point.get(name)) for name in names}
+        rows.append(settings | _summarise_runs(own_runs, folder_name(point, "*", labels)))
+    datasets = [point.get("data") for point in points]
     rows.sort(key=lambda row: (row["missing"] > 0, -np.nan_to_num(row["score"], nan=-np.inf)))
-    return pd.DataFrame(rows)
+    rows.sort(key=lambda row: datasets.index(row.get("data")))
+
+    table = pd.DataFrame(rows)
+    for name in names:
+        if not all(name in point for point in points):  # pandas would turn its whole numbers into floats
+            table[name] = pd.Series([row[name] for row in rows], dtype=object)
+    return table
 
 
-def _summarise_point(point: dict[str, Any], runs: list[dict[str, Any]]) -> dict[str, Any]:
+def _summarise_runs(runs: list[dict[str, Any]], folders: str) -> dict[str, Any]:
     scores = np.array([run["score"] for run in runs if run["score"] is not None])
     logged = [run["logged"] for run in runs if run["logged"] is not None]
     count = len(scores)
     mean = scores.mean() if count else np.nan
     half_width = stdtrit(count - 1, T_QUANTILE) * scores.std(ddof=1) / count**0.5 if count > 1 else np.nan
 
-    settings = {name: _shown(value) for name, value in point.items()}
-    return settings | {
+    return {
         "score": mean,
         "low": mean - half_width,
         "high": mean + half_width,
@@ -53,7 +80,7 @@ def _summarise_point(point: dict[str, Any], runs: list[dict[str, Any]]) -> dict[
         "by": next((run["by"] for run in runs if run["by"]), None),
         "logged": np.mean(logged) if logged else np.nan,
         "warned": sum(bool(run["warnings"]) for run in runs),
-        "runs": folder_name(point, "*"),
+        "runs": folders,
         "failure": next((f"Seed {run['seed']}: {run['error']}" for run in runs if run["error"]), None),
     }
 

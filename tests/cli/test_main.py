@@ -84,7 +84,7 @@ def test_results_go_to_stdout_and_progress_to_stderr_unless_quiet(offrl_says):
         ("dqn --env CartPole-v1 --steps 2000 --out .", "you are working in it"),
         ("ppo --data d.h5", "Train bc on the data"),
         ("dqn", "nothing to train on"),
-        ("dqn --data d.h5 --updates 0", "at least 1"),
+        ("dqn --data d.h5 --updates -1", "at least 0"),
         ("dqn --data d.h5 --updates 5 --epochs 1", "only one"),
         ("dqn --data d.h5 --mode online", "--mode online takes"),
         ("dqn --data d.h5 --steps 5", "Pass --env"),

@@ -10,6 +10,7 @@ import pytest
 
 import offrl
 from offrl.cli import main
+from offrl.workflows.sweep_grid import find_learners, grid_points
 from offrl.workflows.sweep_job import finish_run
 from offrl.workflows.sweep_table import rank_points
 from tests.toys import weights_of
@@ -93,6 +94,7 @@ def test_a_lost_worker_s_run_resumes_to_the_same_weights(tmp_path, monkeypatch, 
         ({"env_args": {"a": {1: 2}}}, "keys are not all text"),
         ({"lr": 1, "grid": {"lr": [1]}}, "both in the grid and"),
         ({"seed": 1}, "seed cannot"),
+        ({"grid": {"algo": ["bc"]}}, "Name them all"),
         ({"grid": {"eval_every": [0, 5]}}, "no return to be ranked by"),
     ],
 )
@@ -100,6 +102,14 @@ def test_a_bad_sweep_is_refused_before_it_begins(tmp_path, options, message):
     with pytest.raises(offrl.OffrlError, match=message):
         offrl.sweep("dqn", out=tmp_path / "grid", steps=9, **options)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_setting_goes_to_the_learners_that_have_it_and_must_suit_one():
+    learners = find_learners(["bc", "cql"])
+    points = grid_points(learners, {"cql_alpha": [1, 2], "n_step": [3]}, names_learner=True)
+    assert points == [{"algo": "bc"}, *({"algo": "cql", "cql_alpha": alpha, "n_step": 3} for alpha in (1, 2))]
+    with pytest.raises(offrl.OffrlError, match='Unknown setting "bc_weight"'):
+        grid_points(learners, {"bc_weight": [1]}, names_learner=True)
 
 
 def test_intervals_are_student_s_and_a_setting_with_a_missing_seed_ranks_last():

@@ -54,10 +54,10 @@ class SharedLauncher(Launcher):
         self._use_own_gpu(str(request.device))
         super().start(request, resources)
 
-    def resume(self, record: Record, resources: Resources) -> None:
-        device = torch.device(record.device).type
+    def resume(self, record: Record, resources: Resources, *, moves: bool = False) -> None:
+        device = record.device.partition(":")[0]
         self._use_own_gpu(device)
-        super().resume(replace(record, engine="eager", device=device), resources)
+        super().resume(replace(record, engine="eager", device=device), resources, moves=moves)
 
     def _use_own_gpu(self, device: str) -> None:
         """Make "cuda" and "auto" mean the GPU that is numbered as this rank is on its machine."""
@@ -86,6 +86,10 @@ class SharedLauncher(Launcher):
     def _create_folder(self, stack: ExitStack, learning: Learning, overwrite: bool) -> None:
         if self._ranks.leads:
             super()._create_folder(stack, learning, overwrite)
+
+    def _save_record(self, record: Record) -> None:
+        if self._ranks.leads:
+            super()._save_record(record)
 
     def _trackers(self, stack: ExitStack, settings: Settings, checkpoint: int | None) -> list[Tracker]:
         return super()._trackers(stack, settings, checkpoint) if self._ranks.leads else []
