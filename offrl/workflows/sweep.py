@@ -108,7 +108,9 @@ def sweep(
 
     addresses = grid.get("data", [shared["data"]] if "data" in shared else [])
     stores = {address: store_of(open_data(address, choice)) for address in addresses}
-    for store in list(stores.values()) or [None]:
+    if by == "estimate" and not stores:
+        notify("Runs will have no score, because an estimate needs --data. Leave out --by to rank by return.")
+    for store in stores.values():
         _warn_of_ranking(by, store, choice)
     labels = {address: data_label(address, store.header.fingerprint()) for address, store in stores.items()}
     _check_distinct(points, labels)
@@ -218,13 +220,8 @@ def _check_rankable(by: str | None, resolved: list[Settings]) -> None:
         raise OffrlError("Runs with eval_every=0 have no return to be ranked by. Pass --by estimate, or evaluate them.")
 
 
-def _warn_of_ranking(by: str | None, data: Store | None, choice: EnvChoice) -> None:
+def _warn_of_ranking(by: str | None, data: Store, choice: EnvChoice) -> None:
     """Say if runs will not get the expected score. That comes before any training, as the remedy is another command."""
-    if data is None:
-        if by == "estimate":
-            notify("Runs will have no score, because an estimate needs --data. Leave out --by to rank by return.")
-        return
-
     recorded = data.header.env
     if choice.is_explicit:
         choice.completed(recorded, data.address)  # refuses now what every run would refuse

@@ -70,6 +70,7 @@ def test_a_sweep_finishes_its_stopped_run_and_leaves_the_other(runs):
     sweep = offrl.sweep("cql", data=runs / "cartpole.h5", out=runs / "sweep", **SWEEP)
     assert [run["score"] for run in sweep.runs] == ANSWERS["sweep"]
     assert (finished.path / "metrics.csv").read_bytes() == written
+    assert json.loads((sweep.path / "sweep.json").read_text())["holdout_seed"] is None  # each run's own, as before
 
 
 @pytest.mark.parametrize("name", FINISHED)
