@@ -4,13 +4,13 @@ import contextlib
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import zip_longest
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from offrl.engines.eager import Eager
 from offrl.engines.engine import Engine, Job, UnsupportedError
+from offrl.engines.lines import users_line
 from offrl.errors import OffrlError, unknown
 from offrl.nets import devices
 
@@ -66,20 +66,12 @@ def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, st
             if not _agree(job.state, _trial(eager, job, variant), _trial(fast, job, variant)):
                 raise UnsupportedError("its result differed from eager's on a trial step")
     except UnsupportedError as error:
-        reason = f"{error}{_users_line(error)}"
+        innermost_first = reversed(list(traceback.walk_tb(error.__traceback__)))
+        reason = f"{error}{error.line or users_line(innermost_first)}"
         if name != "auto":
             raise OffrlError(f"The {name} engine cannot run this, because {reason}. Use --engine eager.") from None
         return eager, reason
     return fast, None
-
-
-def _users_line(error: UnsupportedError) -> str:
-    """Say where the step was when it raised: at its innermost line that is neither PyTorch's nor offrl's."""
-    libraries = [Path(torch.__file__).parent, Path(__file__).parents[1], Path(contextlib.__file__)]
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(map(Path(frame.filename).is_relative_to, libraries)):
-            return f" ({frame.filename}, line {frame.lineno})"
-    return ""
 
 
 def _build_fast(job: Job, device: torch.device) -> Engine:

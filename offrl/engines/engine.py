@@ -43,3 +43,6 @@ class Engine(Protocol):
 
 class UnsupportedError(Exception):
     """An engine cannot run a job. The message completes "... because"."""
+
+    line: str = ""
+    """The user's line, where the engine knows it better than the traceback does: for a gradient, the forward one."""

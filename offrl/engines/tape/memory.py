@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from offrl.engines.engine import UnsupportedError
-from offrl.engines.tape.instruction_set import ROW_LENGTH
+from offrl.engines.tape.machine.instruction_set import ROW_LENGTH
 from offrl.engines.tape.program import Instruction, storage_of
 
 
@@ -38,7 +38,7 @@ class Memory:
         """Return a row for each instruction. `stacked` has the arrays of the inputs and the result, by storage."""
         places = {storage: _Place(array.ctypes.data, array[:1].nbytes) for storage, array in stacked.items()}
         last_use = {
-            storage_of(operand.tensor): number
+            operand.storage: number
             for number, instruction in enumerate(instructions)
             for operand in instruction.operands
         }
@@ -47,11 +47,11 @@ class Memory:
         code = np.zeros((len(instructions), ROW_LENGTH), np.int64)
         for number, instruction in enumerate(instructions):
             for operand in instruction.operands:
-                storage = storage_of(operand.tensor)
+                storage = operand.storage
                 if storage in places:
                     continue
                 if storage in temporaries:
-                    borrowed[storage] = self._borrow(operand.tensor)
+                    borrowed[storage] = self._borrow(operand.storage_size)
                     places[storage] = _Place(borrowed[storage].data_ptr())
                 else:
                     places[storage] = _Place(self._hold(operand.tensor).data_ptr())
@@ -66,9 +66,8 @@ class Memory:
                     self._free[len(freed)].append(freed)
         return code
 
-    def _borrow(self, temporary: Tensor) -> Tensor:
+    def _borrow(self, size: int) -> Tensor:
         """Take memory for a whole storage: the most recently freed of its size, as the likeliest to be cached."""
-        size = temporary.untyped_storage().nbytes() // temporary.element_size()
         if self._free[size]:
             return self._free[size].pop()
         return torch.zeros(size, dtype=torch.float32)
@@ -84,16 +83,15 @@ class Memory:
 
     def _check_writes(self, instruction: Instruction, writable: set[int]) -> None:
         for operand in instruction.written():
-            storage = storage_of(operand.tensor)
+            storage = operand.storage
             is_state = storage in self.state and operand.tensor.dtype == torch.float32
             if not (is_state or storage in writable):
                 raise UnsupportedError("it changes a tensor that is not a float32 parameter or buffer")
 
 
 def _row(instruction: Instruction, places: dict[int, _Place]) -> list[int]:
-    row: list[int] = [instruction.op, *instruction.sizes]
+    row: list[int] = [instruction.op, *instruction.sizes, *instruction.batch, instruction.option]
     for operand in instruction.operands:
-        place = places[storage_of(operand.tensor)]
-        offset = int(operand.tensor.storage_offset()) + operand.skip
-        row += [place.address + 4 * offset, place.advance, *operand.strides]
+        place = places[operand.storage]
+        row += [place.address + 4 * operand.offset, place.advance, *operand.strides]
     return row

@@ -4,22 +4,22 @@ Operands are the real tensors of the traced step. Their storages say what memory
 strides make every view free.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from offrl.engines.engine import UnsupportedError
 from offrl.engines.tape.draws import Draw, check_is_exact
-from offrl.engines.tape.instruction_set import Op
+from offrl.engines.tape.loops import Loop, at_least_two, elementwise_loops, loops_over, offsets
+from offrl.engines.tape.machine.instruction_set import Op
 
 Value: TypeAlias = Tensor | float
-MOST_REPEATS = 1024  # of one instruction, over the axes beyond the two that the machine loops over
-SHORTEST_INNER_LOOP = 8
+MOST_REPEATS = 1024  # of one instruction, over the axes beyond the four that the machine loops over
+OUTPUT_COUNTS = {Op.CHECK: 0, Op.SORT: 2, Op.LAYER_NORM: 3, Op.LAYER_NORM_BACKWARD: 3}  # where that is not 1
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -27,13 +27,29 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def as_tensor(value: Value) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float32)
+
+
 @dataclass(frozen=True)
 class Operand:
-    """An operand is a matrix within a tensor's storage."""
+    """An operand is a batch of matrices within a tensor's storage."""
 
     tensor: Tensor  # gives the storage and the offset
-    strides: tuple[int, int] = (0, 0)  # of rows and columns; left at 0 where the operation takes it to be contiguous
+    strides: tuple[int, ...] = (0, 0, 0, 0)  # of rows, columns and the batch's two axes; 0 if taken to be contiguous
     skip: int = 0  # values past the tensor's own offset
+
+    @property
+    def storage(self) -> int:
+        return storage_of(self.tensor)
+
+    @property
+    def storage_size(self) -> int:
+        return self.tensor.untyped_storage().nbytes() // self.tensor.element_size()
+
+    @property
+    def offset(self) -> int:
+        return int(self.tensor.storage_offset()) + self.skip
 
 
 @dataclass(frozen=True)
@@ -43,13 +59,15 @@ class Instruction:
     op: Op
     sizes: tuple[int, int, int]  # rows, columns, and a product's depth or the number of elementwise inputs
     operands: tuple[Operand, ...]
+    batch: tuple[int, int] = (1, 1)
+    option: int = 0
+    failure: str = ""  # what it means if this is a `CHECK` and it fails
 
     def written(self) -> tuple[Operand, ...]:
         if self.op == Op.ADAM:
             weight, _gradient, mean, square, _numbers = self.operands
             return weight, mean, square
-        outputs = 3 if self.op in (Op.LAYER_NORM, Op.LAYER_NORM_BACKWARD) else 1
-        return self.operands[:outputs]
+        return self.operands[: OUTPUT_COUNTS.get(self.op, 1)]
 
 
 class Program:
@@ -58,10 +76,12 @@ class Program:
     Its methods only write instructions down, so a tensor that they return has a shape and a storage, but no values.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, line: Callable[[], str]) -> None:
+        self.line = line  # gives the user's line that is being traced
         self.instructions: list[Instruction] = []
         self.draws: list[Draw] = []
         self.temporaries: dict[int, Tensor] = {}  # by storage; holding them keeps the addresses distinct
+        self.saved: dict[int, Tensor] = {}  # what a rule keeps for its gradient's, by the storage of a result
 
     def add_temporary(self, tensor: Tensor) -> None:
         """Note that a tensor was made during the step, and so lasts only until its last use."""
@@ -73,27 +93,50 @@ class Program:
         self.add_temporary(tensor)
         return tensor
 
-    def emit(self, op: Op, sizes: tuple[int, int, int], *operands: Operand) -> None:
+    def emit(self, op: Op, sizes: tuple[int, int, int], *operands: Operand, **details: Any) -> None:
         # An alias keeps this memory and offset, whatever is later done to the tensor itself.
         aliases = tuple(replace(operand, tensor=operand.tensor.detach()) for operand in operands)
-        self.instructions.append(Instruction(op, sizes, aliases))
+        self.instructions.append(Instruction(op, sizes, aliases, **details))
+
+    def _emit_loops(self, op: Op, sizes: tuple[int, int, int], tensors: Sequence[Tensor], loops: list[Loop]) -> None:
+        """Add an operation on the last two `loops`. The two before them are its batch, and any others repeat it."""
+        *repeats, outer, inner = at_least_two(loops[:-2], len(tensors))
+        if math.prod(loop.size for loop in repeats) > MOST_REPEATS:
+            raise UnsupportedError(f"it has a tensor of shape {tuple(tensors[0].shape)} in an awkward layout")
+        strides = list(zip(*(loop.strides for loop in (*loops[-2:], outer, inner)), strict=True))
+        for skips in offsets(repeats, len(tensors)):
+            self.emit(op, sizes, *map(Operand, tensors, strides, skips), batch=(outer.size, inner.size))
+
+    def _emit_matrices(self, op: Op, sizes: tuple[int, int, int], *tensors: Tensor) -> None:
+        """Add an operation on the last two axes of tensors that agree in the others."""
+        matrix = [Loop(sizes[axis], tuple(tensor.stride(axis - 2) for tensor in tensors)) for axis in (0, 1)]
+        if tensors[0].numel():
+            self._emit_loops(op, sizes, tensors, loops_over(tensors, tensors[0].dim() - 2) + matrix)
 
     def map(self, op: Op, *values: Value, out: Tensor | None = None) -> Tensor:
         """Add an elementwise operation, with broadcasting. The result goes to `out`, or else to a new temporary."""
-        inputs = [v if isinstance(v, Tensor) else torch.tensor(float(v), dtype=torch.float32) for v in values]
+        inputs = [as_tensor(value) for value in values]
         if out is None:
             out = self.new(torch.broadcast_tensors(*inputs)[0].shape)
         tensors = [out, *(tensor.expand(out.shape) for tensor in inputs)]
-
-        *outer, rows, cols = _loops(tensors)
-        if math.prod(loop.size for loop in outer) > MOST_REPEATS:
-            raise UnsupportedError(f"it has a tensor of shape {tuple(out.shape)} in an awkward layout")
-        if not out.numel():
-            return out
-        for skips in _offsets(outer, len(tensors)):
-            operands = [Operand(t, (rows.strides[i], cols.strides[i]), skips[i]) for i, t in enumerate(tensors)]
-            self.emit(op, (rows.size, cols.size, len(inputs)), *operands)
+        if out.numel():
+            loops = elementwise_loops(tensors)
+            self._emit_loops(op, (loops[-2].size, loops[-1].size, len(inputs)), tensors, loops)
         return out
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        """Add a copy, unless both are one tensor, as they are in the in-place form of an operation."""
+        if source is not out:
+            self.map(Op.COPY, source, out=out)
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_contiguous() else self.map(Op.COPY, tensor)
+
+    def check(self, values: Tensor, least: int, limit: int, failure: str) -> None:
+        """Make a step raise `failure` unless all the values are at least `least` and below `limit`."""
+        if values.numel():
+            operand = Operand(self.contiguous(values))
+            self.emit(Op.CHECK, (1, values.numel(), limit), operand, option=least, failure=f"{failure}{self.line()}.")
 
     def draw(self, out: Tensor, repeat: Callable[[], Tensor]) -> None:
         """Add a random operation. Its result enters each step as an input does, and `repeat` makes it."""
@@ -107,98 +150,77 @@ class Program:
         shape = inputs[0].shape
         dims = sorted({dim % len(shape) for dim in dims}) if shape else []
         kept = [dim for dim in range(len(shape)) if dim not in dims]
-        rows = math.prod(shape[dim] for dim in kept)
         cols = math.prod(shape[dim] for dim in dims)
-        matrices = [
-            self._as_matrix(tensor.permute([*kept, *dims]), rows, cols, contiguous_rows=op == Op.DOT)
-            for tensor in inputs
-        ]
+        matrices = self._as_matrices([tensor.permute([*kept, *dims]) for tensor in inputs], len(kept), op == Op.DOT)
+        first = matrices[0]
 
-        result = out if out is not None and out.is_contiguous() else self.new([rows])
-        self.emit(op, (rows, cols, 0), Operand(result), *map(_matrix_operand, matrices))
+        result = out if out is not None and out.is_contiguous() else self.new(first.shape[:-1])
+        column = result.view(*first.shape[:-1], 1)
+        if op == Op.SUM and cols and first.stride(-1) != 1 and first.stride(-2) == 1:
+            ones = as_tensor(1).expand(*first.shape[:-2], 1, cols)  # a product adds whole columns at once
+            self._emit_matrices(Op.MATMUL, (1, first.shape[-2], cols), column.mT, ones, first.mT)
+        else:
+            self._emit_matrices(op, (first.shape[-2], cols, 0), column, *matrices)
         if out is not None and result is not out:
             self.map(Op.COPY, result.view(out.shape), out=out)
         return result.view([1 if dim in dims else size for dim, size in enumerate(shape)])
 
-    def _as_matrix(self, tensor: Tensor, rows: int, cols: int, contiguous_rows: bool) -> Tensor:
-        """Return `tensor` in this shape: as a view if one will do, and otherwise as a copy that the tape makes."""
-        matrix = tensor.reshape(rows, cols)
-        is_view = storage_of(matrix) == storage_of(tensor)
-        has_gaps = cols > 1 and matrix.stride(1) != 1
-        if is_view and not (contiguous_rows and has_gaps):
-            return matrix
-        return self.map(Op.COPY, tensor).view(rows, cols)
+    def _as_matrices(self, tensors: list[Tensor], kept: int, contiguous_rows: bool) -> list[Tensor]:
+        """Join the axes after the first `kept` into rows: of one matrix or a batch if views will do, else of copies."""
+        sizes = tensors[0].shape
+        rows, cols = math.prod(sizes[:kept]), math.prod(sizes[kept:])
+
+        def is_viewable(tensor: Tensor, shape: Sequence[int]) -> bool:
+            matrix = tensor.reshape(shape)
+            has_gaps = cols > 1 and matrix.stride(-1) != 1
+            return storage_of(matrix) == storage_of(tensor) and not (contiguous_rows and has_gaps)
+
+        batched = (1, *sizes[:kept], cols)
+        are_matrices = [is_viewable(tensor, (rows, cols)) for tensor in tensors]
+        if not all(are_matrices) and all(is_viewable(tensor, batched) for tensor in tensors):
+            return [tensor.reshape(batched) for tensor in tensors]
+        pairs = zip(tensors, are_matrices, strict=True)
+        return [(t if is_matrix else self.map(Op.COPY, t)).reshape(rows, cols) for t, is_matrix in pairs]
 
     def matmul(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
-        """Add `out = a @ b + bias`."""
-        rows, depth = a.shape
-        cols = b.shape[1]
-        if not out.is_contiguous():
-            raise UnsupportedError("it has a matrix product whose result is not contiguous")
-        if 0 in (rows, cols, depth):
+        """Add `out = a @ b + bias`, of matrices or of batches of them."""
+        *batch, rows, depth = a.shape
+        cols = b.shape[-1]
+        if not (a.numel() and b.numel()):
             raise UnsupportedError("it has a product of empty matrices")
 
-        if 1 in (rows, cols) and a.stride(1) == 1 == b.stride(0):  # a matrix and one vector need no rearranging
-            left = a.expand(rows * cols, depth)
-            right = b.T.expand(rows * cols, depth)
-            product = self.reduce(Op.DOT, [1], left, right, out=out if bias is None else None)
+        # The machine's own bias is a single row, which must lie apart from the output.
+        is_odd_bias = bias is not None and (bias.expand(out.shape).stride(-2) or storage_of(bias) == storage_of(out))
+        if 1 in (rows, cols) and a.stride(-1) == 1 == b.stride(-2):  # a matrix and one vector need no rearranging
+            left = a.expand(*batch, rows * cols, depth)
+            right = b.mT.expand(*batch, rows * cols, depth)
+            product = self.reduce(Op.DOT, [-1], left, right, out=out if bias is None else None)
             if bias is not None:  # `out` may be the bias
                 self.map(Op.ADD, product.view(out.shape), bias, out=out)
-        elif bias is not None and (bias.expand(out.shape).stride(0) or storage_of(bias) == storage_of(out)):
-            # The machine's own bias is a single row, which must lie apart from the output.
+        elif is_odd_bias or (cols > 1 and out.stride(-1) != 1):
             product = self.new(out.shape)
             self.matmul(product, a, b)
-            self.map(Op.ADD, product, bias, out=out)
+            self.map(Op.ADD, product, 0 if bias is None else bias, out=out)
+        elif cols == 1 and bias is None and a.stride(-2) == 1 == out.stride(-2):  # vectors run along the output's rows
+            self._emit_matrices(Op.MATMUL, (1, rows, depth), out.mT, b.mT, a.mT)
         else:
             matrices = [a, b] if bias is None else [a, b, bias.expand(out.shape)]
-            self.emit(Op.MATMUL, (rows, cols, depth), Operand(out), *map(_matrix_operand, matrices))
+            self._emit_matrices(Op.MATMUL, (rows, cols, depth), out, *matrices)
 
-    def dense(self, op: Op, cols: int, outs: Sequence[Tensor], *inputs: Tensor) -> None:
-        """Add an operation on rows of `cols` values that takes only contiguous arrays, with the copies that needs."""
+    def dense(
+        self, op: Op, sizes: tuple[int, int, int], outs: Sequence[Tensor], *inputs: Tensor, option: int = 0
+    ) -> None:
+        """Add an operation that takes only contiguous arrays, with the copies that needs."""
+        if 0 in sizes[:2]:
+            return
         results = [out if out.is_contiguous() else self.new(out.shape) for out in outs]
-        given = [tensor if tensor.is_contiguous() else self.map(Op.COPY, tensor) for tensor in inputs]
-        self.emit(op, (outs[0].numel() // cols, cols, 0), *map(Operand, [*results, *given]))
+        given = [self.contiguous(tensor) for tensor in inputs]
+        self.emit(op, sizes, *map(Operand, [*results, *given]), option=option)
         for out, result in zip(outs, results, strict=True):
-            if result is not out:
-                self.map(Op.COPY, result, out=out)
+            self.copy(result, out)
 
-
-def _matrix_operand(matrix: Tensor) -> Operand:
-    return Operand(matrix, (matrix.stride(0), matrix.stride(1)))
-
-
-class _Loop(NamedTuple):
-    size: int
-    strides: tuple[int, ...]  # of each tensor, the output first
-
-
-def _loops(tensors: Sequence[Tensor]) -> list[_Loop]:
-    """Return the fewest nested loops, and at least two, that visit all elements. The outermost comes first."""
-    shape = tensors[0].shape
-    axes = [_Loop(size, tuple(t.stride(dim) for t in tensors)) for dim, size in enumerate(shape) if size > 1]
-    axes.sort(key=lambda axis: -axis.strides[0])
-
-    # Two axes make one loop if, in every tensor, a step along the outer is a whole pass along the inner.
-    loops: list[_Loop] = []
-    for axis in axes:
-        if loops and loops[-1].strides == tuple(axis.size * stride for stride in axis.strides):
-            loops[-1] = _Loop(loops[-1].size * axis.size, axis.strides)
-        else:
-            loops.append(axis)
-
-    # The innermost loop follows the output's memory, unless that would make it very short.
-    if loops and loops[-1].size >= SHORTEST_INNER_LOOP:
-        loops[:-1] = sorted(loops[:-1], key=lambda loop: loop.size)
-    else:
-        loops.sort(key=lambda loop: loop.size)
-
-    while len(loops) < 2:
-        loops.insert(0, _Loop(1, (1,) * len(tensors)))
-    return loops
-
-
-def _offsets(loops: Sequence[_Loop], tensor_count: int) -> Iterator[list[int]]:
-    """Yield, for each pass through the nested loops, how far each tensor has moved."""
-    for indices in itertools.product(*(range(loop.size) for loop in loops)):
-        moves = list(zip(indices, loops, strict=True))
-        yield [sum(index * loop.strides[i] for index, loop in moves) for i in range(tensor_count)]
+    def along(self, op: Op, dim: int, outs: Sequence[Tensor], *inputs: Tensor, option: int = 0) -> None:
+        """Add an operation that works along one axis of tensors of one shape."""
+        tensors = [torch.atleast_1d(tensor).movedim(dim, -1) for tensor in (*outs, *inputs)]
+        *others, cols = tensors[0].shape
+        self.dense(op, (math.prod(others), cols, 0), tensors[: len(outs)], *tensors[len(outs) :], option=option)

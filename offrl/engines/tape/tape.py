@@ -10,13 +10,17 @@ from torch import Tensor
 
 from offrl.data.schema.spaces import Columns
 from offrl.engines.engine import Job, UnsupportedError
-from offrl.engines.tape import machine, panel_pool
-from offrl.engines.tape.instruction_set import COLS, DEPTH, OP, ROWS, Op
+from offrl.engines.tape.calls import Calls
+from offrl.engines.tape.machine import elementwise, panel_pool
+from offrl.engines.tape.machine.instruction_set import COLS, DEPTH, INNER, OP, OUTER, ROWS, Op
+from offrl.engines.tape.machine.interpreter import FINISHED, execute
+from offrl.engines.tape.machine.panel_pool import NO_QUEUE
+from offrl.engines.tape.machine.products import scratch_floats
 from offrl.engines.tape.memory import Memory
-from offrl.engines.tape.panel_pool import NO_QUEUE
-from offrl.engines.tape.products import scratch_floats
-from offrl.engines.tape.program import Instruction, Program, storage_of
+from offrl.engines.tape.passes import optimize
+from offrl.engines.tape.program import Program, storage_of
 from offrl.engines.tape.trace import Tracer
+from offrl.errors import OffrlError
 from offrl.nets.devices import CPU, lent_generator
 
 FEWEST_FOR_THREADS = 4 * panel_pool.FEWEST_SHARED  # multiplications in the largest product
@@ -41,11 +45,13 @@ class Tape:
         self._draws: dict[Hashable, list[tuple[Sequence[Tensor], Callable[[], Tensor]]]] = {}  # places, by step
         self._result: np.ndarray | None = None
         self._result_shapes: set[torch.Size | None] = set()
+        self._failures: list[str] = []  # for each instruction
 
         codes = [self._compile(variant) for variant in job.variants]
         if {storage_of(tensor) for tensor in job.state} != self._memory.state.keys():
             raise UnsupportedError("it gives a parameter or buffer new memory, as assigning to .data does")
         self._code = np.concatenate(codes)
+        self._code_at = self._code.ctypes.data
         self._starts = np.cumsum([0, *map(len, codes)])
         self._numbers = {variant: number for number, variant in enumerate(job.variants)}
         self._one_step = {variant: np.array([number]) for variant, number in self._numbers.items()}
@@ -76,8 +82,13 @@ class Tape:
         if self._pool:
             self._run_with_pool(self._pool, numbers)
         else:
-            machine.execute(self._code, self._starts, numbers, NO_QUEUE, self._scratch)
+            self._execute(numbers, NO_QUEUE)
         return None if self._result is None else self._result[:steps]
+
+    def _execute(self, numbers: np.ndarray, queue_at: int) -> None:
+        stop = execute(self._code_at, self._starts, numbers, queue_at, self._scratch)
+        if stop != FINISHED:
+            raise OffrlError(f"{self._failures[stop]} Use --engine eager to see the value.")
 
     def _draw(self, variants: Sequence[Hashable], seed: int) -> None:
         with lent_generator(CPU) as generator:
@@ -88,7 +99,7 @@ class Tape:
 
     def _start_pool(self) -> ThreadPoolExecutor:
         closed_queue = np.ones(panel_pool.QUEUE_LENGTH, np.int64)
-        panel_pool.work(self._code, closed_queue, self._scratch)  # loads its code, which must not be timed as sharing
+        panel_pool.work(closed_queue, self._scratch)  # loads its code, which must not be timed as sharing
         return ThreadPoolExecutor(len(self._worker_scratches))
 
     def _run_with_pool(self, pool: ThreadPoolExecutor, numbers: np.ndarray) -> None:
@@ -104,8 +115,8 @@ class Tape:
         try:
             if is_shared:
                 for scratch in self._worker_scratches:
-                    pool.submit(panel_pool.work, self._code, queue, scratch)
-            machine.execute(self._code, self._starts, numbers, queue if is_shared else NO_QUEUE, self._scratch)
+                    pool.submit(panel_pool.work, queue, scratch)
+            self._execute(numbers, queue.ctypes.data if is_shared else NO_QUEUE)
         finally:
             queue[panel_pool.IS_CLOSED] = 1
 
@@ -114,9 +125,10 @@ class Tape:
 
     def _compile(self, variant: Hashable) -> np.ndarray:
         """Trace one variant of the step, and return its instructions as the machine's rows."""
-        program = Program()
+        calls = Calls()
+        program = Program(calls.line)
         inputs = {name: torch.tensor(values[0]).contiguous() for name, values in self._job.examples.items()}
-        with Tracer(program):
+        with calls, Tracer(program):
             result = self._job.step(dict(inputs), variant)
 
         self._result_shapes.add(None if result is None else result.shape)
@@ -129,7 +141,8 @@ class Tape:
             output = program.map(Op.COPY, result.detach())
             stacked[storage_of(output)] = self._result
 
-        instructions = _without_dead_code(program.instructions, set(program.temporaries) - set(stacked))
+        instructions = optimize(program.instructions, set(program.temporaries) - set(stacked))
+        self._failures += [instruction.failure for instruction in instructions]
         tensors = [operand.tensor for instruction in instructions for operand in instruction.operands]
         _check_layouts([*inputs.values(), *tensors])
 
@@ -150,9 +163,9 @@ class Tape:
 def _scratch_for_each_thread(code: np.ndarray) -> list[Tensor]:
     """Make working memory for this thread, and for the workers too if some product is worth sharing."""
     products = code[code[:, OP] == Op.MATMUL]
-    multiplications = products[:, ROWS] * products[:, COLS] * products[:, DEPTH]
+    multiplications = products[:, [OUTER, INNER, ROWS, COLS, DEPTH]].prod(axis=1)
     threads = torch.get_num_threads() if multiplications.max(initial=0) >= FEWEST_FOR_THREADS else 1
-    floats = max(machine.SCRATCH_FLOATS, scratch_floats(products[:, DEPTH].max(initial=0)))
+    floats = max(elementwise.SCRATCH_FLOATS, scratch_floats(products[:, DEPTH].max(initial=0)))
     return [torch.zeros(floats, dtype=torch.float32) for _ in range(threads)]
 
 
@@ -166,15 +179,3 @@ def _check_layouts(tensors: list[Tensor]) -> None:
         layout = tensor.dtype, tensor.untyped_storage().nbytes()
         if tensor.numel() and layouts.setdefault(storage_of(tensor), layout) != layout:
             raise UnsupportedError("it reads a tensor's memory as another type or size")
-
-
-def _without_dead_code(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
-    """Leave out the instructions that write only temporaries that nothing reads."""
-    read: set[int] = set()
-    kept = []
-    for instruction in reversed(instructions):
-        written = {storage_of(operand.tensor) for operand in instruction.written()}
-        if written & read or written - temporaries:
-            kept.append(instruction)
-            read |= {storage_of(operand.tensor) for operand in instruction.operands}
-    return kept[::-1]

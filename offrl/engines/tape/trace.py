@@ -1,6 +1,7 @@
 """The tracer, which watches PyTorch run a step, backward pass and optimiser included."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from offrl.engines.tape.program import Program, storage_of
 # The types that the machine's float32 can stand for. Integers are exact up to 2**24.
 EXACT_TYPES = (torch.float32, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Views that PyTorch does not mark as such. Not resize_ or set_, which would move a tensor's memory under the tape.
-OTHER_VIEWS = ("_unsafe_view", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_")
+OTHER_VIEWS = ("_unsafe_view", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "unsafe_split")
 
 
 class Tracer(TorchDispatchMode):
@@ -25,19 +26,30 @@ class Tracer(TorchDispatchMode):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self._program = program
+        self._decomposing: list[Any] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default guard imports the compiler, which takes longer than the rest of start-up
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._trace(func, args, kwargs or {})
+        except UnsupportedError as error:
+            error.line = self._program.line()
+            raise
+
+    def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         operands = _tensors([*args, *kwargs.values()])
         _check_replayable(func, operands, kwargs)
         if func in draws.SPELLINGS:
             with self:
                 return draws.SPELLINGS[func](*args, **kwargs)
+
+        if func.namespace == "prims":  # a decomposition's own operation, which may differ from ATen's of that name
+            with self:
+                return func.impl_aten(*args, **kwargs)
 
         rule = None if "out" in kwargs else _rule_for(func, args, kwargs)
         if rule is None:
@@ -66,12 +78,14 @@ class Tracer(TorchDispatchMode):
 
     def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Trace an operation that has no rule as the simpler ones that PyTorch breaks it into."""
-        try:
-            if func.namespace == "aten" and func in decomposition_table and torch.Tag.inplace_view not in func.tags:
-                with self:
-                    return decomposition_table[func](*args, **kwargs)
-        except UnsupportedError:
-            pass  # name the operation that the user wrote, not a part of it
+        is_known = func in decomposition_table and torch.Tag.inplace_view not in func.tags
+        if is_known and func not in self._decomposing:  # some come back to the operation itself
+            self._decomposing.append(func)
+            with suppress(UnsupportedError, RuntimeError), self:  # name what the user wrote, not a part of it
+                result = decomposition_table[func](*args, **kwargs)
+                if result is not NotImplemented:
+                    self._decomposing.pop()
+                    return result
         raise UnsupportedError(f"it uses the operation {func.overloadpacket.__name__}")
 
 

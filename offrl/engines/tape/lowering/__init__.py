@@ -8,7 +8,16 @@ A rule takes the program, the operation's real result, and then its arguments as
 operation shares the rule of its plain form. Operations without a rule reach these through PyTorch's decompositions.
 """
 
-from offrl.engines.tape.lowering import copying, elementwise, indexing, layers, reductions  # noqa: F401  (fill RULES)
+from offrl.engines.tape.lowering import (  # noqa: F401  (fill RULES)
+    attention,
+    copying,
+    elementwise,
+    functions,
+    indexing,
+    layers,
+    ordering,
+    reductions,
+)
 from offrl.engines.tape.lowering.registry import RULES
 
 __all__ = ["RULES"]

@@ -1,4 +1,4 @@
-"""The rules that make, fill, copy and join tensors."""
+"""The rules that make, fill, copy, shift and join tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offrl.engines.tape.instruction_set import Op
-from offrl.engines.tape.lowering.registry import rule
+from offrl.engines.tape.lowering.registry import require, rule
+from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Program, Value
 
 
@@ -45,7 +45,13 @@ def _constant(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
     p.map(Op.COPY, value, out=out)
 
 
-@rule("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+@rule("linspace", "logspace")
+def _spaced(p: Program, out: Tensor, start: Value, end: Value, *arguments: Any, **options: Any) -> None:
+    require(not any(isinstance(value, Tensor) for value in (start, end)), "linspace or logspace between tensors")
+    _constant(p, out)
+
+
+@rule("empty", "empty_permuted", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 def _empty(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
     p.map(Op.COPY, 0, out=out)
 
@@ -75,3 +81,49 @@ def _slice_backward(
 def _select_backward(p: Program, out: Tensor, gradient: Tensor, sizes: Sequence[int], dim: int, index: int) -> None:
     start = index % sizes[dim]
     _slice_backward(p, out, gradient.unsqueeze(dim), sizes, dim, start, end=start + 1, step=1)
+
+
+@rule("diagonal_backward")
+def _diagonal_backward(p: Program, out: Tensor, gradient: Tensor, sizes: Sequence[int], *which: int) -> None:
+    p.map(Op.COPY, 0, out=out)
+    p.copy(gradient, out.diagonal(*which))
+
+
+@rule("repeat")
+def _repeat(p: Program, out: Tensor, a: Tensor, repeats: Sequence[int]) -> None:
+    sizes = [1] * (len(repeats) - a.dim()) + list(a.shape)
+    tiles = out.view([count for pair in zip(repeats, sizes, strict=True) for count in pair])
+    p.copy(a.view([count for size in sizes for count in (1, size)]), tiles)
+
+
+@rule("roll")
+def _roll(p: Program, out: Tensor, a: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> None:
+    if not dims:
+        _roll(p, out.view(-1), p.contiguous(a).view(-1), shifts, [0])
+        return
+    for number, (shift, dim) in enumerate(zip(shifts, dims, strict=True), start=1):
+        rolled = out if number == len(dims) else p.new(a.shape)
+        head, tail = a.tensor_split([-shift % a.shape[dim]], dim)
+        _cat(p, rolled, [tail, head], dim)
+        a = rolled
+
+
+@rule("constant_pad_nd")
+def _pad(p: Program, out: Tensor, a: Tensor, pad: Sequence[int], value: float = 0) -> None:
+    """Pad the last axes, from the last backwards. A negative width cuts instead."""
+    p.map(Op.COPY, torch.tensor(value).to(out.dtype), out=out)
+    for number, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), start=1):
+        kept = a.shape[-number] + min(before, 0) + min(after, 0)
+        a = a.narrow(-number, max(-before, 0), kept)
+        out = out.narrow(-number, max(before, 0), kept)
+    p.copy(a, out)
+
+
+@rule("tril")
+def _tril(p: Program, out: Tensor, a: Tensor, diagonal: int = 0) -> None:
+    p.map(Op.WHERE, torch.ones(a.shape[-2:]).tril(diagonal), a, 0, out=out)
+
+
+@rule("triu")
+def _triu(p: Program, out: Tensor, a: Tensor, diagonal: int = 0) -> None:
+    p.map(Op.WHERE, torch.ones(a.shape[-2:]).triu(diagonal), a, 0, out=out)

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from offrl.engines.tape.instruction_set import Op
 from offrl.engines.tape.lowering.registry import RULES, require, rule
+from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Program, Value
 
 # Operations that are one instruction, with the same arguments in the same order.
@@ -33,6 +33,25 @@ DIRECT = {
     "erf": Op.ERF,
     "sqrt": Op.SQRT,
     "abs": Op.ABS,
+    "trunc": Op.TRUNC,
+    "floor": Op.FLOOR,
+    "sigmoid": Op.SIGMOID,
+    "sin": Op.SIN,
+    "cos": Op.COS,
+    "asin": Op.ASIN,
+    "acos": Op.ACOS,
+    "atan2": Op.ATAN2,
+    "sinh": Op.SINH,
+    "cosh": Op.COSH,
+    "asinh": Op.ASINH,
+    "acosh": Op.ACOSH,
+    "atanh": Op.ATANH,
+    "log2": Op.LOG2,
+    "log10": Op.LOG10,
+    "erfc": Op.ERFC,
+    "erfinv": Op.ERFINV,
+    "lgamma": Op.LGAMMA,
+    "digamma": Op.DIGAMMA,
 }
 # Logic, as arithmetic on 0 and 1. "not" compares its one argument with 0.
 LOGICAL = {"and": Op.MUL, "or": Op.MAXIMUM, "xor": Op.NOT_EQUAL, "not": Op.EQUAL}
@@ -86,12 +105,6 @@ def _neg(p: Program, out: Tensor, a: Tensor) -> None:
     p.map(Op.MUL, a, -1, out=out)
 
 
-@rule("div")
-def _div(p: Program, out: Tensor, a: Value, b: Value, rounding_mode: str | None = None) -> None:
-    require(rounding_mode is None, "division with rounding")
-    p.map(Op.DIV, a, b, out=out)
-
-
 @rule("reciprocal")
 def _reciprocal(p: Program, out: Tensor, a: Tensor) -> None:
     p.map(Op.DIV, 1, a, out=out)
@@ -104,18 +117,14 @@ def _rsqrt(p: Program, out: Tensor, a: Tensor) -> None:
 
 @rule("pow")
 def _pow(p: Program, out: Tensor, a: Value, exponent: Value) -> None:
-    if isinstance(exponent, Tensor) or exponent not in (1, 2):
+    if isinstance(exponent, Tensor) or exponent not in (1, 2, 3):
         p.map(Op.POW, a, exponent, out=out)
+    elif exponent == 3:
+        p.map(Op.MUL, p.map(Op.MUL, a, a), a, out=out)
     elif exponent == 2:
         p.map(Op.MUL, a, a, out=out)
     else:
         p.map(Op.MUL, a, 1, out=out)
-
-
-@rule("sigmoid")
-def _sigmoid(p: Program, out: Tensor, a: Tensor) -> None:
-    decay = p.map(Op.EXP, p.map(Op.MUL, a, -1))
-    p.map(Op.DIV, 1, p.map(Op.ADD, decay, 1), out=out)
 
 
 @rule("sign", "sgn")

@@ -1,57 +1,184 @@
-"""The rules for gathering and scattering one value a row, and for looking up rows in a table.
+"""The rules that read and write a tensor at indices.
 
-A wrong index cannot reach outside a tensor: the former compare it with every position, and the machine checks a row's.
+Each sees the tensor as a table, with the indexed axes first, and works out which of its rows are meant. Every index is
+checked at every step, so one that is out of range raises an error, as it does in PyTorch.
 """
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from offrl.engines.tape.instruction_set import Op
+from offrl.engines.tape.draws import LARGEST_EXACT_INTEGER
 from offrl.engines.tape.lowering.registry import require, rule
-from offrl.engines.tape.program import Operand, Program, Value
+from offrl.engines.tape.machine.instruction_set import Op
+from offrl.engines.tape.program import Program, Value, as_tensor
 
-LONGEST_TABLE = 1 << 24  # float32 holds every index of it
+
+def _checked(p: Program, index: Tensor, size: int, wraps: bool = False) -> Tensor:
+    """Check an index along an axis of this size. If it `wraps`, a negative one counts from the end."""
+    p.check(index, -size if wraps else 0, size, f"An index is out of range for an axis of size {size}")
+    return p.map(Op.MUL_ADD, p.map(Op.LESS, index, 0), size, index) if wraps else index
 
 
-def _one_hot(p: Program, a: Tensor, dim: int, index: Tensor) -> Tensor:
-    """Return a mask in the shape of `a`, which is 1 where the position along `dim` is `index`."""
-    dim %= a.dim()
-    require(index.shape == (*a.shape[:dim], 1, *a.shape[dim + 1 :]), "indexing other than one value a row")
-    later_axes = [1] * (a.dim() - dim - 1)
-    positions = torch.arange(float(a.shape[dim])).view(-1, *later_axes)
-    return p.map(Op.EQUAL, positions, index)
+def _sizes(table: Tensor, axes: int, rows: Tensor) -> tuple[int, int, int]:
+    length = math.prod(table.shape[:axes])
+    require(length <= LARGEST_EXACT_INTEGER, f"indices into over {LARGEST_EXACT_INTEGER:,} places")
+    return rows.numel(), math.prod(table.shape[axes:]), length
+
+
+def _take(p: Program, out: Tensor, table: Tensor, axes: int, rows: Tensor) -> None:
+    """Read `rows` of a table. They are counted through its first `axes`."""
+    p.dense(Op.TAKE_ROWS, _sizes(table, axes, rows), [out], table, rows)
+
+
+def _put(p: Program, op: Op, table: Tensor, axes: int, rows: Tensor, values: Value) -> None:
+    """Overwrite `rows` of a table, or add to them."""
+    values = as_tensor(values).expand((*rows.shape, *table.shape[axes:]))
+    changed = p.contiguous(table)
+    p.dense(op, _sizes(table, axes, rows), [changed], values, rows)
+    p.copy(changed, table)
+
+
+def _gathered_rows(p: Program, a: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Return the places in a contiguous `a` that `gather` and `scatter` mean by `index`."""
+    strides = [math.prod(a.shape[axis + 1 :]) for axis in range(a.dim())]
+    starts = torch.zeros(())
+    for axis, size in enumerate(index.shape):
+        places = torch.zeros(1) if axis == dim % a.dim() else torch.arange(float(size)) * strides[axis]
+        starts = starts.unsqueeze(-1) + places
+    return p.map(Op.MUL_ADD, _checked(p, index, a.shape[dim]), strides[dim], starts)
 
 
 @rule("gather")
 def _gather(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> None:
-    chosen = p.map(Op.WHERE, _one_hot(p, a, dim, index), a, 0)
-    p.reduce(Op.SUM, [dim], chosen, out=out)
+    _take(p, out, a, a.dim(), _gathered_rows(p, a, dim, index))
 
 
 @rule("scatter")
-def _scatter(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, source: Value) -> None:
-    require(not isinstance(source, Tensor) or source.shape == index.shape, "scattering part of a tensor")
-    p.map(Op.WHERE, _one_hot(p, a, dim, index), source, a, out=out)
+def _scatter(
+    p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, source: Value, reduce: str | None = None
+) -> None:
+    require(reduce in (None, "add"), f"scatter with reduce={reduce}")
+    if isinstance(source, Tensor):
+        source = source[tuple(slice(size) for size in index.shape)]
+    elif not out.is_floating_point():
+        source = torch.tensor(source).to(out.dtype).item()
+    rows = _gathered_rows(p, a, dim, index)
+    p.copy(a, out)
+    _put(p, _writing(out, accumulate=reduce == "add"), out, out.dim(), rows, source)
+
+
+def _writing(out: Tensor, accumulate: bool) -> Op:
+    require(not (accumulate and out.dtype == torch.bool), "booleans that are added at indices")
+    return Op.ADD_TO_ROWS if accumulate else Op.PUT_ROWS
 
 
 @rule("scatter_add")
 def _scatter_add(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
-    require(source.shape == index.shape, "scattering part of a tensor")
-    scattered = p.map(Op.WHERE, _one_hot(p, a, dim, index), source, 0)
-    p.map(Op.ADD, scattered, a, out=out)
+    _scatter(p, out, a, dim, index, source, "add")
 
 
-def _index_rows(p: Program, op: Op, table_shape: torch.Size, out: Tensor, a: Tensor, index: Tensor) -> None:
-    length, width = table_shape
-    require(length <= LONGEST_TABLE, f"an embedding of over {LONGEST_TABLE:,} rows")
-    require(out.is_contiguous(), "an embedding whose result is not contiguous")
-    inputs = [part if part.is_contiguous() else p.map(Op.COPY, part) for part in (a, index)]
-    p.emit(op, (index.numel(), width, length), *map(Operand, [out, *inputs]))
+@rule("index_select")
+def _index_select(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor) -> None:
+    _take(p, out.movedim(dim, 0), a.movedim(dim, 0), 1, _checked(p, index, a.shape[dim]))
+
+
+@rule("flip")
+def _flip(p: Program, out: Tensor, a: Tensor, dims: Sequence[int]) -> None:
+    front = tuple(range(len(dims)))
+    table = a.movedim(tuple(dims), front)
+    backwards = torch.arange(float(math.prod(table.shape[: len(dims)]))).flip(0)
+    _take(p, out.movedim(tuple(dims), front), table, len(dims), backwards)
+
+
+def _write_along(p: Program, op: Op, out: Tensor, a: Tensor, dim: int, rows: Tensor, source: Tensor) -> None:
+    p.copy(a, out)
+    _put(p, op, out.movedim(dim, 0), 1, torch.atleast_1d(rows), source.movedim(dim, 0) if source.dim() else source)
+
+
+@rule("index_add")
+def _index_add(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> None:
+    if alpha != 1:
+        source = p.map(Op.MUL, source, alpha)
+    _write_along(p, _writing(out, accumulate=True), out, a, dim, _checked(p, index, a.shape[dim]), source)
+
+
+@rule("replication_pad1d_backward")
+def _replication_backward(p: Program, out: Tensor, gradient: Tensor, a: Tensor, pad: Sequence[int]) -> None:
+    sources = (torch.arange(gradient.shape[-1]) - pad[0]).clamp(0, a.shape[-1] - 1)
+    _write_along(p, Op.ADD_TO_ROWS, out, as_tensor(0), -1, sources, gradient)
+
+
+@rule("index_copy")
+def _index_copy(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
+    _write_along(p, Op.PUT_ROWS, out, a, dim, _checked(p, index, a.shape[dim]), source)
+
+
+@rule("index_fill")
+def _index_fill(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, value: Value) -> None:
+    _write_along(p, Op.PUT_ROWS, out, a, dim, _checked(p, index, a.shape[dim], wraps=True), as_tensor(value))
+
+
+def _by_axis(indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    return {axis: index for axis, index in enumerate(indices) if index is not None}
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _indexed_rows(p: Program, a: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
+    """Return `a` as a table with the indexed axes first, and the rows of it that `a[indices]` means."""
+    require(not any(map(_is_mask, indices.values())), "a mask to pick values, so that a shape depends on the data")
+    rows, *others = (_checked(p, index, a.shape[axis], wraps=True) for axis, index in indices.items())
+    for axis, index in zip(list(indices)[1:], others, strict=True):
+        rows = p.map(Op.MUL_ADD, rows, a.shape[axis], index)
+    return a.movedim(tuple(indices), tuple(range(len(indices)))), rows
+
+
+def _rows_first(picked: Tensor, indices: dict[int, Tensor], rows: Tensor) -> Tensor:
+    """Move the axes of `rows` to the front of `a[indices]`. They stand where adjacent indices did."""
+    are_adjacent = max(indices) - min(indices) == len(indices) - 1
+    first = min(indices) if are_adjacent else 0
+    return picked.movedim(tuple(range(first, first + rows.dim())), tuple(range(rows.dim())))
+
+
+@rule("index", "_unsafe_index")
+def _index(p: Program, out: Tensor, a: Tensor, indices: Sequence[Tensor | None]) -> None:
+    given = _by_axis(indices)
+    table, rows = _indexed_rows(p, a, given)
+    _take(p, _rows_first(out, given, rows), table, len(given), rows)
+
+
+@rule("index_put", "_index_put_impl", "_unsafe_index_put")
+def _index_put(
+    p: Program, out: Tensor, a: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> None:
+    given = _by_axis(indices)
+    op = _writing(out, accumulate)
+    (axis, mask), *others = given.items()
+    if _is_mask(mask) and not others:
+        later_axes = a.dim() - axis - mask.dim()
+        is_one_value = math.prod(values.shape[: max(values.dim() - later_axes, 0)]) == 1
+        require(is_one_value, "a mask to place values, so that a shape depends on the data")
+        values = p.map(Op.ADD, a, values) if accumulate else values
+        p.map(Op.WHERE, mask[(..., *[None] * later_axes)], values, a, out=out)
+        return
+
+    table, rows = _indexed_rows(p, out, given)
+    picked_shape = torch.ops.aten.index(out, list(indices)).shape
+    extra_axes = max(values.dim() - len(picked_shape), 0)  # all of size 1
+    values = values[(0,) * extra_axes].expand(picked_shape)
+    p.copy(a, out)
+    _put(p, op, table, len(given), rows, _rows_first(values, given, rows))
 
 
 @rule("embedding")
-def _embedding(p: Program, out: Tensor, table: Tensor, index: Tensor, *options_of_backward: object) -> None:
-    _index_rows(p, Op.TAKE_ROWS, table.shape, out, table, index)
+def _embedding(p: Program, out: Tensor, table: Tensor, index: Tensor, *options_of_backward: Any) -> None:
+    _take(p, out, table, 1, _checked(p, index, len(table)))
 
 
 @rule("embedding_dense_backward")
@@ -60,6 +187,6 @@ def _embedding_backward(
 ) -> None:
     require(not by_frequency, "an embedding with scale_grad_by_freq")
     p.map(Op.COPY, 0, out=out)
-    _index_rows(p, Op.ADD_TO_ROWS, out.shape, out, gradient, index)
+    _put(p, Op.ADD_TO_ROWS, out, 1, index, gradient)  # the forward pass has checked the index
     if padding >= 0:
         p.map(Op.COPY, 0, out=out[padding])

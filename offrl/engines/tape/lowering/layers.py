@@ -7,25 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offrl.engines.tape import machine
-from offrl.engines.tape.instruction_set import Op
 from offrl.engines.tape.lowering import reductions
 from offrl.engines.tape.lowering.elementwise import clamp
 from offrl.engines.tape.lowering.registry import require, rule
+from offrl.engines.tape.machine import adam
+from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Operand, Program, Value
 
 MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
 
 
-@rule("mm")
+@rule("mm", "bmm")
 def _mm(p: Program, out: Tensor, a: Tensor, b: Tensor) -> None:
     p.matmul(out, a, b)
 
 
-@rule("addmm")
+@rule("mv")
+def _mv(p: Program, out: Tensor, a: Tensor, b: Tensor) -> None:
+    p.matmul(out.unsqueeze(1), a, b.unsqueeze(1))
+
+
+@rule("dot")
+def _dot(p: Program, out: Tensor, a: Tensor, b: Tensor) -> None:
+    p.reduce(Op.DOT, [0], a, b, out=out)
+
+
+@rule("addmm", "baddbmm")
 def _addmm(p: Program, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> None:
-    require(beta == alpha == 1, "a scaled matrix product")
-    p.matmul(out, a, b, bias)
+    if alpha != 1:
+        a = p.map(Op.MUL, a, alpha)
+    if beta != 1:
+        bias = p.map(Op.MUL, bias, beta)
+    p.matmul(out, a, b, bias if beta else None)  # with a beta of 0, not even a NaN in the bias counts
+
+
+def _layer_sizes(a: Tensor, shape: Sequence[int]) -> tuple[int, int, int]:
+    return a.numel() // math.prod(shape), math.prod(shape), 0
 
 
 @rule("native_layer_norm")
@@ -36,7 +53,7 @@ def _layer_norm(
         weight = torch.ones(shape)
     if bias is None:
         bias = torch.zeros(shape)
-    p.dense(Op.LAYER_NORM, math.prod(shape), outs, a, weight, bias, torch.tensor(eps, dtype=torch.float32))
+    p.dense(Op.LAYER_NORM, _layer_sizes(a, shape), outs, a, weight, bias, torch.tensor(eps, dtype=torch.float32))
 
 
 @rule("native_layer_norm_backward")
@@ -56,7 +73,7 @@ def _layer_norm_backward(
     outs = [p.new(size) if out is None else out for out, size in zip(outs, (a.shape, shape, shape), strict=True)]
     if weight is None:
         weight = torch.ones(shape)
-    p.dense(Op.LAYER_NORM_BACKWARD, math.prod(shape), outs, gradient, a, mean, inverse_std, weight)
+    p.dense(Op.LAYER_NORM_BACKWARD, _layer_sizes(a, shape), outs, gradient, a, mean, inverse_std, weight)
 
 
 def _reduce_product(p: Program, out: Tensor, a: Tensor, b: Tensor, reduction: int) -> None:
@@ -108,13 +125,13 @@ def _adam(p: Program, out: None, *tensors: Sequence[Tensor], lr: Value, **option
     require(is_plain and all(step is steps[0] for step in steps), "a variant of Adam")
 
     # The step count and the learning rate change from step to step, so they are copied in over the constants.
-    constants = torch.zeros(machine.ADAM_NUMBERS)
-    constants[machine.MEAN_RATE] = 1 - options["beta1"]
-    constants[machine.SQUARE_RATE] = 1 - options["beta2"]
-    constants[machine.EPS] = options["eps"]
+    constants = torch.zeros(adam.ADAM_NUMBERS)
+    constants[adam.MEAN_RATE] = 1 - options["beta1"]
+    constants[adam.SQUARE_RATE] = 1 - options["beta2"]
+    constants[adam.EPS] = options["eps"]
     numbers = p.map(Op.COPY, constants)
-    p.map(Op.COPY, steps[0], out=numbers[machine.STEP_COUNT])
-    p.map(Op.COPY, lr, out=numbers[machine.LR])
+    p.map(Op.COPY, steps[0], out=numbers[adam.STEP_COUNT])
+    p.map(Op.COPY, lr, out=numbers[adam.LR])
 
     for group in zip(weights, gradients, means, squares, strict=True):
         weight = group[0]

@@ -1,17 +1,18 @@
-"""The rules for sums, extremes, norms and softmax, which work along axes.
+"""The rules for sums, extremes and norms, which work along axes.
 
 They can ignore `keepdim`, because `out` already has the right shape.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from offrl.engines.tape.instruction_set import Op
 from offrl.engines.tape.lowering.elementwise import clamp
 from offrl.engines.tape.lowering.registry import require, rule
+from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Program
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -56,13 +57,63 @@ def _argmax(p: Program, out: Tensor, a: Tensor, dim: int | None = None, keepdim:
     p.reduce(Op.ARGMAX, _dims(a, dim), a, out=out)
 
 
+@rule("argmin")
+def _argmin(p: Program, out: Tensor, a: Tensor, dim: int | None = None, keepdim: bool = False) -> None:
+    _argmax(p, out, p.map(Op.MUL, a, -1), dim)
+
+
+@rule("any")
+def _any(p: Program, out: Tensor, a: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
+    trues = p.reduce(Op.SUM, _dims(a, dim), p.map(Op.NOT_EQUAL, a, 0))
+    p.map(Op.NOT_EQUAL, trues.view(out.shape), 0, out=out)
+
+
+@rule("all")
+def _all(p: Program, out: Tensor, a: Tensor, dim: Dims = None, keepdim: bool = False) -> None:
+    falses = p.reduce(Op.SUM, _dims(a, dim), p.map(Op.EQUAL, a, 0))
+    p.map(Op.EQUAL, falses.view(out.shape), 0, out=out)
+
+
+@rule("_is_all_true")
+def _is_all_true(p: Program, out: Tensor, valid: Tensor) -> None:
+    """Repeat a check that `torch.distributions` makes of its arguments."""
+    p.check(valid, 1, 2, "A distribution is given a parameter or value that it does not allow")
+    p.map(Op.COPY, 1, out=out)
+
+
 @rule("linalg_vector_norm")
 def _norm(
     p: Program, out: Tensor, a: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> None:
-    require(ord == 2, f"a norm of order {ord}")
-    squares = p.reduce(Op.DOT, _dims(a, dim), a, a).view(out.shape)
-    p.map(Op.SQRT, squares, out=out)
+    if ord == 2:
+        p.map(Op.SQRT, p.reduce(Op.DOT, _dims(a, dim), a, a).view(out.shape), out=out)
+    elif ord == 1:
+        total(p, out, p.map(Op.ABS, a), dim)
+    elif ord == 0:
+        total(p, out, p.map(Op.NOT_EQUAL, a, 0), dim)
+    elif ord == math.inf:
+        _max(p, out, p.map(Op.ABS, a), dim)
+    elif ord == -math.inf:
+        _min(p, out, p.map(Op.ABS, a), dim)
+    else:
+        total(p, out, p.map(Op.POW, p.map(Op.ABS, a), ord), dim)
+        p.map(Op.POW, out, 1 / ord, out=out)
+
+
+@rule("_cdist_forward")
+def _distances(p: Program, out: Tensor, a: Tensor, b: Tensor, order: float, compute_mode: Any) -> None:
+    _norm(p, out, p.map(Op.SUB, a.unsqueeze(-2), b.unsqueeze(-3)), order, -1)
+
+
+@rule("_cdist_backward")
+def _distances_backward(
+    p: Program, out: Tensor, gradient: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor
+) -> None:
+    require(order in (1, 2), f"the gradient of cdist with p={order}")
+    gaps = p.map(Op.SUB, a.unsqueeze(-2), b.unsqueeze(-3))
+    lengths = distances.unsqueeze(-1) if order == 2 else p.map(Op.ABS, gaps)
+    slopes = p.map(Op.WHERE, lengths, p.map(Op.DIV, gaps, lengths), 0)
+    total(p, out, p.map(Op.MUL, slopes, gradient.unsqueeze(-1)), -2)
 
 
 @rule("_foreach_norm")
@@ -90,6 +141,18 @@ def _std(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
     p.map(Op.SQRT, out, out=out)
 
 
+@rule("var_mean")
+def _var_mean(p: Program, outs: Sequence[Tensor], a: Tensor, dim: Dims = None, **options: Any) -> None:
+    _var(p, outs[0], a, dim, **options)
+    mean(p, outs[1], a, dim)
+
+
+@rule("std_mean")
+def _std_mean(p: Program, outs: Sequence[Tensor], *arguments: Any, **options: Any) -> None:
+    _var_mean(p, outs, *arguments, **options)
+    p.map(Op.SQRT, outs[0], out=outs[0])
+
+
 def _log_sum_exp(p: Program, shifted: Tensor, dims: Sequence[int]) -> Tensor:
     """Compute the log of the sum of exponentials.
 
@@ -107,11 +170,6 @@ def _logsumexp(p: Program, out: Tensor, a: Tensor, dim: Sequence[int], keepdim: 
 
 
 @rule("_log_softmax")
-def _log_softmax(p: Program, out: Tensor | None, a: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+def _log_softmax(p: Program, out: Tensor, a: Tensor, dim: int, half_to_float: bool) -> None:
     shifted = p.map(Op.SUB, a, p.reduce(Op.MAX, [dim], a))
-    return p.map(Op.SUB, shifted, _log_sum_exp(p, shifted, [dim]), out=out)
-
-
-@rule("_softmax")
-def _softmax(p: Program, out: Tensor, a: Tensor, dim: int, half_to_float: bool) -> None:
-    p.map(Op.EXP, _log_softmax(p, None, a, dim), out=out)
+    p.map(Op.SUB, shifted, _log_sum_exp(p, shifted, [dim]), out=out)

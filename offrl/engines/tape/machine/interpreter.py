@@ -1,0 +1,92 @@
+"""The loop that runs a tape's instructions, each by the kernel for its kind."""
+
+import numpy as np
+
+from offrl.engines.tape.machine import adam, elementwise, rows, tables
+from offrl.engines.tape.machine.instruction_set import (
+    COL_STRIDE,
+    COLS,
+    DEPTH,
+    INNER,
+    OP,
+    OPTION,
+    OUT,
+    OUTER,
+    ROW_LENGTH,
+    ROW_STRIDE,
+    ROWS,
+    A,
+    B,
+    C,
+    D,
+    E,
+    F,
+    G,
+    Op,
+    address,
+)
+from offrl.engines.tape.machine.layer_norm import normalize, normalize_backward
+from offrl.engines.tape.machine.panel_pool import multiply
+from offrl.pointers import as_int64, compiled
+
+FINISHED = -1
+
+
+@compiled(inline="always")
+def _run(code_at: int, step: int, outer: int, inner: int, scratch: int) -> None:
+    """Run an instruction on one matrix of its batch."""
+    code = as_int64(code_at)
+    op, height, width = code[OP], code[ROWS], code[COLS]
+    out = address(code_at + 8 * OUT, step, outer, inner)
+    a = address(code_at + 8 * A, step, outer, inner)
+    b = address(code_at + 8 * B, step, outer, inner)
+    c = address(code_at + 8 * C, step, outer, inner)
+    if op < Op.SUM:
+        elementwise.run(code_at, out, a, b, c, scratch)
+    elif op < Op.MATMUL:
+        rows.reduce(op, height, width, out, a, code[A + ROW_STRIDE], code[A + COL_STRIDE], b, code[B + ROW_STRIDE])
+    elif op == Op.ADAM:
+        adam.update(width, out, a, b, c, code[D])
+    elif op <= Op.PUT_ROWS:
+        tables.index_rows(op, height, width, code[DEPTH], out, a, b)
+    elif op == Op.SORT:
+        rows.sort(height, width, code[OPTION], out, a, b)
+    elif op <= Op.LOGCUMSUMEXP:
+        rows.accumulate(op, height, width, out, a)
+    elif op == Op.SOFTMAX:
+        rows.softmax(height, width, code[OPTION], out, a)
+    elif op == Op.SOFTMAX_BACKWARD:
+        rows.softmax_backward(height, width, out, a, b)
+    else:
+        d = address(code_at + 8 * D, step, outer, inner)
+        e = address(code_at + 8 * E, step, outer, inner)
+        f = address(code_at + 8 * F, step, outer, inner)
+        g = address(code_at + 8 * G, step, outer, inner)
+        if op == Op.LAYER_NORM:
+            normalize(height, width, (out, a, b, c, d, e, f, g))
+        else:
+            normalize_backward(height, width, (out, a, b, c, d, e, f, g))
+
+
+@compiled()
+def execute(tape_at: int, starts: np.ndarray, variants: np.ndarray, queue_at: int, scratch: int) -> int:
+    """Run one step for each entry of `variants`. Variant `v` is instructions `starts[v]` to `starts[v + 1]`.
+
+    Return `FINISHED`, or the number of the `CHECK` that failed. The queue offers large products to other threads (see
+    `panel_pool`). `scratch` is the address of working memory.
+    """
+    for step in range(len(variants)):
+        for k in range(starts[variants[step]], starts[variants[step] + 1]):
+            code_at = tape_at + 8 * ROW_LENGTH * k
+            code = as_int64(code_at)
+            if code[OP] == Op.MATMUL:
+                multiply(code_at, step, queue_at, scratch)
+            elif code[OP] == Op.CHECK:
+                values_at = address(code_at + 8 * OUT, step, np.int64(0), np.int64(0))
+                if not tables.are_within(code[COLS], code[OPTION], code[DEPTH], values_at):
+                    return k
+            else:
+                for outer in range(code[OUTER]):
+                    for inner in range(code[INNER]):
+                        _run(code_at, step, outer, inner, scratch)
+    return FINISHED
