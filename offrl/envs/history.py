@@ -17,15 +17,15 @@ class History:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
         self._returns = [0.0] * stepper.lanes
-        self._actions: list[list[Any]] = [[] for _ in range(stepper.lanes)]
+        self._leaves = stepper.schema.actions()
+        self._actions: list[list[list[Any]]] = [[] for _ in range(stepper.lanes)]  # by lane, step and column
         self._propensities: list[list[float]] = [[] for _ in range(stepper.lanes)]
 
     def add(self, step: Columns) -> list[float]:
         """Note a step, and give back the returns of the episodes that it ends."""
         finished = []
-        actions = step["action"].tolist()
         propensity = step.get("propensity")
-        for lane, action in enumerate(actions):
+        for lane in range(self._stepper.lanes):
             if not step["valid"].item(lane):
                 continue
             self._returns[lane] += step["reward"].item(lane)
@@ -33,7 +33,7 @@ class History:
                 finished.append(self._returns[lane])
                 self._forget(lane)
             else:
-                self._actions[lane].append(action)
+                self._actions[lane].append([step[name][lane].tolist() for name in self._leaves])
                 self._propensities[lane].append(np.nan if propensity is None else propensity.item(lane))
         return finished
 
@@ -48,9 +48,17 @@ class History:
             "episodes": stepper.episodes if isinstance(stepper, SerialStepper) else None,
             "observed": stepper.state,
             "returns": self._returns,
-            "actions": [np.array(actions, stepper.schema.action_space.dtype) for actions in self._actions],
+            "actions": [self._saved(actions) for actions in self._actions],
             "propensities": [np.array(propensities) for propensities in self._propensities],
         }
+
+    def _saved(self, actions: list[list[Any]]) -> np.ndarray | Columns:
+        """Return one lane's actions as an array, or for a Dict or Tuple space as columns."""
+        columns = {
+            name: np.array([action[place] for action in actions], leaf.dtype)
+            for place, (name, leaf) in enumerate(self._leaves.items())
+        }
+        return columns.get("action", columns)
 
     def restore(self, state: dict[str, Any]) -> tuple[list[Columns], np.ndarray]:
         """Bring each lane back to where it was. Return the steps that took, and which lanes had to start afresh."""
@@ -73,13 +81,15 @@ class History:
         return steps, lost
 
     def _replay(
-        self, stepper: SerialStepper, lane: int, actions: np.ndarray, propensities: np.ndarray
+        self, stepper: SerialStepper, lane: int, actions: np.ndarray | Columns, propensities: np.ndarray
     ) -> list[Columns]:
         """Take the actions in one lane alone, until they run out or its episode ends."""
         only_this_lane = np.arange(stepper.lanes) == lane
         steps = []
-        for action, propensity in zip(actions, propensities, strict=True):
-            step = stepper.step({"action": np.stack([action] * stepper.lanes)}, only_this_lane)
+        columns = actions if isinstance(actions, dict) else {"action": actions}
+        for row, propensity in enumerate(propensities):
+            action = {name: np.stack([part[row]] * stepper.lanes) for name, part in columns.items()}
+            step = stepper.step(action, only_this_lane)
             step["propensity"] = np.full(stepper.lanes, propensity)
             steps.append(step)
             finished = self.add(step)
@@ -89,7 +99,7 @@ class History:
 
     def _is_as_saved(self, lane: int, state: dict[str, Any]) -> bool:
         """Tell whether a replay led to the saved state. It may not, if the environment does not follow its seed."""
-        is_open = len(self._actions[lane]) == len(state["actions"][lane])
+        is_open = len(self._actions[lane]) == len(state["propensities"][lane])
         observed = self._stepper.state
         sees_the_same = all(np.array_equal(observed[name][lane], state["observed"][name][lane]) for name in observed)
         return is_open and sees_the_same and self._returns[lane] == state["returns"][lane]

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
+from offrl.errors import OffrlError
 from offrl.estimators.logged import Logged
 from offrl.models.matching import check_takes_gaps
 from offrl.models.model import Model
@@ -57,8 +59,15 @@ class Decisions:
 
 
 def _to_logged_actions(model: Model, logged: Logged) -> Callable[[np.ndarray], np.ndarray]:
-    """Return what turns a learner's actions into the log's ids, or into its units."""
-    if not logged.action_count:
-        return lambda actions: model.actions.to_env(actions)["action"]
-    logged_ids = {choice: index for index, choice in enumerate(logged.schema.choices())}
-    return np.array([logged_ids[choice] for choice in model.schema.choices()]).take
+    """Return what turns a learner's actions into those of `logged`, whose codec may differ."""
+    if isinstance(logged.schema.action_space, Discrete):
+        logged_ids = {choice: index for index, choice in enumerate(logged.schema.choices())}
+        return np.array([logged_ids[choice] for choice in model.schema.choices()]).take
+
+    def recode(actions: np.ndarray) -> np.ndarray:
+        columns = model.actions.to_env(actions)
+        if not all(part.holds(columns[name]) for name, part in logged.codec.ids.items()):
+            raise OffrlError(f"The policy takes actions that the space of {logged.name} lacks. Use data that has them.")
+        return logged.codec.to_learner(columns)
+
+    return recode

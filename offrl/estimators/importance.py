@@ -19,13 +19,19 @@ MOST_CLONE_UPDATES = 4000
 LEAST_FITTED_PROPENSITY = 0.01  # as a share of the uniform policy's
 
 
+class Clone(BC):
+    """Imitates the logging policy, and sees its actions as single ids even where `BC` would not."""
+
+    ACTIONS = ("discrete",)
+
+
 def fitted_propensities(logged: Logged, seed: int) -> np.ndarray:
     """Return the probability of each logged action under a clone of the logging policy.
 
     The clone trains too briefly to learn rows by heart.
     """
     assert logged.action_count
-    fitter = LearnerFitter(BC, logged, CLONE_SETTINGS)
+    fitter = LearnerFitter(Clone, logged, CLONE_SETTINGS)
     rows = np.arange(len(logged))
     updates = min(max(len(rows) // ROWS_PER_CLONE_UPDATE, FEWEST_CLONE_UPDATES), MOST_CLONE_UPDATES)
     fitter.train(rows, np.random.default_rng(derive_seed(seed, "clone")), updates, anneals=True)

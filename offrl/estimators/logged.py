@@ -5,13 +5,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Discrete
 
-from offrl.data.schema import limits
+from offrl.data.schema import limits, spaces
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
+from offrl.learners.fqe import FQE
 from offrl.models.matching import check_has_reward
 from offrl.models.origins import origins_of
+from offrl.nets.actions import find_codec
 from offrl.nets.returns import decayed_sums
 from offrl.replay.table import Table
 from offrl.replay.windows import Windows
@@ -37,6 +38,13 @@ class Logged:
         self.gamma = gamma
         self.chosen = chosen
         self.origins = origins_of(table)
+        codec = find_codec(self.schema.action_space, FQE.ACTIONS)
+        if codec is None:
+            raise OffrlError(
+                f"No estimator takes the actions of {self.name}, {spaces.describe(self.schema.action_space)}: they "
+                "have too many combinations, or mix discrete and continuous parts. Evaluate in an environment."
+            )
+        self.codec = codec
 
         # An entry for each episode.
         all_lengths = np.diff(table.ends, prepend=0)
@@ -50,15 +58,14 @@ class Logged:
         self.episode = np.repeat(np.arange(self.episodes), self.lengths)
         self.step = np.arange(len(self.table_rows)) - self.firsts[self.episode]
         self.reward = self._column("reward")
-        self.action = self._column("action")
+        self.action = codec.to_learner({name: self._column(name) for name in codec.parts})  # as a learner has it
         self.terminated = self._column("terminated")
 
         self.action_count: int | None = None
         """How many actions there are, if they are discrete. They are then ids from 0."""
-        space = self.schema.action_space
-        if isinstance(space, Discrete):
-            self.action_count = int(space.n)
-            self.action = self.action.astype(np.int64) - space.start
+        if codec.kind == "discrete":
+            self.action_count = codec.size
+            self.action = self.action.astype(np.int64)
         if gamma == 1 and not self.terminated.any():
             raise OffrlError("No episode terminates, so with gamma 1 values have no bound. Pass a lower --gamma.")
 

@@ -84,15 +84,9 @@ class LearnerFitter:
             count = min(self._updater.most_at_once, updates - done)
             fields = stream.draw(count * needs.rows)
             if next_actions:
-                fields["next_action"] = self.to_learner(next_actions(stream.drawn, fields))
+                fields["next_action"] = next_actions(stream.drawn, fields)
             progress = np.arange(done, done + count) / updates if anneals else 0.0
             self._updater.run(fields, progress)
-
-    def to_learner(self, actions: np.ndarray) -> np.ndarray:
-        """Code actions, as `Logged` has them, for the learner."""
-        if self._logged.action_count:
-            return actions.astype(np.int64)  # they are ids from 0 already
-        return self.model.actions.to_learner({"action": actions})
 
 
 class NetworkFit:
@@ -167,7 +161,7 @@ class NetworkFit:
             else:
                 actions = decisions.next_action if at_next else decisions.action
                 assert actions is not None
-                action = torch.from_numpy(self._fitter.to_learner(actions[block]))
+                action = torch.from_numpy(actions[block])
                 values.append(learner.value(learner.q, obs, action).numpy())
         return np.concatenate(values)
 

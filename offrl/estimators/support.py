@@ -43,7 +43,7 @@ class Support:
         self._logged = logged
         shuffled = rng.permutation(len(logged))
         # For discrete actions, `_nearby` says which were tried: (probes, action_count).
-        # For continuous ones, it holds them: (probes, neighbours, *action shape).
+        # For continuous ones, it holds them: (probes, neighbours, dimensions).
         if logged.action_count and isinstance(logged.schema.observation_space, Discrete):
             self._probes = shuffled[:TABULAR_PROBES]
             self._nearby = _tried_in_same_state(logged, self._probes)
@@ -63,7 +63,6 @@ class Support:
         assert decisions.action is not None
         span = np.maximum(np.ptp(self._logged.action, axis=0), 1e-12)
         gaps = (self._nearby - decisions.action[self._probes, None]) / span
-        gaps = gaps.reshape(*gaps.shape[:2], -1)  # (probes, neighbours, dimensions)
         least_distance = np.sqrt((gaps**2).mean(axis=2)).min(axis=1)
         return float((least_distance > NEAR_ACTION * np.sqrt(gaps.shape[2])).mean())
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from offrl.learners.learner import BuiltInSettings, Learner, Task, Tensors
+from offrl.learners.learner import EVERY_KIND_OF_ACTION, BuiltInSettings, Learner, Task, Tensors
 from offrl.nets.batch import Batch
+from offrl.nets.choices import Choices
 from offrl.nets.distributions import Categorical
 
 
@@ -18,9 +19,10 @@ class BCSettings(BuiltInSettings):
 
 
 class BC(Learner):
-    """Fits an actor to the logged actions: by cross-entropy if they are discrete, and otherwise by squared error."""
+    """Fits an actor to the logged actions: what is discrete by cross-entropy, and the rest by squared error."""
 
     Settings = BCSettings
+    ACTIONS = EVERY_KIND_OF_ACTION
     PARTS = (*Learner.PARTS, "actor")
     POLICY = ("actor",)
     SCORES_ARE_LOGITS = True
@@ -29,7 +31,8 @@ class BC(Learner):
     def __init__(self, task: Task, settings: BCSettings) -> None:
         super().__init__(task, settings)
         self.actor = self.make_network("actor", task.action_size)
-        self.categorical = Categorical()
+        self.choices = Choices(task.levels)
+        self.categorical = Categorical(task.levels)
         self.imitation_optimizer = self.make_optimizer(self.actor.parameters(), settings.lr)
 
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
@@ -39,6 +42,10 @@ class BC(Learner):
         scores = self(batch.obs, batch.action_mask)
         if self.task.discrete:
             losses = -self.categorical.log_prob(scores, batch.action)
+        elif self.task.levels:  # mixed actions
+            logits, means = self.choices.split_scores(scores)
+            ids, amounts = self.choices.split_action(batch.action)
+            losses = (means - amounts).square().mean(dim=1) - self.categorical.log_prob(logits, ids)
         else:
             losses = (scores - batch.action).square().mean(dim=1)
         loss = (batch.weight * losses).mean()

@@ -11,10 +11,11 @@ from torch import Tensor
 from offrl.learners.dqn import DQN
 from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
+from offrl.nets.choices import Choices
 from offrl.nets.distributions import Categorical
 from offrl.nets.exploration import epsilon_greedy
 from offrl.nets.losses import LOSSES, row_loss
-from offrl.nets.networks import Target, legal, pick
+from offrl.nets.networks import Target, legal
 from offrl.settings import setting
 
 
@@ -36,7 +37,7 @@ class BCQ(Learner):
     """Learns a Q-network, and an actor that imitates the logging policy and limits which actions Q may choose."""
 
     Settings = BCQSettings
-    ACTIONS = ("discrete",)
+    ACTIONS = ("discrete", "factored")
     PARTS = (*Learner.PARTS, "network", "actor", "loss")
     POLICY = ("q", "actor")
     VARIANTS = (False, True)  # whether the target network moves
@@ -47,7 +48,8 @@ class BCQ(Learner):
         super().__init__(task, settings)
         self.q = self.make_network("network", task.action_size)
         self.actor = self.make_network("actor", task.action_size)
-        self.categorical = Categorical()
+        self.choices = Choices(task.levels)
+        self.categorical = Categorical(task.levels)
         self.target_q = Target(self.q)
         self.q_optimizer = self.make_optimizer(self.q.parameters(), settings.lr)
         self.imitation_optimizer = self.make_optimizer(self.actor.parameters(), settings.lr)
@@ -57,7 +59,7 @@ class BCQ(Learner):
         """Return Q for the legal actions that the logging policy is likely enough to take."""
         logits = legal(self.actor(obs), mask)
         log_threshold = math.log(max(self.settings.threshold, 1e-300))  # 0 has no logarithm
-        is_likely = logits - logits.amax(dim=1, keepdim=True) >= log_threshold
+        is_likely = self.choices.below_best(logits) >= log_threshold
         return legal(self.q(obs), is_likely)
 
     def q_values(self, obs: Any) -> Tensor:
@@ -69,16 +71,17 @@ class BCQ(Learner):
     def explore(
         self, scores: np.ndarray, mask: np.ndarray | None, progress: Progress, rng: np.random.Generator
     ) -> Choice:
-        return epsilon_greedy(scores.argmax(axis=1), self.task.action_size, mask, self.settings.epsilon, rng)
+        epsilon = self.settings.epsilon
+        return self.choices.draw(lambda q: epsilon_greedy(q.argmax(axis=1), q.shape[1], mask, epsilon, rng), scores)
 
     def variant(self, update: int) -> bool:
         return update % self.settings.target_interval == 0
 
     def update(self, batch: Batch, inputs: Tensors, move_target: bool) -> Tensors:
         with torch.no_grad():
-            choice = self(batch.next_obs, batch.next_action_mask).argmax(dim=1)
-            target = batch.reward + batch.discount * pick(self.target_q(batch.next_obs), choice)
-        value = pick(self.q(batch.obs), batch.action)
+            choice = self.choices.best(self(batch.next_obs, batch.next_action_mask))
+            target = batch.reward + batch.discount * self.choices.value(self.target_q(batch.next_obs), choice)
+        value = self.choices.value(self.q(batch.obs), batch.action)
         loss = (batch.weight * self.loss(value, target)).mean()
         self.q_optimizer.minimize(loss, inputs["lr_scale"])
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from offrl.errors import OffrlError
+from offrl.nets.choices import MixedCritic
+from offrl.nets.distributions import Categorical, Gaussian, Mixed
 from offrl.nets.ensembles import Ensemble, Stacked, ensemble_mlp
 from offrl.nets.networks import Critic, Encoder, Twins, mlp
 
@@ -20,12 +22,24 @@ class Task:
     example_obs: Any
     """A preprocessed batch of two observations."""
     action_size: int
-    """The number of discrete actions, or of continuous dimensions."""
+    """How many scores a policy gives: one for each discrete action, level of a part, or continuous dimension."""
     discrete: bool
+    """True for discrete and for factored actions."""
     parts: Mapping[str, Any]
     """Modules and functions that the user passed in place of the built-in ones."""
     bounded: bool = True
     """False for continuous actions of which some dimension lacks a bound."""
+    levels: tuple[int, ...] = ()
+    """For factored and mixed actions, how many levels each discrete part has. Their scores come first, in order."""
+
+
+def make_distribution(task: Task, std: float) -> Categorical | Gaussian | Mixed:
+    """Make the distribution around a policy's scores. Continuous dimensions begin with the deviation `std`."""
+    if task.discrete:
+        return Categorical(task.levels)
+    if task.levels:
+        return Mixed(task.levels, task.action_size - sum(task.levels), std)
+    return Gaussian(task.action_size, std)
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ class Builder:
         encoder, features = self._encoder()
         sizes = [features, *settings.hidden, size] if self.task.discrete else [features + size, *settings.hidden, 1]
         layers = ensemble_mlp(members, sizes, settings.activation, settings.layer_norm, self.dropout)
-        return Ensemble(members, encoder, layers)
+        return self._for_mixed_actions(Ensemble(members, encoder, layers))
 
     def _separate_critics(self, count: int) -> list[nn.Module]:
         critics = [self.critic() for _ in range(count)]
@@ -76,9 +90,15 @@ class Builder:
         if self.task.discrete:
             return self.network("critic", size)
         if "critic" in self.task.parts:
-            return self._checked("critic", self._user_module("critic"), [(2, 1), (2,)], torch.zeros(2, size))
-        encoder, features = self._encoder()
-        return self._initialized(Critic(encoder, self._mlp("critic", features + size, 1)))
+            critic = self._checked("critic", self._user_module("critic"), [(2, 1), (2,)], torch.zeros(2, size))
+        else:
+            encoder, features = self._encoder()
+            critic = self._initialized(Critic(encoder, self._mlp("critic", features + size, 1)))
+        return self._for_mixed_actions(critic)
+
+    def _for_mixed_actions(self, critic: nn.Module) -> nn.Module:
+        is_mixed = self.task.levels and not self.task.discrete
+        return MixedCritic(critic, self.task.levels) if is_mixed else critic
 
     def _mlp(self, part: str, inputs: int, outputs: int) -> nn.Module:
         settings = self.settings

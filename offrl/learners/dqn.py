@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
+from offrl.nets.choices import Choices
 from offrl.nets.exploration import boltzmann, epsilon_greedy
 from offrl.nets.losses import LOSSES, row_loss
-from offrl.nets.networks import Dueling, Target, legal, pick
+from offrl.nets.networks import Dueling, Target, legal
 from offrl.nets.parameter_noise import ParameterNoise
 from offrl.settings import setting
 
@@ -52,7 +53,7 @@ class DQN(Learner):
     """Learns a Q-network against a target copy of it, and takes the legal action of the highest value."""
 
     Settings = DQNSettings
-    ACTIONS = ("discrete",)
+    ACTIONS = ("discrete", "factored")
     PARTS = (*Learner.PARTS, "network", "loss")
     POLICY = ("q",)
     WARM_START: ClassVar = {"epsilon_start": 0.1}
@@ -65,10 +66,11 @@ class DQN(Learner):
             self.q: nn.Module = nn.Sequential(self.make_network("network", 1 + task.action_size), Dueling())
         else:
             self.q = self.make_network("network", task.action_size)
+        self.choices = Choices(task.levels)
         self.target_q = Target(self.q)
         self.q_optimizer = self.make_optimizer(self.q.parameters(), settings.lr)
         self.loss = row_loss(task.parts.get("loss", settings.loss))
-        self.noise = ParameterNoise(self.q) if settings.exploration == "parameter_noise" else None
+        self.noise = ParameterNoise(self.q, task.levels) if settings.exploration == "parameter_noise" else None
 
     @staticmethod
     def implied(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,11 +112,11 @@ class DQN(Learner):
         self, scores: np.ndarray, mask: np.ndarray | None, progress: Progress, rng: np.random.Generator
     ) -> Choice:
         if self.noise:
-            return scores.argmax(axis=1), None
+            return self.choices.draw(lambda q: (q.argmax(axis=1), None), scores)
         if self.settings.exploration == "boltzmann":
-            return boltzmann(scores, self.settings.temperature, rng)
+            return self.choices.draw(lambda q: boltzmann(q, self.settings.temperature, rng), scores)
         epsilon = self.exploration(progress)["epsilon"]
-        return epsilon_greedy(scores.argmax(axis=1), self.task.action_size, mask, epsilon, rng)
+        return self.choices.draw(lambda q: epsilon_greedy(q.argmax(axis=1), q.shape[1], mask, epsilon, rng), scores)
 
     def variant(self, update: int) -> bool:
         return update % self.settings.target_interval == 0
@@ -126,15 +128,15 @@ class DQN(Learner):
         if self.settings.target == "sarsa":  # the logging policy
             choice = batch.next_action
         elif self.settings.target == "double":  # the online network (van Hasselt et al., 2016)
-            choice = legal(self.q(batch.next_obs), batch.next_action_mask).argmax(dim=1)
+            choice = self.choices.best(legal(self.q(batch.next_obs), batch.next_action_mask))
         else:
-            choice = legal(next_values, batch.next_action_mask).argmax(dim=1)
-        return batch.reward + batch.discount * pick(next_values, choice)
+            choice = self.choices.best(legal(next_values, batch.next_action_mask))
+        return batch.reward + batch.discount * self.choices.value(next_values, choice)
 
     def update(self, batch: Batch, inputs: Tensors, move_target: bool) -> Tensors:
         target = self.td_target(batch)
         values = self.q(batch.obs)
-        value = pick(values, batch.action)
+        value = self.choices.value(values, batch.action)
         losses = self.loss(value, target)
         td_error = target - value.detach()
         if self.settings.target == "sarsa":
@@ -142,7 +144,7 @@ class DQN(Learner):
             losses = losses * row_weight
             td_error = td_error * row_weight
         if self.settings.cql_alpha:
-            penalty = legal(values, batch.action_mask).logsumexp(dim=1) - value
+            penalty = self.choices.logsumexp(legal(values, batch.action_mask)) - value
             losses = losses + self.settings.cql_alpha * penalty.relu()  # below 0 only if the action was illegal
         loss = (batch.weight * losses).mean()
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
+from offrl.learners.building import make_distribution
+from offrl.learners.learner import EVERY_KIND_OF_ACTION, BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
-from offrl.nets.distributions import Categorical, Gaussian
+from offrl.nets.choices import Choices
 from offrl.nets.losses import LOSSES, row_loss
-from offrl.nets.networks import Target, pick
+from offrl.nets.networks import Target
 from offrl.settings import setting
 
 
@@ -32,6 +33,7 @@ class IQL(Learner):
     """Learns a state value V, twin critics Q, and an actor that imitates actions by their advantage Q - V."""
 
     Settings = IQLSettings
+    ACTIONS = EVERY_KIND_OF_ACTION
     PARTS = (*Learner.PARTS, "actor", "critic", "loss")
     POLICY = ("actor",)
     SCORES_ARE_LOGITS = True
@@ -43,7 +45,8 @@ class IQL(Learner):
         self.critics = self.make_critics()
         self.value = self.make_network("value", 1)
         self.target_critics = Target(self.critics)
-        self.distribution = Categorical() if task.discrete else Gaussian(task.action_size, std=0.5)
+        self.choices = Choices(task.levels)
+        self.distribution = make_distribution(task, std=0.5)
 
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
         policy_parameters = [*self.actor.parameters(), *self.distribution.parameters()]
@@ -58,20 +61,23 @@ class IQL(Learner):
     def q_values(self, obs: Any) -> Tensor | None:
         return torch.minimum(*self.critics(obs)) if self.task.discrete else None
 
+    def value_of_action(self, obs: Any, action: Tensor) -> Tensor:
+        return torch.minimum(*self.twin_values(self.critics, obs, action))
+
     def explore(self, scores: np.ndarray, mask: Any, progress: Progress, rng: np.random.Generator) -> Choice:
         return self.distribution.sample(scores, rng)
 
-    def logged_values(self, critics: Any, batch: Batch) -> list[Tensor]:
-        """Return each twin's value of the logged action."""
+    def twin_values(self, critics: Any, obs: Any, action: Tensor) -> list[Tensor]:
+        """Return each twin's value of the action."""
         if self.task.discrete:
-            return [pick(values, batch.action) for values in critics(batch.obs)]
-        return critics(batch.obs, batch.action)
+            return [self.choices.value(values, action) for values in critics(obs)]
+        return critics(obs, action)
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
         settings = self.settings
         lr_scale = inputs["lr_scale"]
         with torch.no_grad():
-            logged_value = torch.minimum(*self.logged_values(self.target_critics, batch))
+            logged_value = torch.minimum(*self.twin_values(self.target_critics, batch.obs, batch.action))
             target = batch.reward + batch.discount * self.value(batch.next_obs).squeeze(1)
 
         # V rises to an upper expectile of Q over the logged actions.
@@ -81,7 +87,7 @@ class IQL(Learner):
         self.value_optimizer.minimize(value_loss, lr_scale)
 
         # Q looks one step ahead to V.
-        first, second = self.logged_values(self.critics, batch)
+        first, second = self.twin_values(self.critics, batch.obs, batch.action)
         loss = (batch.weight * (self.loss(first, target) + self.loss(second, target))).mean()
         self.critic_optimizer.minimize(loss, lr_scale)
         self.target_critics.follow(self.critics, settings.tau)

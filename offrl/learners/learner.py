@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from offrl.errors import OffrlError, whole_number
 from offrl.learners.building import Builder, Task
 from offrl.nets.batch import Batch
+from offrl.nets.choices import Choice, Choices
 from offrl.nets.networks import ACTIVATIONS, Twins, legal
 from offrl.nets.optimizer import MOMENTS, Average, Optimizer
 from offrl.settings import setting
 
 Tensors: TypeAlias = dict[str, Tensor]
-Choice: TypeAlias = tuple[np.ndarray, np.ndarray | None]
-"""An action for each row, and its probability where that is known."""
+EVERY_KIND_OF_ACTION = ("discrete", "factored", "continuous", "unbounded", "mixed")
 GIVEN_STATE = ("step", "last_action", "last_reward")
 
 
@@ -69,7 +69,7 @@ class Learner(nn.Module):
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
     ACTIONS: ClassVar[tuple[str, ...]] = ("discrete", "continuous", "unbounded")
-    """The kinds of action that it takes. Continuous actions have bounds."""
+    """The kinds of action that it takes, of these and "factored" and "mixed". Continuous actions have bounds."""
     PARTS: ClassVar[tuple[str, ...]] = ("encoder", "init", "optimizer")
     """What a user may pass from Python."""
     POLICY: ClassVar[tuple[str, ...]] = ()
@@ -129,8 +129,13 @@ class Learner(nn.Module):
         raise OffrlError(f"{type(self).__name__} calls keep_state, so define its forward_with_state(obs, mask, state).")
 
     def q_values(self, obs: Any) -> Tensor | None:
-        """Return each discrete action's value, if the learner has one."""
+        """Return each discrete action's value, if the learner has one. For factored actions, each level's."""
         return None
+
+    def value_of_action(self, obs: Any, action: Tensor) -> Tensor | None:
+        """Return the value of each row's action, if the learner has one. Unless overridden, it is from `q_values`."""
+        values = self.q_values(obs) if self.task.discrete else None
+        return None if values is None else Choices(self.task.levels).value(values, action)
 
     def exploring_forward(self, obs: Any, mask: Tensor | None) -> Tensor:
         """Return the scores that `explore` is given."""
@@ -229,7 +234,12 @@ class Learner(nn.Module):
         """Turn an actor's outputs into what `forward` returns: scores of legal actions, or actions within bounds."""
         if self.task.discrete:
             return legal(outputs, mask)
-        return outputs.tanh() if self.task.bounded else outputs
+        if not self.task.bounded:
+            return outputs
+        if not self.task.levels:
+            return outputs.tanh()
+        logits, amounts = Choices(self.task.levels).split_scores(outputs)
+        return torch.cat([logits, amounts.tanh()], dim=1)
 
 
 def _built_in(settings: LearnerSettings) -> BuiltInSettings:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from offrl.errors import OffrlError
-from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
+from offrl.learners.building import make_distribution
+from offrl.learners.learner import EVERY_KIND_OF_ACTION, BuiltInSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
-from offrl.nets.distributions import Categorical, Gaussian
 from offrl.nets.preprocess import Normalizer
 from offrl.nets.returns import decayed_sums
 from offrl.settings import setting
@@ -43,6 +43,7 @@ class PPO(Learner):
     """Learns an actor and a critic from fresh rollouts, and keeps the actor near the one that collected them."""
 
     Settings = PPOSettings
+    ACTIONS = EVERY_KIND_OF_ACTION
     PARTS = (*Learner.PARTS, "actor", "critic")
     POLICY = ("actor",)
     SCORES_ARE_LOGITS = True
@@ -57,7 +58,7 @@ class PPO(Learner):
 
         self.actor: Any = self.make_network("actor", task.action_size)
         self.critic = nn.Linear(settings.hidden[-1], 1) if settings.shared_features else self.make_network("critic", 1)
-        self.distribution = Categorical() if task.discrete else Gaussian(task.action_size, settings.initial_std)
+        self.distribution = make_distribution(task, settings.initial_std)
         if not task.parts.keys() & {"init", "encoder", "actor", "critic"}:
             _orthogonal(self.actor, last_gain=0.01)  # all actions begin about equally likely
             _orthogonal(self.critic, last_gain=1.0)

@@ -61,6 +61,9 @@ class TD3(Learner):
     def forward(self, obs: Any, mask: Tensor | None = None) -> Tensor:
         return self.actor(obs).tanh()
 
+    def value_of_action(self, obs: Any, action: Tensor) -> Tensor:
+        return torch.minimum(*self.critics(obs, action))
+
     def explore(self, scores: np.ndarray, mask: Any, progress: Progress, rng: np.random.Generator) -> Choice:
         return scores + self.settings.exploration_noise * rng.standard_normal(scores.shape), None
 

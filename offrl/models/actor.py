@@ -34,7 +34,7 @@ class Actor:
 
         rng = np.random.default_rng(0)
         examples = model.example_state((2, lanes), rng) | model.example_acting_state((2, lanes), rng)
-        if model.learner.task.discrete:  # an environment's masks hold even if the training data had none
+        if model.actions.kind == "discrete":  # an environment's masks hold even if the training data had none
             self._dtypes["action_mask"] = np.dtype(bool)
             self._default_mask["action_mask"] = np.ones((1, lanes, model.actions.size), bool)
             examples["action_mask"] = np.ones((2, lanes, model.actions.size), bool)

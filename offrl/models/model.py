@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
@@ -21,7 +20,7 @@ from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
 from offrl.learners.learner import LearnerSettings, Task
 from offrl.learners.registry import ALGORITHMS, Algorithm
-from offrl.nets.actions import ContinuousActions, DiscreteActions
+from offrl.nets.actions import Codec, codecs, find_codec
 from offrl.nets.batch import Batch, assemble
 from offrl.nets.devices import draws_random_numbers, seeded
 from offrl.nets.labels import MOST_ONE_HOT
@@ -34,25 +33,27 @@ from offrl.seeds import derive_seed
 STATE = "state/"  # begins the names of the columns that hold a policy's own state
 
 
-def action_kind(space: Space) -> str | None:
-    """Name a space's actions as `Learner.ACTIONS` does. Return None if no learner can take them."""
-    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
-        return "continuous" if space.is_bounded() else "unbounded"
-    return "discrete" if isinstance(space, Discrete) else None
+def action_kind(space: Space) -> str:
+    """Name a space's actions as `Learner.ACTIONS` does, for a learner that takes every kind."""
+    return next(codecs(space)).kind
 
 
-def check_action_space(algorithm: Algorithm, space: Space) -> None:
-    """Refuse actions that the algorithm cannot take, and name the algorithms that can."""
+def check_action_space(algorithm: Algorithm, space: Space) -> Codec:
+    """Return the codec of the algorithm's actions. Refuse those that it cannot take, and name the ones that can."""
+    kinds = algorithm.learner.ACTIONS
+    codec = find_codec(space, kinds)
+    if codec:
+        return codec
+
     kind = action_kind(space)
-    if kind in algorithm.learner.ACTIONS:
-        return
-
-    takes = " or ".join(name for name in algorithm.learner.ACTIONS if name != "unbounded")
+    takes = " or ".join(name for name in kinds if name in ("discrete", "continuous")) or " or ".join(kinds)
     bounds = " with bounds" if kind == "unbounded" and "continuous" in takes else ""
-    found = f"{kind}, {spaces.describe(space)}" if kind else spaces.describe(space)
-    able = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.learner.ACTIONS)
-    remedy = f"Use one of: {able}." if able else "No learner takes these: wrap them as Discrete or a float Box."
-    raise OffrlError(f"{algorithm.name} needs {takes} actions{bounds}, and these are {found}. {remedy}")
+    found = {"factored": "factored (too many combinations to list)", "mixed": "mixed (discrete and continuous)"}
+    able = ", ".join(name for name, other in ALGORITHMS.items() if find_codec(space, other.learner.ACTIONS))
+    raise OffrlError(
+        f"{algorithm.name} needs {takes} actions{bounds}, and these are {found.get(kind, kind)}, "
+        f"{spaces.describe(space)}. Use one of: {able}."
+    )
 
 
 class Model(nn.Module):
@@ -67,10 +68,7 @@ class Model(nn.Module):
         self, algorithm: Algorithm, schema: Schema, settings: LearnerSettings, parts: Mapping[str, Any], seed: int
     ) -> None:
         super().__init__()
-        space = schema.action_space
-        check_action_space(algorithm, space)
-        assert isinstance(space, Discrete | Box)
-
+        self.actions = check_action_space(algorithm, schema.action_space)
         self.algorithm = algorithm
         self.settings = settings
         self.schema = replace(schema, has_propensity=False)
@@ -79,7 +77,6 @@ class Model(nn.Module):
         self._draws_seed = derive_seed(seed, "policy draws")
         self.calls = 0
         """How often the policy has drawn random numbers outside an engine. It decides the next ones."""
-        self.actions = DiscreteActions(space) if isinstance(space, Discrete) else ContinuousActions(space)
         most_one_hot = MOST_ONE_HOT if settings.embed_over is None else settings.embed_over or math.inf
         self.preprocess = Preprocess(
             schema.observation_space, settings.frame_stack, settings.normalize_obs, schema.encoding, most_one_hot
@@ -88,9 +85,10 @@ class Model(nn.Module):
         task = Task(
             example_obs=self.preprocess.example(),
             action_size=self.actions.size,
-            discrete=isinstance(space, Discrete),
+            discrete=not self.actions.amounts,
             parts=parts,
             bounded=self.actions.bounded,
+            levels=self.actions.choices.levels,
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, Discrete
 
 from offrl.data.schema import spaces
 from offrl.data.schema.values import as_numbers, check_is_bare
@@ -14,6 +14,7 @@ from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.models.acting_state import ActingState, for_each_lane
 from offrl.models.gaps import Gaps
+from offrl.models.given_actions import given_actions
 from offrl.models.loading import load_model
 from offrl.models.model import Model
 from offrl.runs.run import Run, open_folder
@@ -85,14 +86,45 @@ class Policy:
 
     @torch.no_grad()
     def q_values(self, obs: Any) -> np.ndarray:
-        """Estimate the return of each discrete action."""
-        seen, is_single = self._seen(obs, self._model.settings.frame_stack)
-        values = self._model.learner.q_values(self._model.observe(_tensors(seen)))
+        """Estimate the return of each discrete action. Those of several parts are in order, the last part fastest."""
+        model = self._model
+        if model.actions.kind == "factored":
+            raise OffrlError("These actions have too many combinations to list. Use value(obs, action).")
+        seen, is_single = self._seen(obs, model.settings.frame_stack)
+        values = model.learner.q_values(model.observe(_tensors(seen)))
         if values is None:
-            raise OffrlError(f"This {self._model.algorithm.name} policy has no value for each action. Use act().")
+            raise OffrlError(f"This {model.algorithm.name} policy has no value for each action. Use act().")
+        self._check_has_own_critic()
+        return values.numpy()[0] if is_single else values.numpy()
+
+    @torch.no_grad()
+    def value(self, obs: Any, action: Any) -> Any:
+        """Estimate the return of taking `action`, by the learner's critic. Twin critics give the lower of their values.
+
+        `action` is as `act` returns it. Either it or `obs` may be a batch, or both.
+        """
+        model = self._model
+        seen, is_one_obs = self._seen(obs, model.settings.frame_stack)
+        actions, is_one_action = given_actions(model, action)
+        obs_rows = len(next(iter(seen.values())))
+        if is_one_action:
+            actions = actions.repeat(obs_rows, axis=0)
+        elif is_one_obs:
+            seen = {name: part.repeat(len(actions), axis=0) for name, part in seen.items()}
+        elif len(actions) != obs_rows:
+            raise OffrlError(f"obs has {obs_rows} rows and action has {len(actions)}. Pass one action, or one a row.")
+
+        with model.drawing():
+            values = model.learner.value_of_action(model.observe(_tensors(seen)), torch.from_numpy(actions))
+        if values is None:
+            raise OffrlError(f"This {model.algorithm.name} policy has no critic that values an action. Use act().")
+        self._check_has_own_critic()
+        by_row = values.numpy().reshape(len(actions))
+        return by_row[0] if is_one_obs and is_one_action else by_row
+
+    def _check_has_own_critic(self) -> None:
         if self._model.untrained:
             raise OffrlError("These values come from your own critic. Pass it to load_policy, as critic=...")
-        return values.numpy()[0] if is_single else values.numpy()
 
     def _seen(self, obs: Any, frame_stack: int, action_mask: Any = None) -> tuple[spaces.Columns, bool]:
         """Check `obs`, of so many frames, and make the model's input of it. Also say whether it was a single one."""
@@ -148,8 +180,10 @@ class Policy:
     def _mask(self, given: Any, rows: int) -> np.ndarray:
         mask = as_numbers("action_mask", given)
         size = self._model.actions.size
-        if not self._model.learner.task.discrete or mask.shape not in ((size,), (rows, size)):
-            raise OffrlError(f"action_mask has the shape {mask.shape}. It needs an entry for each discrete action.")
+        if not isinstance(self.action_space, Discrete) or mask.shape not in ((size,), (rows, size)):
+            raise OffrlError(
+                f"action_mask has the shape {mask.shape}. It needs an entry for each action of a Discrete space."
+            )
         return np.broadcast_to(mask, (rows, size)) != 0
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offrl.nets.choices import Choice, Choices
 from offrl.nets.exploration import boltzmann
-from offrl.nets.networks import pick
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
 NEARLY_ONE = 1 - 1e-6
@@ -15,17 +15,21 @@ LEAST_LOG_PROB = -1e3  # for a logged action that its own mask forbids
 
 
 class Categorical(nn.Module):
-    """A distribution over discrete actions, whose scores are logits."""
+    """A distribution over discrete actions, whose scores are logits. With `levels`, each part has its own."""
+
+    def __init__(self, levels: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.choices = Choices(levels)
 
     def log_prob(self, scores: Tensor, action: Tensor) -> Tensor:
-        return pick(scores.log_softmax(dim=1), action).clamp(min=LEAST_LOG_PROB)
+        return self.choices.log_prob(scores, action).clamp(min=LEAST_LOG_PROB * max(len(self.choices.levels), 1))
 
     def entropy(self, scores: Tensor) -> Tensor:
-        log_probs = scores.log_softmax(dim=1)
+        log_probs = self.choices.log_softmax(scores)
         return -(log_probs.exp() * log_probs).sum(dim=1)
 
-    def sample(self, scores: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
-        return boltzmann(scores, 1.0, rng)
+    def sample(self, scores: np.ndarray, rng: np.random.Generator) -> Choice:
+        return self.choices.draw(lambda group: boltzmann(group, 1.0, rng), scores)
 
     def constrain(self) -> None:
         """Do nothing, as it has no parameters to keep in bounds."""
@@ -62,9 +66,37 @@ class Gaussian(nn.Module):
     def entropy(self, scores: Tensor) -> Tensor:
         return (self._log_std() + 0.5 * math.log(2 * math.pi * math.e)).sum().expand(len(scores))
 
-    def sample(self, scores: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
+    def sample(self, scores: np.ndarray, rng: np.random.Generator) -> Choice:
         std = np.exp(self.log_std.numpy(force=True).clip(*LOG_STD_BOUNDS))
         return scores + std * rng.standard_normal(scores.shape, np.float32), None
+
+
+class Mixed(nn.Module):
+    """A distribution over mixed actions: a `Categorical` for the discrete parts, and a `Gaussian` for the rest."""
+
+    def __init__(self, levels: tuple[int, ...], dimensions: int, std: float) -> None:
+        super().__init__()
+        self.choices = Choices(levels)
+        self.categorical = Categorical(levels)
+        self.gaussian = Gaussian(dimensions, std)
+
+    def constrain(self) -> None:
+        self.gaussian.constrain()
+
+    def log_prob(self, scores: Tensor, action: Tensor) -> Tensor:
+        logits, means = self.choices.split_scores(scores)
+        ids, amounts = self.choices.split_action(action)
+        return self.categorical.log_prob(logits, ids) + self.gaussian.log_prob(means, amounts)
+
+    def entropy(self, scores: Tensor) -> Tensor:
+        logits, means = self.choices.split_scores(scores)
+        return self.categorical.entropy(logits) + self.gaussian.entropy(means)
+
+    def sample(self, scores: np.ndarray, rng: np.random.Generator) -> Choice:
+        logits, means = self.choices.split_scores(scores)
+        ids, _ = self.categorical.sample(logits, rng)
+        amounts, _ = self.gaussian.sample(means, rng)
+        return np.hstack([ids, amounts], dtype=np.float32), None
 
 
 class TanhGaussian:

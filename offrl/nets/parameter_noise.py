@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offrl.nets.choices import Choices
 from offrl.nets.networks import Target, legal
 
 MOST_CHANGE = 1.25  # of the noise's size in one episode, since a single perturbation's distance varies widely
@@ -19,8 +20,9 @@ class ParameterNoise(nn.Module):
     std: Tensor
     distance: Tensor
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, levels: tuple[int, ...] = ()) -> None:
         super().__init__()
+        self._choices = Choices(levels)
         self.perturbed = Target(network)
         self.register_buffer("std", torch.tensor(FIRST_STD))
         self.register_buffer("distance", torch.tensor(0.0))
@@ -36,8 +38,8 @@ class ParameterNoise(nn.Module):
     @torch.no_grad()
     def adapt(self, network: nn.Module, obs: Any, mask: Tensor | None, wanted: float) -> None:
         """Scale the noise so that the KL divergence between the two networks' softmaxes nears `wanted`."""
-        plain = legal(network(obs), mask).log_softmax(dim=1)
-        noisy = legal(self.perturbed(obs), mask).log_softmax(dim=1)
+        plain = self._choices.log_softmax(legal(network(obs), mask))
+        noisy = self._choices.log_softmax(legal(self.perturbed(obs), mask))
         divergence = (plain.exp() * (plain - noisy)).sum(dim=1)
         self.distance.copy_(divergence.mean().clamp(min=0))
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from gymnasium.spaces import Discrete
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import spaces
@@ -16,6 +15,7 @@ from offrl.data.schema.values import BadValueError
 from offrl.data.tables.batches import Rows
 from offrl.data.tables.raw_rows import RowEncoder
 from offrl.models.gaps import Gaps
+from offrl.models.model import Model
 from offrl.models.ranges import Ranges
 from offrl.shipping.graph import Graph
 
@@ -48,9 +48,9 @@ class Answers:
         ]
         outputs = {name: np.concatenate([block[name] for block in blocks]) for name in self._graph.outputs}
 
-        table = _action_columns(self._schema, outputs.pop("action"))
+        table = _action_columns(self._schema, {name: outputs.pop(name) for name in self._schema.actions()})
         for name, values in outputs.items():
-            for label, column in zip(_action_labels(self._schema), values.T, strict=True):
+            for label, column in zip(_action_labels(self._graph.model), values.T, strict=True):
                 table[f"{_PREFIXES[name]}_{label}"] = pa.array(column)
         self.rows += len(rows.numbers)
         return table | self._unfamiliar_columns(columns, novel_feature)
@@ -95,13 +95,15 @@ class Answers:
         return {"unfamiliar": feature.is_valid(), "unfamiliar_feature": feature}
 
 
-def _action_labels(schema: Schema) -> list[str]:
-    """Return a name for each discrete action: the log's label, or else its number."""
-    space = schema.action_space
-    assert isinstance(space, Discrete)
-    if schema.encoding and schema.encoding.choices:
-        return _distinct(["_".join(map(str, choice)) for choice in schema.encoding.choices])
-    return [str(int(space.start) + place) for place in range(int(space.n))]
+def _action_labels(model: Model) -> list[str]:
+    """Return a name for each discrete action, which joins its parts: the log's labels, or else their values."""
+    schema = model.schema
+    every_action = model.actions.to_env(np.arange(model.actions.size))
+    columns = _action_columns(schema, {name: every_action[name].astype(np.int64) for name in schema.actions()})
+    parts = [column.to_pylist() for column in columns.values()]
+    is_labelled = schema.encoding and schema.encoding.choices
+    choices = schema.choices() if is_labelled else zip(*parts, strict=True)
+    return _distinct(["_".join(map(str, choice)) for choice in choices])
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -111,11 +113,16 @@ def _distinct(names: list[str]) -> list[str]:
     return [f"{name}_{place}" for place, name in enumerate(names)]
 
 
-def _action_columns(schema: Schema, actions: np.ndarray) -> dict[str, pa.Array]:
+def _action_columns(schema: Schema, columns: spaces.Columns) -> dict[str, pa.Array]:
     """Return the actions as the column `action`, or as one `action_NAME` for each of their parts."""
+    if "action" not in columns:
+        return _nested_action_columns(columns)
+    actions = columns["action"]
     encoding = schema.encoding
     if encoding and encoding.choices:
         parts = [pa.array(labels).take(actions) for labels in zip(*encoding.choices, strict=True)]
+    elif encoding and encoding.levels:
+        parts = [pa.array(labels).take(ids) for labels, ids in zip(encoding.levels, actions.T, strict=True)]
     else:
         parts = [pa.array(part) for part in actions.reshape(len(actions), -1).T]
 
@@ -124,6 +131,18 @@ def _action_columns(schema: Schema, actions: np.ndarray) -> dict[str, pa.Array]:
         return {"action": parts[0]}
     suffixes = logged_names if len(logged_names) == len(parts) else map(str, range(len(parts)))
     names = [name if name_key(name).startswith("action_") else f"action_{name}" for name in suffixes]
+    return dict(zip(_distinct(names), parts, strict=True))
+
+
+def _nested_action_columns(columns: spaces.Columns) -> dict[str, pa.Array]:
+    """Return the leaves of Dict or Tuple actions as `action.KEY`, or as `action.KEY_0` and so on for an array."""
+    names = []
+    parts = []
+    for path, values in columns.items():
+        name = path.replace("/", ".")
+        for place, part in enumerate(values.reshape(len(values), -1).T):
+            names.append(name if values.ndim == 1 else f"{name}_{place}")
+            parts.append(pa.array(part))
     return dict(zip(_distinct(names), parts, strict=True))
 
 

@@ -34,7 +34,8 @@ def export(
 
     The graph takes a batch of raw observations, and a mask if the policy has masks. It gives the action, then Q-values
     or probabilities where the learner has them. A policy's state goes in as `state.NAME`, and comes back as
-    `next_state.NAME`. Nothing is written unless each file agrees with the policy.
+    `next_state.NAME`. Random numbers that it draws go in as `draw.N`. Nothing is written unless each file agrees
+    with the policy.
     Return the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
@@ -49,7 +50,8 @@ def export(
     number = folder.checkpoints.find(checkpoint)
     reference = load_model(folder, number, parts)
     graph = Graph(load_model(folder, number, parts))  # a second copy, as `drop_unused` alters it
-    state = agreement.random_state(reference, EXAMPLE_ROWS)
+    graph.lift_draws()
+    state = agreement.random_state(reference, EXAMPLE_ROWS, graph.draws)
     example = tuple(torch.tensor(state[name]) for name in graph.inputs)
     description = _description(graph, state, number)
 
@@ -131,5 +133,6 @@ def _description(graph: Graph, state: spaces.Columns, checkpoint: int) -> dict[s
         "new_label": NO_LABEL if NO_LABEL in missing.values() else None,
         "frame_stack": model.settings.frame_stack,
         "initial_state": initial_state if model.keeps_state else {},
+        "draws": {name.replace("/", "."): draw.distribution for name, draw in graph.draws.items()},
         **schema,
     }

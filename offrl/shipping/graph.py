@@ -1,55 +1,19 @@
 """Wraps a policy as one module, from raw observations to the environment's actions."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from offrl.data.schema import spaces
 from offrl.models.model import STATE, Model
-from offrl.nets.actions import ContinuousActions
 from offrl.replay.windows import delivered_dtype
-
-
-class Greedy(nn.Module):
-    """Chooses the discrete action with the highest score."""
-
-    def __init__(self, space: Discrete) -> None:
-        super().__init__()
-        self._start = int(space.start)
-
-    def forward(self, scores: Tensor) -> Tensor:
-        return scores.argmax(dim=1) + self._start
-
-    def to_learner(self, action: Tensor) -> Tensor:
-        return action - self._start
-
-
-class Bounds(nn.Module):
-    """Scales a learner's outputs from [-1, 1] to the action space, and keeps them inside it."""
-
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
-
-    def __init__(self, space: Box) -> None:
-        super().__init__()
-        self._shape = spaces.shape_of(space)
-        dtype = torch.float64 if space.dtype == np.float64 else torch.float32  # some runtimes have no float64
-        for name, values in ContinuousActions(space).scaling().items():
-            self.register_buffer(name, torch.tensor(values, dtype=dtype))
-
-    def forward(self, outputs: Tensor) -> Tensor:
-        scaled = outputs.to(self.radius.dtype) * self.radius + self.centre
-        return scaled.maximum(self.low).minimum(self.high).reshape(-1, *self._shape)
-
-    def to_learner(self, action: Tensor) -> Tensor:
-        return ((action.reshape(action.shape[0], -1) - self.centre) / self.radius).float()
+from offrl.shipping.draws import Draw, GivenDraws, find_draws
+from offrl.shipping.head import Head
 
 
 class Graph(nn.Module):
@@ -61,19 +25,18 @@ class Graph(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        space = model.schema.action_space
         learner = model.learner
-        assert isinstance(space, Discrete | Box)
         self.model = model
-        self.head = Greedy(space) if isinstance(space, Discrete) else Bounds(space)
+        self.head = Head(model.actions)
+        self.draws: dict[str, Draw] = {}
         self._shifted = list(model.preprocess.origins())
         self.dtypes = {name: delivered_dtype(name, leaf) for name, leaf in model.schema.observed().items()}
         self.dtypes |= {name: np.dtype(np.float64) for name in self._shifted if self.dtypes[name].kind == "f"}
         own_state = model.example_acting_state((1,), np.random.default_rng(0))
         self.dtypes |= {name: value.dtype for name, value in own_state.items()}
         self.inputs = list(self.dtypes)
-        self.outputs = ["action"]
-        if isinstance(space, Discrete):
+        self.outputs = list(model.schema.actions())
+        if model.actions.kind == "discrete":
             with torch.no_grad():
                 if not model.untrained and learner.q_values(learner.task.example_obs) is not None:
                     self.outputs.append("q_values")
@@ -83,20 +46,40 @@ class Graph(nn.Module):
             self.outputs += [f"next_{STATE}{name}" for name in model.initial_state]
         self.eval()
 
+    def lift_draws(self) -> None:
+        """Make further inputs of any random numbers that the policy draws."""
+        model = self.model
+        if not model.acts_at_random:
+            return
+        rng = np.random.default_rng(0)
+
+        def run(rows: int) -> None:
+            self.answer(model.example_state((rows,), rng) | model.example_acting_state((rows,), rng))
+
+        self.draws = find_draws(run)
+        self.dtypes |= dict.fromkeys(self.draws, np.dtype(np.float32))
+        self.inputs = list(self.dtypes)
+
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         state = dict(zip(self.inputs, inputs, strict=True))
+        with GivenDraws([state.pop(name) for name in self.draws]) if self.draws else nullcontext():
+            results = self._results(state)
+        return tuple(results[name] for name in self.outputs)
+
+    def _results(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         for name in self._shifted:
             state[name] = state[name].double() - self.model.preprocess.parts[name].get_buffer("origin")
         scores, kept = self.model.step(state) if self.model.keeps_state else (self.model(state), {})
-        results = {"action": self.head(scores)}
+        columns, taken = self.head(scores)
+        results = dict(zip(self.model.actions.parts, columns, strict=True))
         if "q_values" in self.outputs:
             results["q_values"] = self.model.learner.q_values(self.model.observe(state))
         if "probabilities" in self.outputs:
             results["probabilities"] = scores.softmax(dim=1)
         if self.model.keeps_state:
-            kept |= {"step": state[f"{STATE}step"] + 1, "last_action": self.head.to_learner(results["action"])}
+            kept |= {"step": state[f"{STATE}step"] + 1, "last_action": taken}
             results |= {f"next_{STATE}{name}": value.clone() for name, value in kept.items()}  # no output is an input
-        return tuple(results[name] for name in self.outputs)
+        return results
 
     @torch.no_grad()
     def answer(self, state: spaces.Columns) -> spaces.Columns:

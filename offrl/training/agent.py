@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Discrete
 
 from offrl import files
 from offrl.data.schema import spaces
@@ -20,7 +21,7 @@ from offrl.files import PathLike
 from offrl.learners.learner import Progress
 from offrl.learners.registry import AlgoLike, find_algorithm
 from offrl.models.actor import Actor
-from offrl.models.model import action_kind, check_action_space
+from offrl.models.model import check_action_space
 from offrl.models.ranges import ranges_content, save_ranges
 from offrl.models.settings import Settings, resolve, split_parts
 from offrl.models.threads import Threads, default_threads
@@ -77,7 +78,7 @@ class Agent:
             raise OffrlError("An Agent takes two Gymnasium spaces, such as env.observation_space and env.action_space.")
         given, parts = split_parts(algorithm, settings)
         check_action_space(algorithm, action_space)
-        if masks and action_kind(action_space) != "discrete":
+        if masks and not isinstance(action_space, Discrete):
             raise OffrlError("masks=True needs a Discrete action space.")
         resources = Resources(algorithm=algorithm, parts=parts)
         record = _make_record(

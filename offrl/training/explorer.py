@@ -12,7 +12,6 @@ from offrl.learners.learner import Progress
 from offrl.models.actor import Actor
 from offrl.models.model import Model
 from offrl.nets.batch import Batch
-from offrl.nets.exploration import draw, uniform
 from offrl.seeds import derive_seed
 
 MOST_STEPS_UNRENEWED = 250  # parameter noise acts with a copy of the weights, which goes stale in a long episode
@@ -64,14 +63,10 @@ class Explorer:
         if at_random and self._model.keeps_state:
             self.actor.scores(seen)  # its state must follow the episode all the same
         mask = seen.get("action_mask")
-        propensity: np.ndarray | None = None
-        if not at_random:
-            action, propensity = learner.explore(self.actor.scores(seen), mask, progress, rng)
-        elif learner.task.discrete:
-            allowed = np.ones((self._lanes, codec.size)) if mask is None else mask
-            action, propensity = draw(uniform(allowed), rng)
+        if at_random:
+            action, propensity = codec.random(self._lanes, mask, rng)
         else:
-            action = rng.uniform(-1, 1, (self._lanes, codec.size))
+            action, propensity = learner.explore(self.actor.scores(seen), mask, progress, rng)
         if action.dtype.kind == "f" and not math.isfinite(action.sum()):
             raise DivergedError("the policy's actions are no longer finite")
 

@@ -217,7 +217,7 @@ def test_the_cnn_learns_which_colour_a_dot_had_a_frame_ago(tmp_path, channels_fi
         ("dqn", BOUNDED, "dqn needs discrete actions.*Use one of: td3, td3bc, iql, bc, ppo"),
         ("td3", CHOICE, "td3 needs continuous actions.*Use one of: dqn, cql, bcq, iql, bc, ppo"),
         ("td3", Box(-np.inf, np.inf, (1,)), "with bounds.*Use one of: iql, bc, ppo"),
-        ("ppo", MultiDiscrete([2, 2]), "No learner takes these"),
+        ("td3", MultiDiscrete([2, 2]), "td3 needs continuous actions.*Use one of: dqn"),
     ],
 )
 def test_a_learner_that_cannot_take_the_actions_names_those_that_can(tmp_path, algo, actions, message):

@@ -4,7 +4,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import nn
 
-from offrl.nets.actions import ContinuousActions, DiscreteActions
+from offrl.nets.actions import Codec
 from offrl.nets.distributions import Gaussian
 from offrl.nets.exploration import epsilon_greedy
 from offrl.nets.losses import row_loss
@@ -58,10 +58,10 @@ def test_ids_become_one_hot_and_images_channels_first():
 
 
 def test_actions_are_scaled_by_their_own_bounds_and_shifted_by_their_start():
-    continuous = ContinuousActions(Box(np.float32([0, 300]), np.float32([100, 500])))
+    continuous = Codec(Box(np.float32([0, 300]), np.float32([100, 500])))
     assert continuous.to_learner({"action": np.array([[70, 450]])})[0] == pytest.approx([0.4, 0.5])
     assert continuous.to_env(np.array([[0.4, 3.0]]))["action"].tolist() == [[70, 500]]
-    discrete = DiscreteActions(Discrete(3, start=5))
+    discrete = Codec(Discrete(3, start=5))
     assert (discrete.to_learner({"action": np.array([6])}), discrete.to_env(np.array([2]))) == (1, {"action": 7})
 
 
