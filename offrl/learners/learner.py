@@ -17,7 +17,7 @@ from offrl.nets.optimizer import MOMENTS, Average, Optimizer
 from offrl.settings import setting
 
 Tensors: TypeAlias = dict[str, Tensor]
-EVERY_KIND_OF_ACTION = ("discrete", "factored", "continuous", "unbounded", "mixed")
+EVERY_KIND_OF_ACTION: tuple[str, ...] = ("discrete", "factored", "continuous", "unbounded", "mixed")
 GIVEN_STATE = ("step", "last_action", "last_reward")
 
 

@@ -64,7 +64,7 @@ class Amounts:
 
         has_bounds = np.isfinite(self.low) & np.isfinite(self.high)
         if self.is_whole and leaf.low.itemsize >= 4:  # Gymnasium writes infinity as the type's own limit
-            limits = np.iinfo(leaf.low.dtype)
+            limits = np.iinfo(leaf.low.dtype.name)
             has_bounds = (self.low > -limits.max) & (self.high < limits.max)
             self.low = self.low.clip(min=-LARGEST_EXACT)
             self.high = self.high.clip(max=LARGEST_EXACT)

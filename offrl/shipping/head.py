@@ -1,5 +1,7 @@
 """The last layer of an exported policy: `Codec.greedy` and `Codec.to_env`, on tensors."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -37,13 +39,13 @@ class Head(nn.Module):
                 return columns, best
             taken.append(best.float())
 
-        for bounds, column in zip(self.bounds, _each(self.bounds, amounts), strict=True):
+        for column, rescaled in _each(self.bounds, amounts):
             columns.append(column)
-            taken.append(bounds.to_learner(column))
+            taken.append(rescaled)
         return columns, torch.cat(taken, dim=1)
 
 
-def _each(modules: nn.ModuleList, values: Tensor) -> list[Tensor]:
+def _each(modules: nn.ModuleList, values: Tensor) -> list[Any]:
     """Run each module on its own stretch of every row."""
     stretches = values.split([module.size for module in modules], dim=1)
     return [module(stretch) for module, stretch in zip(modules, stretches, strict=True)]
@@ -83,10 +85,11 @@ class _Bounds(nn.Module):
             values = torch.tensor(getattr(part, name))
             self.register_buffer(name, values if needs_float64 else values.float())
 
-    def forward(self, outputs: Tensor) -> Tensor:
+    def forward(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the action, and the same in the learner's units again."""
         scaled = outputs.to(self.radius.dtype) * self.radius + self.centre
-        action = scaled.maximum(self.low).minimum(self.high).reshape(-1, *self._shape)
-        return action.round().long() if self._is_whole else action
-
-    def to_learner(self, action: Tensor) -> Tensor:
-        return ((action.reshape(action.shape[0], -1) - self.centre) / self.radius).float()
+        values = scaled.maximum(self.low).minimum(self.high)
+        if self._is_whole:
+            values = values.round()
+        action = values.reshape(-1, *self._shape)
+        return action.long() if self._is_whole else action, ((values - self.centre) / self.radius).float()
