@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import offrl
+from examples.decision_transformer import DecisionTransformer
+from examples.recurrent_dqn import RecurrentDQN
 from offrl.data.dataset import store_of
 from offrl.engines import cuda_graph
 from offrl.engines.choose import choose_engine
@@ -111,6 +113,26 @@ def test_dropout_draws_new_numbers_at_each_replay():
     job = Job(lambda inputs, _: dropout(inputs["x"]), state, examples, most_steps=2)
     first, second = choose_engine("cuda-graph", job, GPU)[0].run(examples, [None, None])
     assert (first != second).any()
+
+
+def test_a_graph_draws_what_eager_does_from_the_same_seed():
+    examples, state = {"x": np.ones((2, 256), np.float32)}, [torch.zeros(1, device=GPU)]
+    job = Job(
+        lambda inputs, _: torch.randn_like(inputs["x"]) + torch.rand_like(inputs["x"]), state, examples, most_steps=2
+    )
+    graph, eager = (
+        choose_engine(name, job, GPU)[0].run(examples, [None] * 2, seed=7) for name in ("cuda-graph", "eager")
+    )
+    assert (graph == eager).all()
+
+
+@pytest.mark.parametrize(("algo", "continuous"), [(DecisionTransformer, True), (RecurrentDQN, False)])
+def test_the_examples_are_captured_and_repeat(tmp_path, algo, continuous):
+    options = {"data": drift_data(tmp_path / "d.h5", continuous), "updates": 20, "env": lambda: Drift(continuous)}
+    options |= {"device": "cuda", "engine": "cuda-graph", "eval_every": 10, **SMALL}
+    first, second = (offrl.train(algo, out=tmp_path / name, **options).metrics for name in "ab")
+    np.testing.assert_allclose(first["loss"], second["loss"], rtol=1e-3)
+    assert first["eval_return"].count() == 3
 
 
 @pytest.mark.parametrize("case", ["td3bc", "iql", "cql", "ppo"])
