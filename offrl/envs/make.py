@@ -16,8 +16,9 @@ from offrl.data.ingest.incoming import EnvFacts
 from offrl.data.schema.schema import EnvRecord, Schema
 from offrl.envs.choice import EnvChoice, EnvLike
 from offrl.envs.steppers import SerialStepper, VectorStepper
-from offrl.envs.wrapping import check_storable, explained, find_wrapper, has_keys, import_named, keep_keys, wrap
+from offrl.envs.wrapping import check_storable, explained, find_wrapper, has_keys, keep_keys, wrap
 from offrl.errors import OffrlError, unknown
+from offrl.importing import import_named
 
 # Arguments that do not change what a single environment does, and so are left out of its record.
 UNRECORDED_ARGS = {"render_mode", "num_envs", "vectorization_mode", "vector_kwargs"}

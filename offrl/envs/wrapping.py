@@ -1,12 +1,8 @@
-"""Imports the code that a caller names, and puts wrappers and a choice of observation keys on an environment."""
+"""Puts wrappers and a choice of observation keys on an environment."""
 
-import importlib
-import os
 import shlex
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -14,21 +10,7 @@ from gymnasium.spaces import Dict
 
 from offrl.data.schema import spaces
 from offrl.errors import OffrlError, unknown
-
-
-def import_named(module: str) -> ModuleType:
-    """Import a module that the caller named, looking in the current folder too, as `python -m` does."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return importlib.import_module(module)
-    except (ImportError, TypeError, ValueError) as error:
-        if module.endswith(".py"):
-            name = os.path.basename(module).removesuffix(".py")
-            raise OffrlError(
-                f'"{module}" is a file name. Drop the .py: write "{name}", and run from its folder.'
-            ) from None
-        raise OffrlError(f'Cannot import "{module}": {error}. Install it, or run from its folder.') from error
+from offrl.importing import import_named
 
 
 @contextmanager
