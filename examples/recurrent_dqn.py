@@ -125,7 +125,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, algo in {"dqn": "dqn", "the recurrent DQN": RecurrentDQN}.items():
             run = offrl.train(algo, env=Corridor, out=Path(folder) / "run", steps=4000, eval_every=0, overwrite=True)
-            result = offrl.evaluate(run, env=Corridor, episodes=200)
+            result = offrl.evaluate(run, env=Corridor, episodes=2000)
             print(f"The mean return of {name} is {result['return_mean']:.2f}. Guessing gives 0, and remembering 1.")
 
 

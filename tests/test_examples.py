@@ -29,7 +29,7 @@ def test_the_recurrent_dqn_remembers_what_dqn_cannot(tmp_path):
     recurrent = offrl.train(recurrent_dqn.RecurrentDQN, out=tmp_path / "recurrent", sequence_length=4, **options)
     plain = offrl.train("dqn", out=tmp_path / "plain", **options)
     assert offrl.evaluate(recurrent, env=corridor, episodes=50)["return_mean"] == 1
-    assert offrl.evaluate(plain, env=corridor, episodes=50)["return_mean"] < 0.4
+    assert offrl.evaluate(plain, env=corridor, episodes=400)["return_mean"] < 0.3
 
 
 @pytest.fixture(scope="module")

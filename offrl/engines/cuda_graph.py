@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from offrl.data.schema.spaces import Columns
-from offrl.engines.branches import Branches
 from offrl.engines.capturable import Capturable
 from offrl.engines.engine import Job, UnsupportedError
-from offrl.engines.streams import lend_streams
+from offrl.engines.streams import lend_stream
 from offrl.nets.devices import lent_generator
 from offrl.nets.uploads import Uploader, torch_dtype
 
 ALIGNMENT = 256  # bytes, as cuBLAS and cuDNN prefer
-BRANCHES = 8  # the most operations that a graph runs side by side
 
 
 class CudaGraph:
@@ -98,23 +96,22 @@ class CudaGraph:
         # another's capture would spoil it.
         gc.collect()
         graphs = {variant: torch.cuda.CUDAGraph() for variant in self._job.variants}
-        trunk, *branches = lend_streams(self, self._device, 1 + BRANCHES)
-        with torch.cuda.device(self._device), _working_on(trunk, self._device):
+        stream = lend_stream(self, self._device)
+        with torch.cuda.device(self._device), _working_on(stream, self._device):
             for variant in graphs:
-                self._warm_up(variant, branches)
+                self._warm_up(variant)
             for variant, graph in graphs.items():
                 self._cursor.zero_()
-                with _capturing(graph, trunk), Branches(branches, self._device):
+                with _capturing(graph, stream):
                     self._step(variant)
         return graphs
 
-    def _warm_up(self, variant: Hashable, branches: Sequence[torch.cuda.Stream]) -> None:
+    def _warm_up(self, variant: Hashable) -> None:
         """Run some steps before the capture.
 
-        The first makes the libraries' handles, the next two look for what cannot be captured, and the last makes each
-        branch's workspaces.
+        The first step makes the libraries' handles and workspaces. The others look for what cannot be captured.
         """
-        for context in (nullcontext(), Capturable(self._device), no_synchronizing(), Branches(branches, self._device)):
+        for context in (nullcontext(), Capturable(self._device), no_synchronizing()):
             self._cursor.zero_()
             with context:
                 self._step(variant)

@@ -16,12 +16,12 @@ _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _spare: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
-def lend_streams(owner: object, device: torch.device, count: int) -> list[torch.cuda.Stream]:
-    """Return streams that nothing else is given for as long as `owner` lives."""
+def lend_stream(owner: object, device: torch.device) -> torch.cuda.Stream:
+    """Return a stream that nothing else is given for as long as `owner` lives."""
     spare = _spare[device]
-    streams = [spare.pop() if spare else _new_stream(device) for _ in range(count)]
-    weakref.finalize(owner, spare.extend, streams[::-1])
-    return streams
+    stream = spare.pop() if spare else _new_stream(device)
+    weakref.finalize(owner, spare.append, stream)
+    return stream
 
 
 def _new_stream(device: torch.device) -> torch.cuda.Stream:

@@ -19,7 +19,7 @@ def algorithm_of(run: RunFolder, given: Mapping[str, Any]) -> Algorithm:
     """Return a run's algorithm. A user's own learner must be among the parts `given`, as `algo`.
 
     That is a class or `module:Class`, or a list of those from which the run takes its own, if it needs any.
-    A class that is passed itself may also be a subclass of the run's.
+    A class that is passed itself may have any name, and must only fit the weights.
     """
     record = run.record
     algo = given.get("algo")
@@ -34,7 +34,9 @@ def algorithm_of(run: RunFolder, given: Mapping[str, Any]) -> Algorithm:
             f"{run.address} was trained with your own {record.algo}, which is imported only if you name it. "
             f"Pass {shlex.join(algo_options(record))}, or from Python algo={record.algo}."
         )
-    if isinstance(algo, type) and record.algo in (base.__name__ for base in algo.__mro__[1:]):
+    if isinstance(algo, type) and algo.__name__ != record.algo:
+        if record.algo not in (base.__name__ for base in algo.__mro__):
+            notify(f"{run.address} was trained with {record.algo}. Taking {algo.__name__} to be the same.")
         return find_algorithm(algo)
     offered = [find_algorithm(each) for each in (algo if isinstance(algo, list | tuple) else [algo])]
     return _choose_own(run, offered)

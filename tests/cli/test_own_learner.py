@@ -10,6 +10,9 @@ import pytest
 
 import offrl
 from offrl.cli import main
+from offrl.learners.registry import find_algorithm
+from offrl.models.loading import algorithm_of
+from offrl.runs.run import open_folder
 from tests.toys import weights_of
 
 LEARNERS = """
@@ -109,6 +112,9 @@ def test_another_class_is_refused_and_a_namesake_from_elsewhere_is_told():
         offrl.finetune(run, algo="offrl.learners.dqn:DQN", out="tuned", updates=1)
     with pytest.raises(offrl.OffrlError, match=f"trained with bc, not {NAME}"):
         offrl.load_policy(offrl.train("bc", out="bc", **TRAINING), algo=NAME)
+    renamed = type("Renamed", (offrl.Learner,), dict(vars(find_algorithm(NAME).learner)))
+    with pytest.warns(offrl.OffrlWarning, match="Taking Renamed to be the same"):
+        assert algorithm_of(open_folder(run), {"algo": renamed}).learner is renamed
     Path("copied.py").write_text(LEARNERS)
     with pytest.warns(offrl.OffrlWarning, match="Taking copied:Regress to be the same"):
         offrl.load_policy(run, algo="copied:Regress")

@@ -135,20 +135,6 @@ def test_the_examples_are_captured_and_repeat(tmp_path, algo, continuous):
     assert first["eval_return"].count() == 3
 
 
-@pytest.mark.parametrize("case", ["td3bc", "iql", "cql", "ppo"])
-def test_branches_give_the_weights_of_a_single_line_bit_for_bit(case, monkeypatch):
-    ends = []
-    for branches in (1, cuda_graph.BRANCHES):
-        monkeypatch.setattr(cuda_graph, "BRANCHES", branches)
-        model, settings = model_and_settings(case, hidden="256,256", batch_size=256)
-        updater = Updater(model.to(GPU), settings, "cuda-graph", 0)
-        inputs = example_inputs(model)
-        for variant in model.learner.VARIANTS * 200:
-            updater.engine.run(inputs, [variant, variant])
-        ends.append(model.state_dict())
-    torch.testing.assert_close(*ends, rtol=0, atol=0)
-
-
 def test_freeing_other_graphs_leaves_an_engine_working():
     weight = torch.randn(4096, 64, device=GPU)
     examples = {"x": np.random.default_rng(0).standard_normal((2, 64, 4096), np.float32)}

@@ -9,6 +9,7 @@ import offrl
 from offrl.engines import choose
 from offrl.engines.choose import choose_device, choose_engine
 from offrl.engines.engine import Job
+from offrl.engines.streams import lend_stream
 from offrl.replay.resident import Resident
 from tests.gpu_cases import awkward_data
 from tests.scripted_cuda import ScriptedCuda
@@ -100,3 +101,11 @@ def test_a_run_records_the_device_that_auto_chose(tmp_path):
     data = one_step_data(tmp_path / "d.h5")
     run = offrl.train("bc", data=data, out=tmp_path / "run", updates=1, device="auto", engine="eager", **SMALL)
     assert '"device": "cpu"' in (run.path / "run.json").read_text()
+
+
+def test_a_stream_is_lent_again_only_when_its_owner_is_gone(cuda):
+    first, second, third = (nn.Identity() for _ in range(3))
+    stream = lend_stream(first, CPU)
+    assert lend_stream(second, CPU) is not stream
+    del first
+    assert lend_stream(third, CPU) is stream
