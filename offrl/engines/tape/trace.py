@@ -51,11 +51,12 @@ class Tracer(TorchDispatchMode):
             with self:
                 return func.impl_aten(*args, **kwargs)
 
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            with self:  # only a decomposition calls these. They may share a rule's name, or pass for views and copy.
+                return func.decompose(*args, **kwargs)
+
         rule = None if "out" in kwargs else _rule_for(func, args, kwargs)
         if rule is None:
-            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
-                with self:  # only a decomposition calls these. Some pass for views, as reshape does, and may copy.
-                    return func.decompose(*args, **kwargs)
             if func.is_view or name in OTHER_VIEWS:
                 return func(*args, **kwargs)  # a view needs no instruction: its strides say all there is to know
             return self._decompose(func, args, kwargs)

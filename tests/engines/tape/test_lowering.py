@@ -162,7 +162,7 @@ ANY_SHAPE = operations("""
     F.cross_entropy(a, b.argmax(1), label_smoothing=0.1) + F.cross_entropy(a[0], b[0].softmax(1))
     F.nll_loss(a[0], b[0].argmax(1), ignore_index=1); F.kl_div(a, b.softmax(1), reduction="batchmean")
     F.binary_cross_entropy(a.sigmoid(), b.sigmoid().detach()) + F.binary_cross_entropy_with_logits(a, b.sigmoid())
-    F.rms_norm(a, a.shape[2:], b[0, 0]); F.gumbel_softmax(a, hard=True)
+    F.group_norm(a, 1, b[0, :, 0], b[1, :, 0]); F.rms_norm(a, a.shape[2:], b[0, 0]); F.gumbel_softmax(a, hard=True)
     D.Normal(a, b.exp()).log_prob(D.Normal(b, 1.0).rsample()); D.Categorical(logits=a).log_prob(b.argmax(2))
     D.Beta(a.exp(), b.exp()).entropy(); a * D.Categorical(logits=b).sample()[..., None]
 """)

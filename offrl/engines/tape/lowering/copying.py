@@ -51,7 +51,7 @@ def _spaced(p: Program, out: Tensor, start: Value, end: Value, *arguments: Any, 
     _constant(p, out)
 
 
-@rule("empty", "empty_permuted", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+@rule("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 def _empty(p: Program, out: Tensor, *arguments: Any, **options: Any) -> None:
     p.map(Op.COPY, 0, out=out)
 
