@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from offrl.engines.tape.interleaving import interleaved
 from offrl.engines.tape.machine.instruction_set import Finish, Op
 from offrl.engines.tape.program import Instruction, Operand
 
@@ -14,7 +15,9 @@ _ZERO = torch.zeros((), dtype=torch.float32)
 
 def optimize(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
     """Apply every pass. `temporaries` are the storages that nothing reads after the step."""
-    return _with_finished_products(_without_dead_code(instructions, temporaries), temporaries)
+    for rewrite in (_without_dead_code, _with_finished_products, interleaved):
+        instructions = rewrite(instructions, temporaries)
+    return instructions
 
 
 def _without_dead_code(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:

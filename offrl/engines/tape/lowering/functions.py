@@ -104,6 +104,13 @@ def _sigmoid_backward(p: Program, out: Tensor, gradient: Tensor, result: Tensor)
     p.map(Op.MUL, gradient, p.map(Op.MUL, result, p.map(Op.SUB, 1, result)), out=out)
 
 
+@rule("softplus")
+def _softplus(p: Program, out: Tensor, a: Tensor, beta: float = 1, threshold: float = 20) -> None:
+    scaled = p.map(Op.MUL, a, beta)
+    curve = p.map(Op.DIV, p.map(Op.SOFTPLUS, scaled), beta)
+    p.map(Op.WHERE, p.map(Op.LESS, threshold, scaled), a, curve, out=out)
+
+
 def _gelu_share(p: Program, a: Tensor, square: Tensor) -> Tensor:
     """Return what the tanh form of GELU multiplies `a` by."""
     return p.map(Op.SIGMOID, p.map(Op.MUL, a, p.map(Op.MUL_ADD, square, GELU_CUBIC, GELU_SLOPE)))

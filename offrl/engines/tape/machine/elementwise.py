@@ -165,6 +165,9 @@ def _apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> Non
     elif op == Op.SIGMOID:
         for i in range(n):
             out[i] = functions.sigmoid(a[i])
+    elif op == Op.SOFTPLUS:
+        for i in range(n):
+            out[i] = functions.softplus(a[i])
     elif op == Op.GELU:
         for i in range(n):
             out[i] = a[i] * functions.normal(a[i])[0]

@@ -10,7 +10,7 @@ f32 = np.float32
 TANH_SATURATES = 10  # beyond this, tanh is 1 in float32
 EXPONENT_BIAS = 127  # of float32
 MANTISSA_BITS = 23
-LEAST_EXPONENT = -80  # below this `decay` gives 0, which keeps clear of slow denormal numbers
+LEAST_EXPONENT = -87  # below this `decay` gives 0, which keeps clear of slow denormal numbers
 LARGEST_ANGLE = 1e6  # that `sine` reduces accurately
 SERIES_HOLDS = 10  # from where the asymptotic series of digamma and trigamma are exact in float32
 
@@ -55,6 +55,17 @@ def decay(x: np.float32) -> np.float32:
 def sigmoid(x: np.float32) -> np.float32:
     small = decay(-abs(x))
     return (small if x < f32(0) else f32(1)) / (f32(1) + small)
+
+
+@compiled(fastmath={"contract"}, forceinline=True)
+def softplus(x: np.float32) -> np.float32:
+    """Compute max(x, 0) + log(1 + u), where u is exp(-|x|). That logarithm is 2 * atanh(u / (2 + u))."""
+    small = decay(-abs(x))
+    r = small / (f32(2) + small)
+    s = r * r
+    series = f32(1 / 7) + s * (f32(1 / 9) + s * (f32(1 / 11) + s * f32(1 / 13)))
+    series = f32(1) + s * (f32(1 / 3) + s * (f32(1 / 5) + s * series))
+    return (x if x > f32(0) else f32(0)) + f32(2) * r * series
 
 
 @compiled(fastmath={"contract"}, forceinline=True)

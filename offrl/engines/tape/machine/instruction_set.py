@@ -64,6 +64,7 @@ class Op(IntEnum):
     FLOOR = auto()
     ROUND = auto()  # halves go to the even neighbour
     SIGMOID = auto()
+    SOFTPLUS = auto()
     GELU = auto()
     GELU_BACKWARD = auto()  # the gradient a, where GELU was given b
     SIN = auto()

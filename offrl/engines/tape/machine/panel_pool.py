@@ -7,7 +7,7 @@ never waits for a panel that has not begun: if other work keeps the workers from
 import numpy as np
 
 from offrl.engines.tape.machine.instruction_set import COLS, DEPTH, INNER, OUTER, ROWS
-from offrl.engines.tape.machine.products import PANEL, multiply_panel
+from offrl.engines.tape.machine.products import BROAD_PANEL, PANEL, multiply_panel
 from offrl.pointers import as_int64, atomic_add, atomic_load, atomic_store, compiled
 
 # Places in the queue, an int64 array. Those that threads contend for have cache lines of their own.
@@ -33,7 +33,8 @@ def _claim_panels(queue_at: int, scratch: int) -> None:
         code = as_int64(queue[INSTRUCTION])
         matrix, panel = divmod(number, -(-code[COLS] // PANEL))
         outer, inner = divmod(matrix, code[INNER])
-        multiply_panel(queue[INSTRUCTION], queue[STEP], outer, inner, panel, scratch)
+        cols = min(PANEL, code[COLS] - panel * PANEL)
+        multiply_panel(queue[INSTRUCTION], queue[STEP], outer, inner, panel * PANEL, cols, scratch)
         atomic_add(queue_at + 8 * FINISHED, 1)
 
 
@@ -47,8 +48,11 @@ def multiply(code_at: int, step: int, queue_at: int, scratch: int) -> None:
     if queue_at == NO_QUEUE or matrices * panels < 2 or multiplications < FEWEST_SHARED:
         for outer in range(code[OUTER]):
             for inner in range(code[INNER]):
-                for panel in range(panels):
-                    multiply_panel(code_at, step, outer, inner, panel, scratch)
+                left = code[COLS]
+                while left:
+                    cols = BROAD_PANEL if left >= BROAD_PANEL else min(PANEL, left)
+                    multiply_panel(code_at, step, outer, inner, code[COLS] - left, cols, scratch)
+                    left -= cols
         return
 
     queue = as_int64(queue_at)

@@ -6,7 +6,6 @@ only if it has to. Every sum runs in one order, so the result does not depend on
 
 from offrl.engines.tape.machine.instruction_set import (
     COL_STRIDE,
-    COLS,
     DEPTH,
     OPTION,
     OUT,
@@ -19,19 +18,25 @@ from offrl.engines.tape.machine.instruction_set import (
     address,
 )
 from offrl.engines.tape.machine.vectors import (
+    BROAD_ROWS,
+    BROAD_VECTORS,
     LANES,
+    SHORT_ROWS,
     TILE_ROWS,
+    broad_tile,
     copy_part,
     copy_vector,
     narrow_tile,
     row_tile,
+    short_tile,
     transpose_part,
     transpose_square,
     wide_tile,
 )
 from offrl.pointers import as_float32, as_int64, compiled
 
-PANEL = 2 * LANES  # columns; a tile is `TILE_ROWS` rows of a panel
+PANEL = 2 * LANES  # columns; a tile is a few rows of a panel
+BROAD_PANEL = BROAD_VECTORS * LANES  # faster, where that many columns are left and no other thread wants some
 BIAS = C  # a row that is added to every row of the product; its address is 0 if there is none
 
 # Rows of `b` that lie far apart compete for the same few places in the cache, which matters if they are read often.
@@ -41,42 +46,40 @@ MANY_ROWS = 4 * TILE_ROWS  # of `a`; each tile reads the panel again
 
 def scratch_floats(depth: int) -> int:
     """Return the working memory that a product of this depth needs: for the bias, and a panel of whole squares."""
-    return PANEL * (1 + depth + LANES)
+    return BROAD_PANEL * (1 + depth + LANES)
 
 
 @compiled()
-def _pack(depth: int, cols: int, b: int, row_stride: int, col_stride: int, panel: int) -> None:
-    """Copy `cols` columns of `b` into rows of `PANEL` floats. A last vector is filled, as stray denormals are slow."""
+def _pack(depth: int, cols: int, b: int, row_stride: int, col_stride: int, panel: int, stride: int) -> None:
+    """Copy `cols` columns of `b` into rows of `stride` floats. A last vector is filled, as denormals are slow."""
     for col in range(0, cols, LANES):
         width = min(LANES, cols - col)
         source = b + 4 * col * col_stride
         packed = panel + 4 * col
         if col_stride == 1 and width == LANES:
             for k in range(depth):
-                copy_vector(source + 4 * k * row_stride, packed + 4 * k * PANEL)
+                copy_vector(source + 4 * k * row_stride, packed + 4 * k * stride)
         elif col_stride == 1 or width == 1:
             for k in range(depth):
-                copy_part(source + 4 * k * row_stride, width, packed + 4 * k * PANEL)
+                copy_part(source + 4 * k * row_stride, width, packed + 4 * k * stride)
         elif row_stride == 1:
             for k in range(0, depth, LANES):
                 if width == LANES and k + LANES <= depth:
-                    transpose_square(source + 4 * k, col_stride, width, depth - k, packed + 4 * k * PANEL, PANEL)
+                    transpose_square(source + 4 * k, col_stride, width, depth - k, packed + 4 * k * stride, stride)
                 else:
-                    transpose_part(source + 4 * k, col_stride, width, depth - k, packed + 4 * k * PANEL, PANEL)
+                    transpose_part(source + 4 * k, col_stride, width, depth - k, packed + 4 * k * stride, stride)
         else:
             for k in range(depth):
                 for lane in range(LANES):
                     value = as_float32(source)[k * row_stride + min(lane, width - 1) * col_stride]
-                    as_float32(packed)[k * PANEL + lane] = value
+                    as_float32(packed)[k * stride + lane] = value
 
 
 @compiled()
-def multiply_panel(code_at: int, step: int, outer: int, inner: int, number: int, scratch: int) -> None:
-    """Compute the panel with this number of one matrix of a `MATMUL` instruction's result."""
+def multiply_panel(code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int) -> None:
+    """Compute a panel of one matrix of a `MATMUL`'s result. It has `BROAD_PANEL` columns, or at most `PANEL`."""
     code = as_int64(code_at)
     rows, depth = code[ROWS], code[DEPTH]
-    first_col = number * PANEL
-    cols = min(PANEL, code[COLS] - first_col)
     a_row_stride, a_col_stride = code[A + ROW_STRIDE], code[A + COL_STRIDE]
     b_stride, out_stride = code[B + ROW_STRIDE], code[OUT + ROW_STRIDE]
 
@@ -85,9 +88,9 @@ def multiply_panel(code_at: int, step: int, outer: int, inner: int, number: int,
     a = address(code_at + 8 * A, step, outer, inner)
     b = address(code_at + 8 * B, step, outer, inner) + 4 * first_col * code[B + COL_STRIDE]
     bias = scratch
-    panel = scratch + 4 * PANEL
+    panel = scratch + 4 * BROAD_PANEL
 
-    for col in range(PANEL):
+    for col in range(BROAD_PANEL):
         as_float32(bias)[col] = 0
     if code[BIAS]:
         given = as_float32(address(code_at + 8 * BIAS, step, outer, inner))
@@ -96,17 +99,24 @@ def multiply_panel(code_at: int, step: int, outer: int, inner: int, number: int,
 
     is_ragged = cols % LANES != 0  # whole vectors would reach past the ends of the rows of `b`
     if code[B + COL_STRIDE] != 1 or is_ragged or (b_stride > FAR_STRIDE and rows > MANY_ROWS):
-        _pack(depth, cols, b, b_stride, code[B + COL_STRIDE], panel)
+        packed_stride = max(cols, PANEL)
+        _pack(depth, cols, b, b_stride, code[B + COL_STRIDE], panel, packed_stride)
         b = panel
-        b_stride = PANEL
+        b_stride = packed_stride
 
-    for top in range(0, rows, TILE_ROWS):
-        sizes = min(TILE_ROWS, rows - top), cols, depth
+    height = BROAD_ROWS if cols == BROAD_PANEL else TILE_ROWS
+    finish = code[OPTION]
+    for top in range(0, rows, height):
+        sizes = min(height, rows - top), cols, depth
         inputs = a + 4 * top * a_row_stride, a_row_stride, a_col_stride, b, b_stride, bias
-        outputs = out + 4 * top * out_stride, out_stride, code[OPTION], gate + 4 * top * out_stride
+        outputs = out + 4 * top * out_stride, out_stride, finish, gate + 4 * top * out_stride
         if cols <= LANES:
             narrow_tile(sizes, inputs, outputs)
-        elif rows - top == 1:
-            row_tile(sizes, inputs, outputs)
-        else:
+        elif cols < BROAD_PANEL:
             wide_tile(sizes, inputs, outputs)
+        elif rows - top > SHORT_ROWS:
+            broad_tile(sizes, inputs, outputs)
+        elif rows - top > 1:
+            short_tile(sizes, inputs, outputs)
+        else:
+            row_tile(sizes, inputs, outputs)

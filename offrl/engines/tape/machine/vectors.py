@@ -17,6 +17,9 @@ _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is 
 _HAS_AVX512 = "+avx512f" in _FEATURES
 LANES = 16 if _HAS_AVX512 else 8  # floats in a vector
 TILE_ROWS = 8 if _HAS_AVX512 else 6  # with two vectors a row, the sums leave a few registers free
+BROAD_VECTORS = 4 if _HAS_AVX512 else 2  # a row of the tile that has the fewest loads for each multiplication
+BROAD_ROWS = 6
+SHORT_ROWS = 4  # of the tile for a broad panel's last rows
 
 _INT = ir.IntType(64)
 _FLOAT = ir.FloatType()
@@ -93,7 +96,7 @@ def _write_tile(builder: Any, sums: list[list[Any]], tile_rows: list[Any], outpu
         _store(builder, builder.load(total), out, offset, mask)
 
 
-def _tile(height: int, width: int) -> Any:
+def _tile(height: int, width: int, may_be_ragged: bool = False) -> Any:
     """Make the intrinsic for tiles of up to `height` rows that are `width` vectors wide."""
 
     @intrinsic
@@ -118,6 +121,9 @@ def _tile(height: int, width: int) -> Any:
                         terms = a_vector, b_vector, builder.load(total)
                         builder.store(_call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, *terms), total)
 
+            if not may_be_ragged:
+                _write_tile(builder, sums, tile_rows, args[2], None)
+                return context.get_dummy_value()
             with builder.if_else(builder.icmp_signed("==", cols, _INT(width * LANES))) as (whole, ragged):
                 with whole:
                     _write_tile(builder, sums, tile_rows, args[2], None)
@@ -131,9 +137,11 @@ def _tile(height: int, width: int) -> Any:
     return multiply
 
 
-narrow_tile = _tile(TILE_ROWS, 1)
-wide_tile = _tile(TILE_ROWS, 2)
-row_tile = _tile(1, 2)
+narrow_tile = _tile(TILE_ROWS, 1, may_be_ragged=True)
+wide_tile = _tile(TILE_ROWS, 2, may_be_ragged=True)
+broad_tile = _tile(BROAD_ROWS, BROAD_VECTORS)
+short_tile = _tile(SHORT_ROWS, BROAD_VECTORS)
+row_tile = _tile(1, BROAD_VECTORS)
 
 
 def _transposer(is_whole: bool) -> Any:
