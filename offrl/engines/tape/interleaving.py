@@ -11,7 +11,7 @@ from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Instruction, Operand
 
 MOST_MEMBERS = 128  # each gets instructions of its own
-FEWEST_VALUES = 4096  # in a member's largest temporary; smaller ones stay in the cache as it is
+FEWEST_VALUES = 4096  # in a member's largest result; smaller ones stay in the cache as it is
 
 
 def interleaved(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
@@ -77,7 +77,7 @@ def _shapes(instruction: Instruction) -> list[tuple[int, int]]:
 def _member_by_member(chain: list[Instruction], uses: Counter[int], temporaries: set[int]) -> list[Instruction]:
     private = {storage for storage, count in _uses(chain).items() if count == uses[storage]}
     private &= temporaries & _written(chain)
-    shares = [operand.strides[3] for link in chain for operand in link.written() if operand.storage in private]
+    shares = [operand.strides[3] for link in chain for operand in link.written()]
     if len(chain) < 2 or max(shares, default=0) < FEWEST_VALUES:
         return chain
 

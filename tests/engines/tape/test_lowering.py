@@ -139,7 +139,7 @@ ANY_SHAPE = operations("""
     F.scaled_dot_product_attention(a[None].contiguous(), b[None].contiguous(), a[None].contiguous(), is_causal=True)
     F.scaled_dot_product_attention(*[x.contiguous()[:, None] for x in (a, b, a)], b[0] @ a[0].T > 1, scale=0.3)
     F.scaled_dot_product_attention(a, b, a, a @ b.mT, dropout_p=0.3); a.softmax(1) * b.softmax(2); F.dropout(a)
-    F.gelu(3 * a) * F.gelu(b, approximate="tanh"); F.softplus(a, 2) * F.mish(b); F.logsigmoid(a) * F.hardtanh(b)
+    F.gelu(3 * a) * F.gelu(b, approximate="tanh"); F.softplus(a, 2, 1) * F.mish(b); F.logsigmoid(a) * F.hardtanh(b)
     a.sin() * b.cos() + (a / 4).tan() + a.atan2(b) + a.atan(); a.sinh() + b.cosh() + a.asinh() + (b * b + 2).acosh()
     (a / 6).atanh() + (b / 6).asin() + (a / 6).acos() + (b / 6).erfinv() + a.erfc(); a % 0.7 + b.floor() * a
     a.exp().lgamma() + (b.abs() + 1).digamma() + a.exp2() + b.abs().log2(); (a.sigmoid() / 2 - 3.8).digamma()
@@ -248,11 +248,11 @@ def test_broadcasting_holds_across_the_machine_s_segments(shape):
     assert_replays(lambda a, b: a.T.mul_(b[:, 0]).T.lerp(b[:1], b[:, :1]).add_(b[0, 0]), *noise(*shape))
 
 
-@pytest.mark.parametrize("name", ["tanh", "sigmoid", "expm1"])
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "expm1", "sin", "cos", "softplus"])
 def test_small_results_keep_their_relative_accuracy(name):
     sizes = np.geomspace(1e-20, 60, 4000, dtype=np.float32)
     values = np.stack([sizes, -sizes])
-    assert_replays(lambda a, b: getattr(a, name)(), values, values, rtol=1e-6, atol=0)
+    assert_replays(lambda a, b: getattr(F if name == "softplus" else torch, name)(a), values, values, rtol=1e-6, atol=0)
 
 
 def test_inputs_may_be_in_fortran_order():

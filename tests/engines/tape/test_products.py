@@ -22,10 +22,22 @@ def product_tape(a, b, bias, flips):
 @pytest.mark.parametrize("flips", list(itertools.product([False, True], repeat=2)))
 def test_products_are_exact_at_every_edge_of_a_tile(flips):
     rng = np.random.default_rng(0)
-    for rows, depth, cols in [*rng.choice([1, 2, 5, 7, 8, 9, 16, 17, 24, 32, 33, 48, 70], (40, 3)), (40, 20, 96)]:
+    for rows, depth, cols in [
+        *rng.choice([1, 2, 5, 7, 8, 9, 16, 17, 24, 32, 33, 48, 70], (40, 3)),
+        (40, 20, 96),
+        (13, 5, 150),
+    ]:
         a, b, bias = (rng.integers(-4, 5, shape).astype(np.float32) for shape in [(rows, depth), (depth, cols), cols])
         tape, inputs = product_tape(a, b, bias, flips)
         np.testing.assert_array_equal(tape.run(inputs, [None, None])[1], a @ b + bias)
+
+
+def test_threads_share_a_batch_of_products():
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, 2, 200, 40, 40)).astype(np.float32)
+    with Threads(3):
+        tape = Tape(Job(lambda inputs, _: inputs["a"] @ inputs["b"], [], {"a": a, "b": b}, most_steps=2))
+    assert tape._pool is not None
+    np.testing.assert_array_equal(tape.run({"a": a, "b": b}, [None, None]), a @ b)
 
 
 def test_more_threads_give_the_same_bits():

@@ -153,7 +153,7 @@ def _index(p: Program, out: Tensor, a: Tensor, indices: Sequence[Tensor | None])
     _take(p, _rows_first(out, given, rows), table, len(given), rows)
 
 
-@rule("index_put", "_index_put_impl", "_unsafe_index_put")
+@rule("index_put", "_unsafe_index_put")
 def _index_put(
     p: Program, out: Tensor, a: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> None:

@@ -1,0 +1,64 @@
+"""The passes change how many instructions there are and their order, and no bit of a result."""
+
+import numpy as np
+import pytest
+import torch
+
+from offrl.engines.engine import Job
+from offrl.engines.tape import tape
+from offrl.engines.tape.machine.instruction_set import INNER, OP, Op
+
+
+def ensemble(x, w):
+    w = w.clone().requires_grad_()
+    hidden = torch.baddbmm(w[:, :1], x, w).relu()
+    values = (hidden @ w).relu() @ w[..., :1]
+    return torch.autograd.grad(values.square().sum(), w)[0]
+
+
+def members_mix(x, w):
+    hidden = x @ w
+    return (
+        (hidden @ w).sum(1)
+        + (hidden[:1].expand_as(hidden) @ w).sum(1)
+        + (hidden.view(-1, 3, 64).transpose(0, 1) @ w).sum(1)
+    )
+
+
+def changed_between(x, w):
+    hidden = (x @ w) @ w
+    w.mul_(2)
+    return hidden @ w
+
+
+def sums_read_twice(x, w):
+    sums = x[0] @ w[0]
+    return sums.relu() + sums
+
+
+def gate_made_later(x, w):
+    sums = x[0] @ w[0]
+    return torch.ops.aten.threshold_backward(sums, x[1] - x[2], 0)
+
+
+def result_and_code(function):
+    rng = np.random.default_rng(0)
+    inputs = {
+        "x": rng.standard_normal((2, 3, 70, 64), np.float32),
+        "w": rng.standard_normal((2, 3, 64, 64), np.float32),
+    }
+    engine = tape.Tape(Job(lambda inputs, _: function(**inputs), [], inputs, most_steps=2))
+    return engine.run(inputs, [None, None]), engine._code
+
+
+@pytest.mark.parametrize("function", [ensemble, members_mix, changed_between, sums_read_twice, gate_made_later])
+def test_results_keep_their_bits(function, monkeypatch):
+    optimized, _ = result_and_code(function)
+    monkeypatch.setattr(tape, "optimize", lambda instructions, temporaries: instructions)
+    np.testing.assert_array_equal(optimized, result_and_code(function)[0])
+
+
+def test_an_ensemble_runs_member_by_member_with_relu_inside_its_products():
+    _, code = result_and_code(ensemble)
+    assert not np.isin(code[:, OP], [Op.RELU, Op.RELU_BACKWARD]).any()
+    assert (code[code[:, OP] == Op.MATMUL, INNER] == 1).all()
