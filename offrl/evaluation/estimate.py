@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
 
 from offrl import files
 from offrl.compiling import announce_compiling
@@ -23,8 +22,9 @@ from offrl.estimators.scoring import Score, Scorer
 from offrl.evaluation.candidates import Candidate, find_candidates, held_out_by, match_to_runs, runs_of, shared_gamma
 from offrl.evaluation.ranking import rank
 from offrl.files import PathLike
-from offrl.learners.fqe import FQESettings
+from offrl.learners.fqe import FQE, FQESettings
 from offrl.models.threads import Threads, default_threads
+from offrl.nets.actions import find_codec
 from offrl.progress import show_progress
 from offrl.replay.table import map_store
 from offrl.runs.folder import RunFolder
@@ -100,7 +100,8 @@ def _check_estimable(store: Store, candidates: list[Candidate]) -> None:
     if store.header.episodes < 2:
         raise OffrlError(f"{store.address} has fewer than 2 episodes, and intervals come from resampling episodes.")
     has_random = any(candidate.run is None for candidate in candidates)
-    if has_random and not isinstance(store.header.schema.action_space, Discrete):
+    codec = find_codec(store.header.schema.action_space, FQE.ACTIONS)
+    if has_random and (codec is None or codec.kind != "discrete"):
         raise OffrlError("The random policy can be estimated only for discrete actions. Leave it out.")
 
 

@@ -33,11 +33,6 @@ from offrl.seeds import derive_seed
 STATE = "state/"  # begins the names of the columns that hold a policy's own state
 
 
-def action_kind(space: Space) -> str:
-    """Name a space's actions as `Learner.ACTIONS` does, for a learner that takes every kind."""
-    return next(codecs(space)).kind
-
-
 def check_action_space(algorithm: Algorithm, space: Space) -> Codec:
     """Return the codec of the algorithm's actions. Refuse those that it cannot take, and name the ones that can."""
     kinds = algorithm.learner.ACTIONS
@@ -45,7 +40,7 @@ def check_action_space(algorithm: Algorithm, space: Space) -> Codec:
     if codec:
         return codec
 
-    kind = action_kind(space)
+    kind = next(codecs(space)).kind
     takes = " or ".join(name for name in kinds if name in ("discrete", "continuous")) or " or ".join(kinds)
     bounds = " with bounds" if kind == "unbounded" and "continuous" in takes else ""
     found = {"factored": "factored (too many combinations to list)", "mixed": "mixed (discrete and continuous)"}

@@ -121,9 +121,7 @@ class Validation:
         batches = [{name: _first_steps(batch, name) for name in names} for batch in self._batches]
         logged = np.array([batch.pop("action") for batch in batches])
         chosen = np.array([model.greedy(batch) for batch in batches])
-        if model.learner.task.discrete:
-            return {"action_match": float(np.mean(chosen == logged))}
-        return {"action_error": float(np.mean(np.abs(chosen - logged)))}
+        return model.actions.agreement(chosen, logged)
 
     def _estimate(self) -> dict[str, float]:
         """Return the policy's fitted value, if that was asked for and nothing speaks against it."""

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gymnasium import Space
+
 from offrl.errors import OffrlError, notify
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm, names_code
 from offrl.models.loading import algorithm_of
-from offrl.models.model import action_kind, check_action_space
+from offrl.models.model import check_action_space
 from offrl.models.settings import Settings, known_settings, parse, recorded_settings, resolve, split_parts
+from offrl.nets.actions import find_codec
 from offrl.runs.folder import RunFolder
 
 NOT_INHERITED = (
@@ -50,7 +53,7 @@ def warm_start(
     if online:
         algorithm.check_goes_online()
     check_action_space(algorithm, run.record.schema.action_space)
-    _check_can_follow(source, algorithm, action_kind(run.record.schema.action_space), online)
+    _check_can_follow(source, algorithm, run.record.schema.action_space, online)
 
     given, new_parts = split_parts(algorithm, arguments)
     # A critic is another kind of module in another learner, so only what the policy is made of has to carry over.
@@ -68,13 +71,15 @@ def warm_start(
     return WarmStart(algorithm, settings, parts)
 
 
-def _check_can_follow(source: Algorithm, algorithm: Algorithm, actions: str | None, online: bool) -> None:
-    if not _can_follow(source, algorithm, online):
-        able = [
-            name
-            for name, other in ALGORITHMS.items()
-            if _can_follow(source, other, online) and actions in other.learner.ACTIONS
-        ]
+def _check_can_follow(source: Algorithm, algorithm: Algorithm, space: Space, online: bool) -> None:
+    source_codec = check_action_space(source, space)
+
+    def is_able(other: Algorithm) -> bool:
+        codec = find_codec(space, other.learner.ACTIONS)  # an integer Box is discrete to some and continuous to others
+        return codec is not None and codec.kind == source_codec.kind and _can_follow(source, other, online)
+
+    if not is_able(algorithm):
+        able = [name for name, other in ALGORITHMS.items() if is_able(other)]
         raise OffrlError(
             f"{algorithm.name} cannot act with the networks of {source.name}. Use one of: {', '.join(able)}."
         )

@@ -182,6 +182,21 @@ def test_what_cannot_take_a_space_says_what_can(mixed_run, train):
         train(algo="dqn", env=Aim(MIXED), steps=20, warmup=2)
 
 
+def test_fine_tuning_keeps_the_view_of_an_integer_box(tmp_path):
+    data = collect(WHOLE, tmp_path / "d.h5", 50)
+    run = offrl.train("iql", data=data, out=tmp_path / "run", updates=1, **SMALL)
+    with pytest.raises(OffrlError, match=r"td3 cannot act with the networks of iql\. Use one of: iql, ppo\."):
+        offrl.finetune(run, algo="td3", env=Aim(WHOLE), out=tmp_path / "tuned", steps=10)
+
+
+def test_validation_measures_ids_and_amounts_apart(tmp_path):
+    data = collect(MIXED, tmp_path / "d.h5", 100, epsilon=0)
+    run = offrl.train("bc", data=data, out=tmp_path / "run", updates=300, holdout=0.3, lr=0.02, **SMALL)
+    last = pd.read_csv(run.path / "metrics.csv").iloc[-1]
+    assert last["val_action_match"] == 1
+    assert last["val_action_error"] < 0.05
+
+
 def test_a_log_of_several_parts_is_answered_valued_and_estimated_in_its_labels(tmp_path):
     rng = np.random.default_rng(0)
     log = pd.DataFrame({"x": rng.choice([-1.0, 1], 400), "size": rng.choice([10, 20, 50], 400)})
@@ -199,8 +214,11 @@ def test_a_log_of_several_parts_is_answered_valued_and_estimated_in_its_labels(t
     row = offrl.predict(run, pd.DataFrame({"x": [1]})).iloc[0]
     assert (row["action_size"], row["action_colour"]) == (50, "red")
     assert row["q_20_blue"] == pytest.approx(0.4, abs=0.02)
-    estimate = offrl.estimate(run, data=data, refits=3, fqe={"hidden": "16", "batch_size": 16}, progress=False)
+    estimate = offrl.estimate(
+        [run, "random"], data=data, refits=3, fqe={"hidden": "16", "batch_size": 16}, progress=False
+    )
     assert estimate["estimates"][0]["value"] == pytest.approx(np.where(log["x"] > 0, 2, 0.8).mean(), abs=0.15)
+    assert estimate["estimates"][-1]["value"] == pytest.approx(log["reward"].mean(), abs=0.15)
 
 
 class Counter(offrl.Learner):
