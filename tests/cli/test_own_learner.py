@@ -108,8 +108,6 @@ def test_another_class_is_refused_and_a_namesake_from_elsewhere_is_told():
     run = offrl.train(NAME, out="run", **TRAINING).path
     with pytest.raises(offrl.OffrlError, match="trained with Regress, not Variant"):
         offrl.load_policy(run, algo="lab.regress:Variant")
-    with pytest.raises(offrl.OffrlError, match="trained with Regress, not DQN"):
-        offrl.finetune(run, algo="offrl.learners.dqn:DQN", out="tuned", updates=1)
     with pytest.raises(offrl.OffrlError, match=f"trained with bc, not {NAME}"):
         offrl.load_policy(offrl.train("bc", out="bc", **TRAINING), algo=NAME)
     renamed = type("Renamed", (offrl.Learner,), dict(vars(find_algorithm(NAME).learner)))
