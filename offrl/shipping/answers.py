@@ -12,7 +12,7 @@ from offrl.data.schema import spaces
 from offrl.data.schema.encoding import name_key
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.values import BadValueError
-from offrl.data.tables.batches import Rows
+from offrl.data.tables.contents.batches import Rows
 from offrl.data.tables.raw_rows import RowEncoder
 from offrl.models.gaps import Gaps
 from offrl.models.model import Model

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offrl.data.tables.batches import Rows, is_text
-from offrl.data.tables.cells import Numbers, matches
-from offrl.data.tables.values import Values, composed, encodable, is_missing, of_one_type, problem_of, whole
+from offrl.data.tables.contents.batches import Rows, is_text
+from offrl.data.tables.contents.cells import Numbers, matches
+from offrl.data.tables.contents.values import Values, composed, encodable, is_missing, of_one_type, problem_of, whole
 from offrl.errors import OffrlError
 
 JSON = pa.json_()  # the type of a column whose cells are written out as JSON

@@ -14,10 +14,10 @@ from offrl.data.export import check_export
 from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.location import Location
 from offrl.data.open import find_location, is_store
-from offrl.data.tables.batches import Rows
+from offrl.data.tables.columns.sample import Sample
+from offrl.data.tables.contents.batches import Rows
 from offrl.data.tables.raw_rows import RowEncoder, expected_names, had_decimal_commas
 from offrl.data.tables.readers.open import read_table
-from offrl.data.tables.sample import Sample
 from offrl.errors import OffrlError, notify
 from offrl.files import PathLike
 from offrl.models.loading import load_model

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from offrl.data.tables.batches import is_list, is_text
-from offrl.data.tables.cells import FORMULA_START
+from offrl.data.tables.contents.batches import is_list, is_text
+from offrl.data.tables.contents.cells import FORMULA_START
 from offrl.data.tables.writing import write_csv_tables
 from offrl.errors import OffrlError
 from offrl.shipping.carried import JSON, as_text, json_text

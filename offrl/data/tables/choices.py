@@ -12,7 +12,7 @@ from offrl.data.ingest.actions import FEW_LEVELS, is_discrete
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
 from offrl.data.schema.encoding import name_key
-from offrl.data.tables.cells import Vocabulary
+from offrl.data.tables.contents.cells import Vocabulary
 from offrl.data.tables.parsing import Parser
 from offrl.errors import OffrlError
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from offrl.data.ingest.notes import Notes
-from offrl.data.tables.cells import Numbers, Vocabulary
+from offrl.data.tables.contents.cells import Numbers, Vocabulary
 
 _MOST_SHOWN_COLUMNS = 40
 

@@ -4,8 +4,8 @@ import pyarrow as pa
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema.encoding import Field
-from offrl.data.tables import cells
-from offrl.data.tables.sample import CODE
+from offrl.data.tables.columns.sample import CODE
+from offrl.data.tables.contents import cells
 from offrl.errors import OffrlError
 
 _LIKE_GAPS = ("NA", "N/A", "NaN", "nan", "NULL", "null", "None")

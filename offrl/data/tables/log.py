@@ -20,20 +20,20 @@ from offrl.data.schema import spaces
 from offrl.data.schema.encoding import Encoding, Field, name_key, size_of
 from offrl.data.schema.limits import MOST_CHOICES
 from offrl.data.schema.schema import Schema
-from offrl.data.tables.batches import Rows
-from offrl.data.tables.cells import Numbers, Vocabulary
 from offrl.data.tables.choices import Actions, MultiActions
+from offrl.data.tables.columns.names import USUAL, says_done, says_terminated
+from offrl.data.tables.columns.roles import assign_roles
+from offrl.data.tables.columns.sample import Sample
+from offrl.data.tables.columns.survey import survey
+from offrl.data.tables.contents.batches import Rows
+from offrl.data.tables.contents.cells import Numbers, Vocabulary
+from offrl.data.tables.contents.times import is_time_of_day
 from offrl.data.tables.labels import note_odd_labels, question_labels
-from offrl.data.tables.names import USUAL, says_done, says_terminated
 from offrl.data.tables.ordering import Ordering
 from offrl.data.tables.parsing import Keys, Parser, Reader
 from offrl.data.tables.readers import parquet
 from offrl.data.tables.readers.open import explained, format_of, read_table
-from offrl.data.tables.roles import assign_roles
-from offrl.data.tables.sample import Sample
-from offrl.data.tables.survey import survey
 from offrl.data.tables.tagging import Tagger
-from offrl.data.tables.times import is_time_of_day
 from offrl.data.tables.unpacking import Unpacker
 from offrl.errors import OffrlError
 

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
-from offrl.data.tables.batches import as_bools
-from offrl.data.tables.names import counts_steps
+from offrl.data.tables.columns.names import counts_steps
+from offrl.data.tables.columns.roles import END_FLAGS, Roles
+from offrl.data.tables.contents.batches import as_bools
 from offrl.data.tables.parsing import Keys
-from offrl.data.tables.roles import END_FLAGS, Roles
 from offrl.errors import OffrlError
 
 SORT_MEMORY = "384MB"

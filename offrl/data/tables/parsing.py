@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.schema import limits
 from offrl.data.store.tags import Kind
-from offrl.data.tables import cells
-from offrl.data.tables.batches import Rows, as_bools, is_text
-from offrl.data.tables.cells import CellError, Numbers, Vocabulary
+from offrl.data.tables.columns.names import counts_steps, listed
+from offrl.data.tables.columns.roles import END_FLAGS, Roles
+from offrl.data.tables.columns.sample import Sample
+from offrl.data.tables.columns.survey import SampleCheck
+from offrl.data.tables.contents import cells
+from offrl.data.tables.contents.batches import Rows, as_bools, is_text
+from offrl.data.tables.contents.cells import CellError, Numbers, Vocabulary
+from offrl.data.tables.contents.times import Times
 from offrl.data.tables.gaps import GapCounts
-from offrl.data.tables.names import counts_steps, listed
-from offrl.data.tables.roles import END_FLAGS, Roles
-from offrl.data.tables.sample import Sample
-from offrl.data.tables.survey import SampleCheck
-from offrl.data.tables.times import Times
 from offrl.errors import OffrlError
 
 Reader: TypeAlias = Numbers | Vocabulary

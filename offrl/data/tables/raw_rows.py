@@ -16,12 +16,12 @@ from offrl.data.schema.encoding import NO_LABEL, Encoding, Field, name_key
 from offrl.data.schema.naming import MOST_TABLE_COLUMNS
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
-from offrl.data.tables import cells
-from offrl.data.tables.batches import Rows, by_key, rows_of
+from offrl.data.tables.columns.sample import Sample
+from offrl.data.tables.contents import cells
+from offrl.data.tables.contents.batches import Rows, by_key, rows_of
+from offrl.data.tables.contents.values import composed
 from offrl.data.tables.parsing import Reader, read_column, read_matrix, refuse_cells
 from offrl.data.tables.readers.open import read_table
-from offrl.data.tables.sample import Sample
-from offrl.data.tables.values import composed
 from offrl.errors import OffrlError, notify
 
 _MOST_SHOWN_NAMES = 10

@@ -11,13 +11,13 @@ from offrl.data.ingest.incoming import Reading
 from offrl.data.schema.encoding import name_key
 from offrl.data.schema.spaces import Columns
 from offrl.data.store.tags import Tag
-from offrl.data.tables import cells
-from offrl.data.tables.batches import Rows, is_text
-from offrl.data.tables.names import USUAL, counts_steps, find_columns, listed
+from offrl.data.tables.columns.names import USUAL, counts_steps, find_columns, listed
+from offrl.data.tables.columns.roles import Roles
+from offrl.data.tables.columns.sample import Sample
+from offrl.data.tables.contents import cells
+from offrl.data.tables.contents.batches import Rows, is_text
+from offrl.data.tables.contents.times import Times, is_time_of_day
 from offrl.data.tables.parsing import Keys, OrderReader, number_reader, order_kind, read_column
-from offrl.data.tables.roles import Roles
-from offrl.data.tables.sample import Sample
-from offrl.data.tables.times import Times, is_time_of_day
 from offrl.errors import OffrlError
 
 _TIME_NAMES = [word for word in USUAL["order"] if not counts_steps(word)]

@@ -8,11 +8,11 @@ from offrl.data.ingest.incoming import Reading
 from offrl.data.schema.encoding import NO_LABEL, spread
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
-from offrl.data.tables.cells import Vocabulary
 from offrl.data.tables.choices import Actions, MultiActions
-from offrl.data.tables.names import FILE
+from offrl.data.tables.columns.names import FILE
+from offrl.data.tables.columns.roles import Roles
+from offrl.data.tables.contents.cells import Vocabulary
 from offrl.data.tables.parsing import Parser
-from offrl.data.tables.roles import Roles
 
 
 def _stored_ids(vocabulary: Vocabulary) -> np.ndarray:

@@ -23,9 +23,9 @@ from offrl.data.schema.spaces import Columns
 from offrl.data.store.header import Header
 from offrl.data.store.outgoing import verified_transitions
 from offrl.data.store.reader import Store
-from offrl.data.tables.batches import is_list, is_text
-from offrl.data.tables.cells import FORMULA_START
-from offrl.data.tables.names import OWNERS, USUAL
+from offrl.data.tables.columns.names import OWNERS, USUAL
+from offrl.data.tables.contents.batches import is_list, is_text
+from offrl.data.tables.contents.cells import FORMULA_START
 from offrl.errors import OffrlError
 
 Table: TypeAlias = dict[str, pa.Array]

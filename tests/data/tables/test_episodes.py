@@ -245,7 +245,7 @@ def treat_as_large(monkeypatch):
 
     monkeypatch.setattr(log, "read_log", recorded)
     monkeypatch.setattr("offrl.data.open.LARGE_LOG_BYTES", 0)
-    monkeypatch.setattr("offrl.data.tables.sample.SAMPLE_ROWS", 1)
+    monkeypatch.setattr("offrl.data.tables.columns.sample.SAMPLE_ROWS", 1)
     monkeypatch.setattr(limits, "BLOCK_BYTES", 2000)
     return readings
 
@@ -292,7 +292,7 @@ def test_a_bad_cell_is_raised_from_the_first_reading(convert, monkeypatch, frame
     frame = frame.astype({column: object})
     frame.loc[row, column] = value
     readings = treat_as_large(monkeypatch)
-    monkeypatch.setattr("offrl.data.tables.survey._FEW_NUMBERS", 2)  # as the sample is so small
+    monkeypatch.setattr("offrl.data.tables.columns.survey._FEW_NUMBERS", 2)  # as the sample is so small
     with pytest.raises(offrl.OffrlError, match=message):
         convert(frame.to_csv(index=False))
     assert readings == [True]

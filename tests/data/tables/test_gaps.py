@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import offrl
 from offrl.data import open as opening
-from offrl.data.tables import sample
+from offrl.data.tables.columns import sample
 
 NAN = np.nan
 LOG = """episode,age,city,pos,action,reward,terminated

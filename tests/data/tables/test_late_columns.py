@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import offrl
 from offrl.data import open as opening
 from offrl.data.dataset import store_of
-from offrl.data.tables import sample
+from offrl.data.tables.columns import sample
 
 
 @pytest.fixture(params=["buffered", "one pass"])

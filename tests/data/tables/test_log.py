@@ -231,7 +231,7 @@ def test_a_successor_never_becomes_a_feature(convert, later, glob):
 
 
 def test_rows_after_the_first_are_held_to_the_same_rules(convert, tmp_path, monkeypatch):
-    monkeypatch.setattr("offrl.data.tables.sample.SAMPLE_ROWS", 1)
+    monkeypatch.setattr("offrl.data.tables.columns.sample.SAMPLE_ROWS", 1)
     (tmp_path / "parts").mkdir()
     for index, x in enumerate([np.float32([1]), np.float64([123456789.123])]):
         bandit([0], x=x, late=[None, "here"][index]).to_parquet(tmp_path / "parts" / f"{index}.parquet")

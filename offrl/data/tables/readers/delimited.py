@@ -16,12 +16,12 @@ import pyarrow.csv
 from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.schema import limits
 from offrl.data.schema.encoding import name_key
-from offrl.data.tables.batches import Rows, as_bools, is_text, rows_of
-from offrl.data.tables.cells import matches
-from offrl.data.tables.names import OWNERS, USUAL, is_glob, listed
+from offrl.data.tables.columns.names import OWNERS, USUAL, is_glob, listed
+from offrl.data.tables.contents.batches import Rows, as_bools, is_text, rows_of
+from offrl.data.tables.contents.cells import matches
+from offrl.data.tables.contents.values import composed
 from offrl.data.tables.readers import quotes, text
 from offrl.data.tables.readers.headers import ROWS_SEARCHED, Score, best_header
-from offrl.data.tables.values import composed
 from offrl.errors import OffrlError
 
 DELIMITERS = ",;\t|"

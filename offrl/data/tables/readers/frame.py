@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
-from offrl.data.tables.batches import VALUE_BYTES, Rows, rows_of
+from offrl.data.tables.contents.batches import VALUE_BYTES, Rows, rows_of
 from offrl.errors import OffrlError
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from offrl.data.ingest.incoming import ReadOptions
 from offrl.data.schema.encoding import name_key
-from offrl.data.tables.names import USUAL, listed
-from offrl.data.tables.values import composed
+from offrl.data.tables.columns.names import USUAL, listed
+from offrl.data.tables.contents.values import composed
 
 ROWS_SEARCHED = 50
 

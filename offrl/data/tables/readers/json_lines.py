@@ -10,7 +10,7 @@ import numpy as np
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
-from offrl.data.tables.batches import Rows, by_key, rows_of
+from offrl.data.tables.contents.batches import Rows, by_key, rows_of
 from offrl.data.tables.readers import rllib, text
 from offrl.errors import OffrlError
 

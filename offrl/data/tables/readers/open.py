@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema.encoding import name_key
-from offrl.data.tables.batches import NamedColumns, Rows, as_bools, is_text
-from offrl.data.tables.names import FILE, listed, natural_key
+from offrl.data.tables.columns.names import FILE, listed, natural_key
+from offrl.data.tables.contents.batches import NamedColumns, Rows, as_bools, is_text
+from offrl.data.tables.contents.values import Values, composed
 from offrl.data.tables.readers import delimited, frame, json_lines, parquet, rllib, workbook
-from offrl.data.tables.values import Values, composed
 from offrl.errors import OffrlError
 
 FORMATS = {  # by suffix

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
-from offrl.data.tables.batches import VALUE_BYTES, Rows, rows_of
+from offrl.data.tables.contents.batches import VALUE_BYTES, Rows, rows_of
 from offrl.data.tables.readers import rllib
 
 _BUFFER_BYTES = 1 << 20

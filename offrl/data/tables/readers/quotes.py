@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offrl.data.tables.batches import is_text
-from offrl.data.tables.cells import matches
+from offrl.data.tables.contents.batches import is_text
+from offrl.data.tables.contents.cells import matches
 
 _LIST_OR_OBJECT = r"(?s)^\s*(\w*\(|[\[{]).*[\])}]\s*$"  # NumPy and JSON print these over several lines
 _NUMERIC = re.compile(r"\s*[-+]?[.,]?\d")

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 from gymnasium.spaces import Box
 
 from offrl.data.ingest.incoming import Reading
-from offrl.data.tables.batches import Rows, as_bools
-from offrl.data.tables.cells import list_items
-from offrl.data.tables.values import unusable
+from offrl.data.tables.contents.batches import Rows, as_bools
+from offrl.data.tables.contents.cells import list_items
+from offrl.data.tables.contents.values import unusable
 from offrl.errors import OffrlError, notify
 
 _COLUMNS = "eps_id t obs actions rewards new_obs dones terminateds truncateds action_prob".split()  # noqa: SIM905

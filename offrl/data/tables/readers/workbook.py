@@ -11,7 +11,7 @@ import numpy as np
 
 from offrl.data.ingest.incoming import Reading, ReadOptions
 from offrl.data.schema import limits
-from offrl.data.tables.batches import Rows, rows_of
+from offrl.data.tables.contents.batches import Rows, rows_of
 from offrl.data.tables.readers.headers import ROWS_SEARCHED, best_header
 from offrl.errors import OffrlError, unknown
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from offrl.data.ingest.arrow import LIST_TYPES
 from offrl.data.schema import limits
-from offrl.data.tables.values import Scattered, Values, by_key, composed, filtered, plain, unusable, whole
+from offrl.data.tables.contents.values import Scattered, Values, by_key, composed, filtered, plain, unusable, whole
 
 __all__ = ["VALUE_BYTES", "NamedColumns", "Rows", "as_bools", "by_key", "is_list", "is_text", "rows_of"]
 

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from offrl.data.ingest.incoming import Reading
 from offrl.data.schema import limits
-from offrl.data.tables import cells
-from offrl.data.tables.batches import Rows, as_bools, is_list, is_text
-from offrl.data.tables.times import is_time
+from offrl.data.tables.contents import cells
+from offrl.data.tables.contents.batches import Rows, as_bools, is_list, is_text
+from offrl.data.tables.contents.times import is_time
 from offrl.errors import OffrlError
 
 SAMPLE_ROWS = 5000

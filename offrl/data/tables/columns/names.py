@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from offrl.data.ingest.incoming import Names
 from offrl.data.schema.encoding import name_key
-from offrl.data.tables.values import composed
+from offrl.data.tables.contents.values import composed
 from offrl.errors import OffrlError, unknown
 
 _COUNTERS = "sequence_number transition_number timestep time_step step_id step_index step_number frame_index step t"

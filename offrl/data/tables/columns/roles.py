@@ -7,7 +7,7 @@ from typing import Any
 
 from offrl.data.ingest.incoming import MisleadingSampleError, Reading
 from offrl.data.schema.encoding import name_key
-from offrl.data.tables.names import (
+from offrl.data.tables.columns.names import (
     OWNERS,
     USUAL,
     counts_steps,
@@ -21,7 +21,7 @@ from offrl.data.tables.names import (
     predecessor_key,
     quoted,
 )
-from offrl.data.tables.sample import Sample
+from offrl.data.tables.columns.sample import Sample
 from offrl.errors import OffrlError
 
 END_FLAGS = ("terminated", "truncated")

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offrl.data.tables.batches import as_bools, is_text
+from offrl.data.tables.contents.batches import as_bools, is_text
 
 CURRENCIES = "$€£¥"
 _EXACT_BELOW = 2**53  # from here on, float64 rounds some whole numbers to their neighbours

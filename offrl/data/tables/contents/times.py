@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offrl.data.tables.batches import as_bools, is_text
-from offrl.data.tables.cells import CellError, matches, refuse, refuse_unusable, tidy
+from offrl.data.tables.contents.batches import as_bools, is_text
+from offrl.data.tables.contents.cells import CellError, matches, refuse, refuse_unusable, tidy
 
 _MONTHS = 12
 _DAYS = 31

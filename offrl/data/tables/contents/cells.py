@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offrl.data.schema import limits
-from offrl.data.tables.batches import as_bools, is_list, is_text
-from offrl.data.tables.spellings import CURRENCIES, Spellings
-from offrl.data.tables.values import TRUE_FRACTION, composed, problem_of
+from offrl.data.tables.contents.batches import as_bools, is_list, is_text
+from offrl.data.tables.contents.spellings import CURRENCIES, Spellings
+from offrl.data.tables.contents.values import TRUE_FRACTION, composed, problem_of
 
 MISSING = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "\\n"]
 TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}  # in any column of numbers

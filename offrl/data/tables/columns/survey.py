@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from offrl.data.ingest.incoming import MisleadingSampleError, Reading
 from offrl.data.ingest.notes import Notes
-from offrl.data.tables import cells
-from offrl.data.tables.batches import Rows, is_list, is_text
+from offrl.data.tables.columns.roles import Roles
+from offrl.data.tables.columns.sample import CELLS_INSPECTED, CODE, Sample, spread_of
+from offrl.data.tables.contents import cells
+from offrl.data.tables.contents.batches import Rows, is_list, is_text
 from offrl.data.tables.readers.open import read_table
-from offrl.data.tables.roles import Roles
-from offrl.data.tables.sample import CELLS_INSPECTED, CODE, Sample, spread_of
 
 _FEW_NUMBERS = 16  # different ones
 
