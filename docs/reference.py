@@ -51,7 +51,7 @@ GROUPS = {
     "Batches": "Loader Batch RingBuffer",
     "Training": "train finetune resume sweep Sweep list_settings open_run Run Agent demo",
     "Policies": "load_policy Policy evaluate estimate report predict export",
-    "Your own learners": "Learner LearnerSettings setting Target",
+    "Your own learners": "Learner LearnerSettings setting Target TanhGaussian",
     "Errors": "OffrlError DivergedError OffrlWarning",
 }
 DESCRIBED_ELSEWHERE = {
