@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offrl.engines.tape.lowering.registry import require, rule
+from offrl.engines.tape.lowering.registry import element_of, require, rule
 from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Program, Value
 
@@ -32,7 +32,7 @@ def _copy(p: Program, out: Tensor, a: Tensor, source: Tensor, non_blocking: bool
 
 @rule("fill")
 def _fill(p: Program, out: Tensor, a: Tensor, value: Value) -> None:
-    p.map(Op.COPY, value, out=out)
+    _convert(p, out, element_of(out, value))
 
 
 @rule("zeros", "ones", "full", "arange", "eye", "scalar_tensor", "zero")
@@ -111,7 +111,7 @@ def _roll(p: Program, out: Tensor, a: Tensor, shifts: Sequence[int], dims: Seque
 @rule("constant_pad_nd")
 def _pad(p: Program, out: Tensor, a: Tensor, pad: Sequence[int], value: float = 0) -> None:
     """Pad the last axes, from the last backwards. A negative width cuts instead."""
-    p.map(Op.COPY, torch.tensor(value).to(out.dtype), out=out)
+    p.map(Op.COPY, element_of(out, value), out=out)
     for number, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), start=1):
         kept = a.shape[-number] + min(before, 0) + min(after, 0)
         a = a.narrow(-number, max(-before, 0), kept)

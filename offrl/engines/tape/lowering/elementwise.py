@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from offrl.engines.tape.lowering.registry import RULES, require, rule
+from offrl.engines.tape.lowering.registry import RULES, element_of, require, rule
 from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Program, Value
 
@@ -151,7 +151,7 @@ def _isnan(p: Program, out: Tensor, a: Tensor) -> None:
 
 @rule("masked_fill")
 def _masked_fill(p: Program, out: Tensor, a: Tensor, mask: Tensor, value: Value) -> None:
-    p.map(Op.WHERE, mask, value, a, out=out)
+    p.map(Op.WHERE, mask, element_of(out, value), a, out=out)
 
 
 @rule("clamp")

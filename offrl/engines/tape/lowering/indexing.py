@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from offrl.engines.tape.draws import LARGEST_EXACT_INTEGER
-from offrl.engines.tape.lowering.registry import require, rule
+from offrl.engines.tape.lowering.registry import element_of, require, rule
 from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Program, Value, as_tensor
 
@@ -34,9 +34,9 @@ def _take(p: Program, out: Tensor, table: Tensor, axes: int, rows: Tensor) -> No
     p.dense(Op.TAKE_ROWS, _sizes(table, axes, rows), [out], table, rows)
 
 
-def _put(p: Program, op: Op, table: Tensor, axes: int, rows: Tensor, values: Value) -> None:
+def _put(p: Program, op: Op, table: Tensor, axes: int, rows: Tensor, values: Tensor) -> None:
     """Overwrite `rows` of a table, or add to them."""
-    values = as_tensor(values).expand((*rows.shape, *table.shape[axes:]))
+    values = values.expand((*rows.shape, *table.shape[axes:]))
     changed = p.contiguous(table)
     p.dense(op, _sizes(table, axes, rows), [changed], values, rows)
     p.copy(changed, table)
@@ -64,11 +64,9 @@ def _scatter(
     require(reduce in (None, "add"), f"scatter with reduce={reduce}")
     if isinstance(source, Tensor):
         source = source[tuple(slice(size) for size in index.shape)]
-    elif not out.is_floating_point():
-        source = torch.tensor(source).to(out.dtype).item()
     rows = _gathered_rows(p, a, dim, index)
     p.copy(a, out)
-    _put(p, _writing(out, accumulate=reduce == "add"), out, out.dim(), rows, source)
+    _put(p, _writing(out, accumulate=reduce == "add"), out, out.dim(), rows, element_of(out, source))
 
 
 def _writing(out: Tensor, accumulate: bool) -> Op:
@@ -119,7 +117,7 @@ def _index_copy(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, sou
 
 @rule("index_fill")
 def _index_fill(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, value: Value) -> None:
-    _write_along(p, Op.PUT_ROWS, out, a, dim, _checked(p, index, a.shape[dim], wraps=True), as_tensor(value))
+    _write_along(p, Op.PUT_ROWS, out, a, dim, _checked(p, index, a.shape[dim], wraps=True), element_of(out, value))
 
 
 def _by_axis(indices: Sequence[Tensor | None]) -> dict[int, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from offrl.engines.tape.lowering.registry import RULES, require, rule
+from offrl.engines.tape.lowering.registry import RULES, require, require_same_values, rule
 from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Program, Value, as_tensor
 
@@ -70,7 +70,7 @@ def _bucketize(p: Program, out: Tensor, values: Value, edges: Tensor, **options:
 
 
 def _running(op: Op, p: Program, out: Tensor, a: Tensor, dim: int, dtype: Any = None) -> None:
-    require(out.is_floating_point() or not a.is_floating_point(), "a running total that changes type")
+    require_same_values(a, out)
     p.along(op, dim, [out], a)
 
 
@@ -80,6 +80,7 @@ for _name, _op in {"cumsum": Op.CUMSUM, "cumprod": Op.CUMPROD, "logcumsumexp": O
 
 @rule("prod")
 def _prod(p: Program, out: Tensor, a: Tensor, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> None:
+    require_same_values(a, out)
     if dim is None:
         a = p.contiguous(a).view(-1)
     rows = torch.atleast_1d(a).movedim(dim or 0, -1)

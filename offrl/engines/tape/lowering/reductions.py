@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from offrl.engines.tape.lowering.elementwise import clamp
-from offrl.engines.tape.lowering.registry import require, rule
+from offrl.engines.tape.lowering.registry import require, require_same_values, rule
 from offrl.engines.tape.machine.instruction_set import Op
 from offrl.engines.tape.program import Program
 
@@ -27,6 +27,7 @@ def _dims(a: Tensor, dim: Dims) -> Sequence[int]:
 
 @rule("sum")
 def total(p: Program, out: Tensor, a: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> None:
+    require_same_values(a, out)
     p.reduce(Op.SUM, _dims(a, dim), a, out=out)
 
 
