@@ -13,5 +13,5 @@ How a step becomes instructions, with `torch.rsqrt(x)` as the example:
 
 To support another PyTorch operation, add a rule to the module for its kind in `lowering/`, and an expression that uses
 it to `tests/engines/tape/test_lowering.py`. If the machine's operations cannot spell it, first add an `Op` to its group
-in `machine/instruction_set`, and a branch to its kernel: to `_apply` in `machine/elementwise`, if it is of that kind.
+in `machine/instruction_set`, and a branch to the kernel that `machine/kernels` names for that group.
 """

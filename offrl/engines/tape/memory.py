@@ -10,6 +10,7 @@ from torch import Tensor
 
 from offrl.engines.engine import UnsupportedError
 from offrl.engines.tape.machine.instruction_set import ROW_LENGTH
+from offrl.engines.tape.machine.kernels import kernel_address
 from offrl.engines.tape.program import Instruction, storage_of
 
 
@@ -90,7 +91,13 @@ class Memory:
 
 
 def _row(instruction: Instruction, places: dict[int, _Place]) -> list[int]:
-    row: list[int] = [instruction.op, *instruction.sizes, *instruction.batch, instruction.option]
+    row: list[int] = [
+        instruction.op,
+        *instruction.sizes,
+        *instruction.batch,
+        instruction.option,
+        kernel_address(instruction.op),
+    ]
     for operand in instruction.operands:
         place = places[operand.storage]
         row += [place.address + 4 * operand.offset, place.advance, *operand.strides]

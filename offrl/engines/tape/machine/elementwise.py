@@ -9,6 +9,7 @@ from offrl.engines.tape.machine.instruction_set import (
     COL_STRIDE,
     COLS,
     INPUT_COUNT,
+    KERNEL,
     OP,
     OUT,
     ROW_STRIDE,
@@ -17,6 +18,7 @@ from offrl.engines.tape.machine.instruction_set import (
     B,
     C,
     Op,
+    call,
 )
 from offrl.engines.tape.machine.vectors import LANES, copy_vector
 from offrl.pointers import as_float32, as_int64, compiled, copy_bytes
@@ -28,43 +30,8 @@ SCRATCH_FLOATS = 4 * SEGMENT  # a segment for each of three inputs, and one for 
 SHORT_ROW = 64  # values that are copied sooner than a call of memcpy returns
 
 
-@compiled()
-def _rare(op: int, x: float, y: float) -> float:
-    if op == Op.FMOD:
-        return np.fmod(x, y)
-    if op == Op.ATAN2:
-        return math.atan2(x, y)
-    if op == Op.ASIN:
-        return math.asin(x)
-    if op == Op.ACOS:
-        return math.acos(x)
-    if op == Op.SINH:
-        return math.sinh(x)
-    if op == Op.COSH:
-        return math.cosh(x)
-    if op == Op.ASINH:
-        return math.asinh(x)
-    if op == Op.ACOSH:
-        return math.acosh(x)
-    if op == Op.ATANH:
-        return math.atanh(x)
-    if op == Op.LOG2:
-        return np.log2(x)
-    if op == Op.LOG10:
-        return np.log10(x)
-    if op == Op.ERFC:
-        return math.erfc(x)
-    if op == Op.LGAMMA:
-        return math.lgamma(x)
-    if op == Op.ERFINV:
-        return functions.erfinv(x)
-    if op == Op.DIGAMMA:
-        return functions.digamma(x)
-    return functions.trigamma(x)
-
-
 @compiled(fastmath={"contract"})
-def _apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> None:
+def apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> None:
     """Apply an elementwise operation to `n` contiguous values. NaN spreads as it does in PyTorch.
 
     Each operation has a loop of its own, which reads its inputs before it chooses among them, so that it vectorises.
@@ -156,35 +123,6 @@ def _apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> Non
     elif op == Op.TRUNC:
         for i in range(n):
             out[i] = np.trunc(a[i])
-    elif op == Op.FLOOR:
-        for i in range(n):
-            out[i] = np.floor(a[i])
-    elif op == Op.ROUND:
-        for i in range(n):
-            out[i] = np.rint(a[i])
-    elif op == Op.SIGMOID:
-        for i in range(n):
-            out[i] = functions.sigmoid(a[i])
-    elif op == Op.SOFTPLUS:
-        for i in range(n):
-            out[i] = functions.softplus(a[i])
-    elif op == Op.GELU:
-        for i in range(n):
-            out[i] = a[i] * functions.normal(a[i])[0]
-    elif op == Op.GELU_BACKWARD:
-        for i in range(n):
-            below, density = functions.normal(b[i])
-            out[i] = a[i] * (below + b[i] * density)
-    elif op == Op.SIN or op == Op.COS:
-        phase = 0.0 if op == Op.SIN else math.pi / 2
-        for i in range(n):
-            out[i] = functions.sine(a[i] + phase)
-        for i in range(n):
-            if abs(a[i]) > f32(functions.LARGEST_ANGLE):
-                out[i] = math.sin(a[i]) if op == Op.SIN else math.cos(a[i])
-    else:
-        for i in range(n):
-            out[i] = _rare(op, np.float64(a[i]), np.float64(b[i]))
 
 
 @compiled()
@@ -246,7 +184,7 @@ def run(code_at: int, out_at: int, a_at: int, b_at: int, c_at: int, scratch: int
                 c = _contiguous(at, code[C + COL_STRIDE], n, out, scratch + 2 * SEGMENT_BYTES)
 
             result = out if code[OUT + COL_STRIDE] == 1 else scratch + 3 * SEGMENT_BYTES
-            _apply(op, n, result, a, b, c)
+            call(code[KERNEL], (op, n, result, a, b, c))
             if result != out:
                 for i in range(n):
                     as_float32(out)[i * code[OUT + COL_STRIDE]] = as_float32(result)[i]

@@ -7,14 +7,19 @@ a stride counts values, hence the `4 *` in the kernels.
 """
 
 from enum import IntEnum, auto
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from offrl.pointers import as_int64, compiled
 
-OP, ROWS, COLS, DEPTH, OUTER, INNER, OPTION = range(7)  # DEPTH is the length of a product's sums, or of a table
+OP, ROWS, COLS, DEPTH, OUTER, INNER, OPTION, KERNEL = range(8)  # DEPTH is the length of a product's sums, or of a table
 INPUT_COUNT = DEPTH  # what an elementwise instruction keeps in that place
 
-ROW_LENGTH = 55
-OUT, A, B, C, D, E, F, G = range(7, ROW_LENGTH, 6)  # where each operand begins, with its address
+ROW_LENGTH = 56
+OUT, A, B, C, D, E, F, G = range(8, ROW_LENGTH, 6)  # where each operand begins, with its address
 
 ADVANCE = 1  # bytes that the address moves at each step; 0 unless it is of the step's inputs or result
 ROW_STRIDE = 2
@@ -28,6 +33,19 @@ def address(operand_at: int, step: int, outer: int, inner: int) -> int:
     """Return where an operand's matrix lies at this step, and at this place in the batch."""
     operand = as_int64(operand_at)
     return operand[0] + step * operand[ADVANCE] + 4 * (outer * operand[OUTER_STRIDE] + inner * operand[INNER_STRIDE])
+
+
+@intrinsic
+def call(typing_context: Any, kernel_at: Any, arguments: Any) -> Any:
+    """Call the kernel at an address, such as `row[KERNEL]`, with a tuple of as many int64 as it takes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(arguments))
+        values = [builder.extract_value(args[1], i) for i in range(len(arguments))]
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate
 
 
 class Op(IntEnum):
@@ -61,6 +79,7 @@ class Op(IntEnum):
     SQRT = auto()
     ABS = auto()
     TRUNC = auto()
+    # Elementwise, in a kernel that is compiled only if a tape uses one of them.
     FLOOR = auto()
     ROUND = auto()  # halves go to the even neighbour
     SIGMOID = auto()
@@ -69,7 +88,7 @@ class Op(IntEnum):
     GELU_BACKWARD = auto()  # the gradient a, where GELU was given b
     SIN = auto()
     COS = auto()
-    # Elementwise, but rare, and so not vectorised.
+    # The same, but not vectorised.
     FMOD = auto()
     ATAN2 = auto()
     ASIN = auto()

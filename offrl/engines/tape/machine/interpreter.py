@@ -1,13 +1,14 @@
-"""The loop that runs a tape's instructions, each by the kernel for its kind."""
+"""The loop that runs a tape's instructions, each by the kernel that `kernels` names for it."""
 
 import numpy as np
 
-from offrl.engines.tape.machine import adam, elementwise, rows, tables
+from offrl.engines.tape.machine import elementwise, tables
 from offrl.engines.tape.machine.instruction_set import (
     COL_STRIDE,
     COLS,
     DEPTH,
     INNER,
+    KERNEL,
     OP,
     OPTION,
     OUT,
@@ -24,8 +25,8 @@ from offrl.engines.tape.machine.instruction_set import (
     G,
     Op,
     address,
+    call,
 )
-from offrl.engines.tape.machine.layer_norm import normalize, normalize_backward
 from offrl.engines.tape.machine.panel_pool import multiply
 from offrl.pointers import as_int64, compiled
 
@@ -36,7 +37,7 @@ FINISHED = -1
 def _run(code_at: int, step: int, outer: int, inner: int, scratch: int) -> None:
     """Run an instruction on one matrix of its batch."""
     code = as_int64(code_at)
-    op, height, width = code[OP], code[ROWS], code[COLS]
+    op, kernel, rows, cols = code[OP], code[KERNEL], code[ROWS], code[COLS]
     out = address(code_at + 8 * OUT, step, outer, inner)
     a = address(code_at + 8 * A, step, outer, inner)
     b = address(code_at + 8 * B, step, outer, inner)
@@ -44,28 +45,28 @@ def _run(code_at: int, step: int, outer: int, inner: int, scratch: int) -> None:
     if op < Op.SUM:
         elementwise.run(code_at, out, a, b, c, scratch)
     elif op < Op.MATMUL:
-        rows.reduce(op, height, width, out, a, code[A + ROW_STRIDE], code[A + COL_STRIDE], b, code[B + ROW_STRIDE])
+        call(kernel, (op, rows, cols, out, a, code[A + ROW_STRIDE], code[A + COL_STRIDE], b, code[B + ROW_STRIDE]))
     elif op == Op.ADAM:
-        adam.update(width, out, a, b, c, code[D])
+        call(kernel, (cols, out, a, b, c, code[D]))
     elif op <= Op.PUT_ROWS:
-        tables.index_rows(op, height, width, code[DEPTH], out, a, b)
+        call(kernel, (op, rows, cols, code[DEPTH], out, a, b))
     elif op == Op.SORT:
-        rows.sort(height, width, code[OPTION], out, a, b)
+        call(kernel, (rows, cols, code[OPTION], out, a, b))
     elif op <= Op.LOGCUMSUMEXP:
-        rows.accumulate(op, height, width, out, a)
+        call(kernel, (op, rows, cols, out, a))
     elif op == Op.SOFTMAX:
-        rows.softmax(height, width, code[OPTION], out, a)
+        call(kernel, (rows, cols, code[OPTION], out, a))
     elif op == Op.SOFTMAX_BACKWARD:
-        rows.softmax_backward(height, width, out, a, b)
+        call(kernel, (rows, cols, out, a, b))
     else:
         d = address(code_at + 8 * D, step, outer, inner)
         e = address(code_at + 8 * E, step, outer, inner)
         f = address(code_at + 8 * F, step, outer, inner)
         g = address(code_at + 8 * G, step, outer, inner)
         if op == Op.LAYER_NORM:
-            normalize(height, width, (out, a, b, c, d, e, f, g))
+            call(kernel, (rows, cols, out, a, b, c, d, e, f))
         else:
-            normalize_backward(height, width, (out, a, b, c, d, e, f, g))
+            call(kernel, (rows, cols, out, a, b, c, d, e, f, g))
 
 
 @compiled()

@@ -1,6 +1,6 @@
 """The machine's kernels for LayerNorm and its gradient.
 
-`operands` are the addresses of contiguous arrays, the outputs first. A row's *scale* is its inverse standard deviation.
+They take the addresses of contiguous arrays, the outputs first. A row's *scale* is its inverse standard deviation.
 """
 
 import math
@@ -13,9 +13,18 @@ f32 = np.float32
 
 
 @compiled(fastmath={"reassoc", "contract"})
-def normalize(rows: int, cols: int, operands: tuple[int, ...]) -> None:
+def normalize(
+    rows: int,
+    cols: int,
+    out_at: int,
+    means_at: int,
+    scales_at: int,
+    a_at: int,
+    weight_at: int,
+    bias_at: int,
+    eps_at: int,
+) -> None:
     """Normalise each row of `a`, and write the rows' means and scales too, for the backward pass."""
-    out_at, means_at, scales_at, a_at, weight_at, bias_at, eps_at, _ = operands
     means, scales = as_float32(means_at), as_float32(scales_at)
     weight, bias = as_float32(weight_at), as_float32(bias_at)
     share = f32(1 / cols)
@@ -49,9 +58,19 @@ def normalize(rows: int, cols: int, operands: tuple[int, ...]) -> None:
 
 
 @compiled(fastmath={"reassoc", "contract"})
-def normalize_backward(rows: int, cols: int, operands: tuple[int, ...]) -> None:
+def normalize_backward(
+    rows: int,
+    cols: int,
+    out_at: int,
+    weight_gradient_at: int,
+    bias_gradient_at: int,
+    gradient_at: int,
+    a_at: int,
+    means_at: int,
+    scales_at: int,
+    weight_at: int,
+) -> None:
     """Write the gradients of `normalize`'s input `a` (as `out`), weight and bias, from that of its output."""
-    out_at, weight_gradient_at, bias_gradient_at, gradient_at, a_at, means_at, scales_at, weight_at = operands
     weight_gradient, bias_gradient = as_float32(weight_gradient_at), as_float32(bias_gradient_at)
     weight = as_float32(weight_at)
     share = f32(1 / cols)

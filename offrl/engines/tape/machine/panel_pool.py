@@ -6,8 +6,8 @@ never waits for a panel that has not begun: if other work keeps the workers from
 
 import numpy as np
 
-from offrl.engines.tape.machine.instruction_set import COLS, DEPTH, INNER, OUTER, ROWS
-from offrl.engines.tape.machine.products import BROAD_PANEL, PANEL, multiply_panel
+from offrl.engines.tape.machine.instruction_set import COLS, DEPTH, INNER, KERNEL, OUTER, ROWS, call
+from offrl.engines.tape.machine.products import BROAD_PANEL, PANEL
 from offrl.pointers import as_int64, atomic_add, atomic_load, atomic_store, compiled
 
 # Places in the queue, an int64 array. Those that threads contend for have cache lines of their own.
@@ -34,7 +34,7 @@ def _claim_panels(queue_at: int, scratch: int) -> None:
         matrix, panel = divmod(number, -(-code[COLS] // PANEL))
         outer, inner = divmod(matrix, code[INNER])
         cols = min(PANEL, code[COLS] - panel * PANEL)
-        multiply_panel(queue[INSTRUCTION], queue[STEP], outer, inner, panel * PANEL, cols, scratch)
+        call(code[KERNEL], (queue[INSTRUCTION], queue[STEP], outer, inner, panel * PANEL, cols, scratch))
         atomic_add(queue_at + 8 * FINISHED, 1)
 
 
@@ -51,7 +51,7 @@ def multiply(code_at: int, step: int, queue_at: int, scratch: int) -> None:
                 left = code[COLS]
                 while left:
                     cols = BROAD_PANEL if left >= BROAD_PANEL else min(PANEL, left)
-                    multiply_panel(code_at, step, outer, inner, code[COLS] - left, cols, scratch)
+                    call(code[KERNEL], (code_at, step, outer, inner, code[COLS] - left, cols, scratch))
                     left -= cols
         return
 
