@@ -15,9 +15,9 @@ from harness import ROOT, conclude, print_table
 import offrl
 from offrl.data.schema.schema import Schema
 from offrl.learners.registry import find_algorithm
-from offrl.models.examples import example_inputs
 from offrl.models.model import Model
 from offrl.models.settings import resolve
+from offrl.models.trial_inputs import example_inputs
 from offrl.models.updater import Updater
 
 sys.path.insert(0, str(ROOT))

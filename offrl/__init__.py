@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from offrl.evaluation.evaluate import evaluate as evaluate
     from offrl.learners.learner import Learner as Learner
     from offrl.learners.learner import LearnerSettings as LearnerSettings
-    from offrl.models.policy import Policy as Policy
-    from offrl.models.policy import load_policy as load_policy
+    from offrl.models.acting.policy import Policy as Policy
+    from offrl.models.acting.policy import load_policy as load_policy
     from offrl.models.settings import list_settings as list_settings
     from offrl.nets.batch import Batch as Batch
     from offrl.nets.distributions import TanhGaussian as TanhGaussian
@@ -61,7 +61,7 @@ _HOMES = {
     "Loader": "replay.loader",
     "OffrlError": "errors",
     "OffrlWarning": "errors",
-    "Policy": "models.policy",
+    "Policy": "models.acting.policy",
     "RecordDataset": "envs.recording",
     "RingBuffer": "replay.ring",
     "Run": "runs.run",
@@ -84,7 +84,7 @@ _HOMES = {
     "relabel": "data.edit",
     "split": "data.edit",
     "list_settings": "models.settings",
-    "load_policy": "models.policy",
+    "load_policy": "models.acting.policy",
     "open_dataset": "data.open",
     "open_run": "runs.run",
     "predict": "shipping.predict",

@@ -9,7 +9,7 @@ import torch
 
 import offrl
 from examples import decision_transformer, recurrent_dqn
-from offrl.models.policy import model_of
+from offrl.models.acting.policy import model_of
 
 QUIET = {"engine": "tape", "eval_every": 0, "checkpoint_every": 0, "progress": False}
 

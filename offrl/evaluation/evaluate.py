@@ -13,10 +13,10 @@ from offrl.envs.make import Envs
 from offrl.errors import notify, whole_number
 from offrl.evaluation.video import able_to_render, check_video, filming
 from offrl.files import PathLike, check_writable
-from offrl.models.actor import Actor
+from offrl.models.acting.actor import Actor
+from offrl.models.acting.playing import play
 from offrl.models.loading import load_model
 from offrl.models.matching import check_match
-from offrl.models.playing import play
 from offrl.models.threads import Threads
 from offrl.runs.run import Run, open_folder
 from offrl.seeds import derive_seed

@@ -18,7 +18,7 @@ from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
-from offrl.learners.learner import LearnerSettings, Task
+from offrl.learners.learner import Learner, LearnerSettings, Task
 from offrl.learners.registry import ALGORITHMS, Algorithm
 from offrl.nets.actions import Codec, codecs, find_codec
 from offrl.nets.batch import Batch, assemble
@@ -98,6 +98,8 @@ class Model(nn.Module):
         """The entries of `keep_state`, as an episode begins."""
         if self.keeps_state and algorithm.is_on_policy:
             raise OffrlError(f"{algorithm.name} is on-policy and keeps state, which rollouts cannot hold.")
+        if self.keeps_state and algorithm.learner.exploring_forward is not Learner.exploring_forward:
+            raise OffrlError(f"{algorithm.name} keeps state, so its exploring_forward would not run. Use explore.")
         self.eval()
 
     @property
@@ -241,7 +243,7 @@ class Model(nn.Module):
         if not self.keeps_state:
             return {}
         state = {name: np.tile(value, (*leading, *[1] * value.ndim)) for name, value in self.own_state.items()}
-        state["step"] = np.zeros(leading, np.int64)
+        state["step"] = np.indices(leading)[0] % 2  # so that a trace and its trial differ in it
         state["last_action"] = self.actions.example(leading, rng)
         state["last_reward"] = rng.random(leading, np.float32)
         return {STATE + name: value for name, value in state.items()}

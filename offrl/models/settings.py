@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,18 @@ class Settings:
     loop: LoopSettings
 
     def flat(self) -> dict[str, Any]:
-        return asdict(self.learner) | asdict(self.feed) | asdict(self.loop)
+        own = asdict(self.learner)
+        taken = {name: own[name] for name in _taken_by(type(self.learner))}
+        return own | asdict(self.feed) | asdict(self.loop) | taken
+
+
+def _taken_by(learner: type) -> dict[str, Any]:
+    """Return the settings that were added to offrl under a name that a user's learner has for one of its own.
+
+    The name stays the learner's, and offrl's setting keeps the value from before it existed, which is given here.
+    """
+    added = earlier_settings([ReplaySettings, RolloutSettings, LoopSettings])
+    return {field.name: added[field.name] for field in fields(learner) if field.name in added}
 
 
 def _groups(algorithm: Algorithm) -> dict[str, type]:
@@ -98,6 +109,8 @@ def known_settings(algorithm: Algorithm) -> dict[str, Setting]:
     known: dict[str, Setting] = {}
     for group in _groups(algorithm).values():
         known |= declared(group)
+    own = algorithm.learner.Settings
+    known |= {name: declared(own)[name] for name in _taken_by(own)}
     for name, value in algorithm.defaults.items():
         known[name] = replace(known[name], default=value)
     return known
@@ -149,7 +162,8 @@ def resolve(algorithm: Algorithm, *layers: Mapping[str, Any]) -> Settings:
 
     groups = {}
     for field, group in _groups(algorithm).items():
-        own_values = {name: values[name] for name in declared(group) if name in values}
+        offered = values if field == "learner" else values | _taken_by(algorithm.learner.Settings)
+        own_values = {name: offered[name] for name in declared(group) if name in offered}
         groups[field] = group(**own_values)
     return Settings(**groups)
 

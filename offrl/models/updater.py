@@ -12,10 +12,10 @@ from offrl.data.schema.spaces import Columns
 from offrl.engines.choose import choose_engine, undone
 from offrl.engines.engine import Engine, Job
 from offrl.errors import DivergedError, OffrlError, notify
-from offrl.models.examples import example_inputs
 from offrl.models.model import Model
 from offrl.models.settings import ReplaySettings, Settings
 from offrl.models.totals import OutOfSlotsError, Totals
+from offrl.models.trial_inputs import example_inputs
 from offrl.replay.stream import Fields, Stream
 from offrl.seeds import derive_seed
 
@@ -108,6 +108,8 @@ class Updater:
             raise OffrlError(f"{model.algorithm.name} has no TD errors to prioritise by. Use another sampler.")
         if errors.numel() == self._rows:
             return errors
+        if "valid" not in inputs or errors.shape != inputs["valid"].shape:
+            raise OffrlError(f'"td_error" has the shape {tuple(errors.shape)}. Give one for each row.')
         return (errors * inputs["valid"]).abs().amax(dim=1)  # a sequence has the priority of its worst step
 
     # Choosing the engine

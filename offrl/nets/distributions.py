@@ -1,4 +1,4 @@
-"""Distributions around a policy's scores. `torch.distributions` validates values, so it cannot be traced."""
+"""Distributions around a policy's scores. They cost less than `torch.distributions`, which validates every value."""
 
 import math
 

@@ -7,7 +7,14 @@ existed. Its default for new runs is then free to be a better one. tests/promise
 from collections.abc import Iterable
 from typing import Any
 
-ADDED_FIELDS: dict[str, Any] = {"ranks": 1, "algo_import": None, "requested_engine": None}
+ADDED_FIELDS: dict[str, Any] = {
+    "ranks": 1,
+    "algo_import": None,
+    "requested_engine": None,
+    "holdout_seed": None,
+    "data_fraction": 1.0,
+    "fraction_seed": None,
+}
 ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "LearnerSettings": {"embed_over": 0},
     "LoopSettings": {"holdout_seed": None, "data_fraction": 1.0},

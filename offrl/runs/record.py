@@ -63,6 +63,9 @@ class Record:
     env: EnvRecord | None = None
     evaluates: bool = False  # by playing in the environment
     data: DataRecord | None = None
+    holdout_seed: int | None = None  # None stands for `seed`, as for `fraction_seed`
+    data_fraction: float = 1.0  # of the episodes that are not held out
+    fraction_seed: int | None = None
     offline_fraction: float = 0.0
     source: SourceRecord | None = None
     save_data: SavedDataRecord | None = None
@@ -77,13 +80,16 @@ class Record:
         """Whether the model has learned something by the time that it first acts."""
         return self.source is not None or self.updates > 0
 
+    def or_seed(self, seed: int | None) -> int:
+        """Return a seed, or the run's in place of None."""
+        return self.seed if seed is None else seed
+
     def held_out(self, episodes: int) -> np.ndarray | None:
         """Mark each of the dataset's `episodes` that the run holds out. Return None if it holds out none."""
         share = self.settings.get("holdout")
         if not share:
             return None
-        seed = self.settings.get("holdout_seed")
-        return draw_episodes(episodes, share, derive_seed(self.seed if seed is None else seed, "holdout"))
+        return draw_episodes(episodes, share, derive_seed(self.or_seed(self.holdout_seed), "holdout"))
 
     def training_episodes(self, episodes: int) -> np.ndarray | None:
         """Mark each of the dataset's `episodes` that the run trains on. Return None if it trains on all.
@@ -91,14 +97,15 @@ class Record:
         With one seed, the episodes of a smaller `data_fraction` are among those of a larger one.
         """
         held_out = self.held_out(episodes)
-        fraction = self.settings.get("data_fraction", 1)
-        if fraction == 1:
+        if self.data_fraction == 1:
             return None if held_out is None else ~held_out
 
-        order = np.random.default_rng(derive_seed(self.seed, "data fraction")).permutation(episodes)
+        order = np.random.default_rng(derive_seed(self.or_seed(self.fraction_seed), "data fraction")).permutation(
+            episodes
+        )
         if held_out is not None:
             order = order[~held_out[order]]
-        count = max(round(fraction * len(order)), 1)
+        count = max(round(self.data_fraction * len(order)), 1)
         chosen = np.zeros(episodes, bool)
         chosen[order[:count]] = True
         return chosen

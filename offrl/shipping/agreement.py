@@ -11,10 +11,10 @@ from gymnasium.spaces import Box
 from offrl.data.schema import spaces
 from offrl.errors import OffrlError
 from offrl.files import PathLike
+from offrl.models.acting.given_actions import given_actions
+from offrl.models.acting.policy import Policy, users_actions
 from offrl.models.gaps import Gaps
-from offrl.models.given_actions import given_actions
 from offrl.models.model import STATE, Model
-from offrl.models.policy import Policy, users_actions
 from offrl.nets.actions import Amounts
 from offrl.shipping.draws import Draw, GivenDraws
 from offrl.shipping.formats import Runner

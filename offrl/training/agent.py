@@ -1,6 +1,7 @@
 """A learner for people who own the loop."""
 
-from contextlib import ExitStack
+import itertools
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,12 @@ from offrl.errors import OffrlError, notify, whole_number
 from offrl.files import PathLike
 from offrl.learners.learner import Progress
 from offrl.learners.registry import AlgoLike, find_algorithm
-from offrl.models.actor import Actor
+from offrl.models.acting.actor import Actor
 from offrl.models.model import check_action_space
 from offrl.models.ranges import ranges_content, save_ranges
 from offrl.models.settings import Settings, resolve, split_parts
 from offrl.models.threads import Threads, default_threads
+from offrl.nets.devices import CPU, seeded
 from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.creating import drop_previous, new_folder
 from offrl.runs.metrics import MetricsFile
@@ -137,6 +139,7 @@ class Agent:
 
         self._pending: _Pending | None = None
         self._steps = 0
+        self._draws_seeds = itertools.count(derive_seed(record.seed, "torch"))
         self._largest_reward = 0.0
         self._own_folders: list[tuple[int, int] | None] = []  # the runs that `save` may add a checkpoint to
         self._first_clock = 0
@@ -148,18 +151,18 @@ class Agent:
         state = self._checked({"obs": obs, "action_mask": action_mask})
         if self._pending:
             self._experience.cut(np.ones(1, bool))
-        with self._threads:
+        with self._threads, self._drawing():
             return self._act(state, last_step=None)
 
     def step(self, reward: float, obs: Any, action_mask: Any = None) -> Any:
         """Give what the last action led to, and get the next action."""
-        with self._threads:
+        with self._threads, self._drawing():
             step = self._observe(reward, obs, action_mask, terminated=False, truncated=False)
             return self._act({name: step[f"next_{name}"] for name in self._observed}, step)
 
     def end(self, reward: float, obs: Any, *, terminated: bool, action_mask: Any = None) -> None:
         """Give what the episode's last action led to. `terminated` is False if it was only cut off, as by a clock."""
-        with self._threads:
+        with self._threads, self._drawing():
             self._observe(reward, obs, action_mask, terminated=bool(terminated), truncated=not terminated)
         self._pending = None
 
@@ -231,6 +234,10 @@ class Agent:
             self._own_folders.append(_identity(folder))
             drop_previous(folder)
         return Run(out, self._parts | {"algo": self._model.algorithm.learner})
+
+    def _drawing(self) -> AbstractContextManager[None]:
+        """Return a context in which a user's learner draws from the agent's seed, also in `explore` and `assess`."""
+        return nullcontext() if self._model.algorithm.is_built_in else seeded(CPU, next(self._draws_seeds))
 
     def _metrics(self) -> dict[str, float]:
         means = self._updater.healthy_means(self._largest_reward)

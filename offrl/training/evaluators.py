@@ -11,8 +11,8 @@ from offrl.estimators.decisions import Decisions
 from offrl.estimators.fitted import ValueFitter
 from offrl.estimators.logged import Logged
 from offrl.estimators.support import Support, faults
-from offrl.models.actor import Actor
-from offrl.models.playing import play
+from offrl.models.acting.actor import Actor
+from offrl.models.acting.playing import play
 from offrl.models.settings import ReplaySettings
 from offrl.replay.samplers import Sampling
 from offrl.replay.stream import Fields, Stream

@@ -9,7 +9,7 @@ import numpy as np
 from offrl.data.schema.spaces import Columns
 from offrl.errors import DivergedError
 from offrl.learners.learner import Progress
-from offrl.models.actor import Actor
+from offrl.models.acting.actor import Actor
 from offrl.models.model import Model
 from offrl.nets.batch import Batch
 from offrl.seeds import derive_seed

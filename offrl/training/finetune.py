@@ -21,6 +21,7 @@ from offrl.models.matching import check_match
 from offrl.models.settings import Settings
 from offrl.runs.data import find_data
 from offrl.runs.folder import RunFolder
+from offrl.runs.record import Record
 from offrl.runs.run import Run, open_folder
 from offrl.settings import read_config
 from offrl.training.build import Resources
@@ -91,12 +92,14 @@ def finetune(
         raise OffrlError(f"--updates counts offline training, and {folder.address} has no dataset. Pass --data.")
 
     translated = None
+    fraction_seed = None
     if store:
         translated = translate_labels(store, before.schema)
         _check_actions_fit(folder, translated or store)
         _warn_of_new_labels(folder, store)
-        if not steps:
-            resolved = _on_same_episodes(folder, store, resolved, given)
+        if not steps and before.data and before.data["fingerprint"] == store.header.fingerprint():
+            resolved = _on_same_episodes(before, resolved, given)
+            fraction_seed = before.or_seed(before.fraction_seed)
 
     recorded_env = before.env
     env_owner = folder.path
@@ -119,6 +122,7 @@ def finetune(
             inferred=before.inferred,
             env=envs.record if envs else recorded_env,
             source=source,
+            fraction_seed=fraction_seed,
             offline_fraction=offline_fraction,
             save_data=save_data,
             device=device,
@@ -150,13 +154,15 @@ def _own_data(run: RunFolder, remedy: str) -> Store | None:
     return store
 
 
-def _on_same_episodes(run: RunFolder, data: Store, settings: Settings, given: Mapping[str, Any]) -> Settings:
-    """Keep the run's choice of episodes if this is its own data, so that none that it learned from is held out."""
-    record = run.record
-    if record.data is None or record.data["fingerprint"] != data.header.fingerprint():
-        return settings
-    names = [name for name in ("holdout", "data_fraction") if name in record.settings and name not in given]
-    return replace(settings, loop=replace(settings.loop, **{name: record.settings[name] for name in names}))
+def _on_same_episodes(record: Record, settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """Keep a run's choice among its own data's episodes, so that none that it learned from is held out."""
+    choice: dict[str, Any] = {
+        "holdout": record.settings.get("holdout", settings.loop.holdout),
+        "holdout_seed": record.or_seed(record.holdout_seed),
+        "data_fraction": record.data_fraction,
+    }
+    kept = {name: value for name, value in choice.items() if name not in given}
+    return replace(settings, loop=replace(settings.loop, **kept))
 
 
 def _matched_schema(run: RunFolder, data: Store | None, envs: Envs | None) -> Schema:

@@ -52,6 +52,7 @@ class Request:
     inferred: Sequence[str]
     env: EnvRecord | None
     source: SourceRecord | None = None
+    fraction_seed: int | None = None  # of `data_fraction`, if not `seed`
     offline_fraction: float | None
     save_data: PathLike | None
     device: str | torch.device
@@ -85,6 +86,9 @@ def make_record(request: Request, resources: Resources) -> Record:
         inferred=request.inferred,
         env=request.env,
         data=None if data is None else describe_data(data, request.out),
+        holdout_seed=settings.loop.holdout_seed,
+        data_fraction=settings.loop.data_fraction,
+        fraction_seed=request.fraction_seed,
         offline_fraction=offline_fraction,
         source=request.source,
         save_data=_saved_data(request, data),

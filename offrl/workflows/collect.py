@@ -35,7 +35,7 @@ from offrl.workflows.collect_parallel import collect_in_parts
 
 if TYPE_CHECKING:
     from offrl.learners.registry import AlgoLike
-    from offrl.models.policy import Policy
+    from offrl.models.acting.policy import Policy
 
 TURNS_BETWEEN_REPORTS = 64  # a turn steps every environment once
 _FUNCTION_NAME = re.compile(r"([\w.]+|.+\.py):\w+")  # module:function; file.py:function too, to be told the remedy
@@ -279,9 +279,9 @@ def _import_function(name: str) -> Callable[..., Any]:
 
 def _trained_behaviour(request: _Request, stepper: Stepper, envs: Envs, seed: int) -> tuple[Behaviour, str]:
     """Return the greedy behaviour of a run or a `Policy`, and the name of its algorithm."""
-    from offrl.models.actor import Actor  # imports torch, which other policies do not need
+    from offrl.models.acting.actor import Actor  # imports torch, which other policies do not need
+    from offrl.models.acting.policy import Policy, load_policy, model_of
     from offrl.models.matching import check_match
-    from offrl.models.policy import Policy, load_policy, model_of
 
     policy = request.policy
     if isinstance(policy, str) and not (is_url(policy) or Path(policy).exists()):

@@ -7,6 +7,7 @@ from offrl import files
 from offrl.data.dataset import Dataset
 from offrl.envs.choice import EnvChoice
 from offrl.errors import OffrlError
+from offrl.models.loading import load_model
 from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.data import find_data
 from offrl.runs.record import DataRecord
@@ -35,6 +36,9 @@ def finish_run(job: Job) -> Result:
             return {"by": "return", "score": eval_return}
     if job["by"] == "return" or data_record is None:
         return {"by": "return", "score": None}
+    if "algo" in folder.record.parts and load_model(folder, "last", {"algo": job["algo"]}).keeps_state:
+        cause = "A policy that keeps state has no estimate. Pass --env to score it by playing."
+        return {"by": "estimate", "score": None, "warnings": [cause]}
     return {"by": "estimate"} | _cached_estimate(run, data_record, job)
 
 

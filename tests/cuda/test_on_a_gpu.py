@@ -13,8 +13,8 @@ from offrl.engines import cuda_graph
 from offrl.engines.choose import choose_engine
 from offrl.engines.cuda_graph import no_synchronizing
 from offrl.engines.engine import Job
-from offrl.models.actor import Actor
-from offrl.models.examples import example_inputs
+from offrl.models.acting.actor import Actor
+from offrl.models.trial_inputs import example_inputs
 from offrl.models.updater import Updater
 from offrl.nets.uploads import Uploader
 from offrl.replay.stream import Stream

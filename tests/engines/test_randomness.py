@@ -109,3 +109,11 @@ def test_a_policy_draws_afresh_at_each_step_and_alike_each_time_it_is_loaded(noi
     assert first == second and len(set(first)) == 3
     assert offrl.evaluate(run, env=Drift(True), episodes=2) == offrl.evaluate(run, env=Drift(True), episodes=2)
     assert torch.equal(torch.get_rng_state(), callers)
+
+
+def test_an_agent_explores_by_its_seed():
+    def actions(seed):
+        agent = offrl.Agent(Noisy, Drift.observation_space, Drift(True).action_space, seed=seed, warmup=0, hidden=(4,))
+        return [agent.begin([0, 0]).item() for _ in range(3)]
+
+    assert actions(0) == actions(0) != actions(1)

@@ -235,3 +235,14 @@ def test_a_learner_may_use_the_usual_names_for_its_own_parts(train, data):
             return {}
 
     assert offrl.load_policy(train(algo=Named, data=data, updates=1)).act([1, 2, 3]) in (0, 1, 2)
+
+
+def test_a_policy_that_reads_its_step_in_python_acts_in_eager_and_says_so(train):
+    class Alternating(Tally):
+        def forward_with_state(self, obs, mask, state):
+            return obs[:, :1] * 0 + state["step"].tolist()[0] % 2, {}
+
+    env = Logging()
+    with pytest.warns(offrl.OffrlWarning, match="Acting with the eager engine"):
+        train(algo=Alternating, env=env, steps=4, warmup=0, eval_every=0)
+    assert [action for _, action, _, _ in env.rows] == [1, 2, 1, 2]

@@ -11,7 +11,7 @@ import offrl
 from offrl.data.open import open_store
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.logged import Logged
-from offrl.models.policy import model_of
+from offrl.models.acting.policy import model_of
 from offrl.replay.resident import Resident
 from offrl.replay.rollout import Rollout
 from offrl.replay.table import map_store

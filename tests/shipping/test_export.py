@@ -10,7 +10,7 @@ from torch import nn
 
 import offrl
 from offrl.cli import main
-from offrl.models.policy import model_of
+from offrl.models.acting.policy import model_of
 from offrl.shipping import agreement, formats
 from offrl.shipping.graph import Graph
 

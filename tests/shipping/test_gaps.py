@@ -9,8 +9,8 @@ import torch
 
 import offrl
 from offrl.engines.capturable import Capturable
-from offrl.models.examples import example_inputs
-from offrl.models.policy import model_of
+from offrl.models.acting.policy import model_of
+from offrl.models.trial_inputs import example_inputs
 from offrl.runs.checkpoints import Checkpoints
 
 QUICK = {"hidden": (32,), "batch_size": 64, "lr": 0.01, "engine": "tape", "eval_every": 0, "progress": False}

@@ -9,7 +9,8 @@ from torch import Tensor
 from offrl.data.schema.spaces import Columns
 from offrl.engines.choose import choose_engine
 from offrl.engines.engine import Job
-from offrl.models.acting_state import ActingState
+from offrl.errors import notify
+from offrl.models.acting.state import ActingState
 from offrl.models.model import Model
 from offrl.replay.windows import delivered, delivered_dtype
 
@@ -39,7 +40,9 @@ class Actor:
             self._default_mask["action_mask"] = np.ones((1, lanes, model.actions.size), bool)
             examples["action_mask"] = np.ones((2, lanes, model.actions.size), bool)
         job = Job(self._step, model.tensors(), examples)
-        self._engine, _ = choose_engine("eager" if engine == "eager" else "auto", job, model.device)
+        self._engine, reason = choose_engine("eager" if engine == "eager" else "auto", job, model.device)
+        if reason and self._keeps_state:  # a plain `forward` is part of most updates, which say so themselves
+            notify(f"Acting with the eager engine, because {reason}.")
 
     @torch.no_grad()
     def _step(self, state: dict[str, Tensor], variant: Hashable) -> Tensor:

@@ -12,9 +12,9 @@ from offrl.data.schema import spaces
 from offrl.data.schema.values import as_numbers, check_is_bare
 from offrl.errors import OffrlError
 from offrl.files import PathLike
-from offrl.models.acting_state import ActingState, for_each_lane
+from offrl.models.acting.given_actions import given_actions
+from offrl.models.acting.state import ActingState, for_each_lane
 from offrl.models.gaps import Gaps
-from offrl.models.given_actions import given_actions
 from offrl.models.loading import load_model
 from offrl.models.model import Model
 from offrl.runs.run import Run, open_folder

@@ -10,7 +10,7 @@ from gymnasium.wrappers import TimeLimit
 from offrl.envs.calls import step_env
 from offrl.envs.steppers import SerialStepper
 from offrl.errors import notify
-from offrl.models.actor import Actor
+from offrl.models.acting.actor import Actor
 from offrl.seeds import derive_seed
 
 LONGEST_WITHOUT_LIMIT = 10_000  # steps of an episode, where the environment declares no time limit
