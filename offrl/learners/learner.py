@@ -115,6 +115,11 @@ class Learner(nn.Module):
         """
         if taken := initial.keys() & GIVEN_STATE:
             raise OffrlError(f'Every state has "{min(taken)}" already. Give keep_state another name for it.')
+        if learned := [name for name, value in initial.items() if isinstance(value, Tensor) and value.requires_grad]:
+            raise OffrlError(
+                f'The state "{learned[0]}" would begin with its value of now, whatever is learned. '
+                'In forward_with_state, take your parameter where state["step"] is 0.'
+            )
         values = {name: torch.as_tensor(value, dtype=torch.float32) for name, value in initial.items()}
         if empty := [name for name, value in values.items() if not value.numel()]:
             raise OffrlError(f'The state "{empty[0]}" holds no values. Leave it out of keep_state.')

@@ -94,4 +94,5 @@ def load_model(run: RunFolder, checkpoint: str | int, given: Mapping[str, Any]) 
     model.load(run.checkpoints.weights(run.checkpoints.find(checkpoint)), run.path)
     recall_means(run.path, model)
     model.inferred = record.inferred
+    model.acts_eagerly = bool(record.parts) and record.engine == "eager"
     return model

@@ -69,6 +69,7 @@ class Model(nn.Module):
         self.schema = replace(schema, has_propensity=False)
         self.inferred: Container[str] = ()  # which spaces were guessed from a dataset's values
         self.untrained: list[str] = []  # the networks that `load` found no weights for
+        self.acts_eagerly = False  # as the user's own code must, if it was trained so
         self._draws_seed = derive_seed(seed, "policy draws")
         self.calls = 0
         """How often the policy has drawn random numbers outside an engine. It decides the next ones."""
@@ -128,7 +129,14 @@ class Model(nn.Module):
             return scores
         policy = self.learner.exploring_forward if exploring else self.learner
         mask = state.get("action_mask")
-        return policy(self.observe(state), None if mask is None else mask != 0)
+        return self._checked_scores(policy(self.observe(state), None if mask is None else mask != 0))
+
+    def _checked_scores(self, scores: Tensor) -> Tensor:
+        """Refuse scores of which the highest might stand for no action."""
+        if self.learner.task.discrete and (scores.dim() != 2 or scores.shape[1] > self.actions.size):
+            shapes = f"{tuple(scores.shape)}, and must give (rows, {self.actions.size})"
+            raise OffrlError(f"The policy of {self.algorithm.name} gives the shape {shapes}.")
+        return scores
 
     def step(self, state: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """Run a policy that keeps state. Return its scores, and every entry of `own_state` as it is afterwards."""
@@ -143,7 +151,8 @@ class Model(nn.Module):
             if value.shape != before[name].shape:
                 shapes = f"{tuple(value.shape)}, not {tuple(before[name].shape)}"
                 raise OffrlError(f'forward_with_state returns "{name}" in the shape {shapes}.')
-        return scores, {name: changed.get(name, before[name]).float() for name in self.own_state}
+        after = {name: changed.get(name, before[name]).float() for name in self.own_state}
+        return self._checked_scores(scores), after
 
     @torch.no_grad()
     def scores(self, state: Columns) -> np.ndarray:

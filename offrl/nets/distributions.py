@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offrl.errors import OffrlError
 from offrl.nets.choices import Choice, Choices
 from offrl.nets.exploration import boltzmann
 
@@ -107,6 +108,8 @@ class TanhGaussian:
     """
 
     def __init__(self, outputs: Tensor) -> None:
+        if outputs.shape[-1] % 2:
+            raise OffrlError(f"TanhGaussian needs two outputs for each dimension, and got {outputs.shape[-1]}.")
         least, most = LOG_STD_BOUNDS
         self._mean, spread = outputs.chunk(2, dim=-1)
         self._log_std = least + (most - least) * spread.sigmoid()

@@ -8,6 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from offrl.errors import OffrlError
+
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}
 SHORTEST_CNN_SIDE = 8  # pixels; a smaller image is flattened
 EMBEDDING_WIDTH = 8
@@ -78,6 +80,7 @@ class Encoder(nn.Module):
 
     def __init__(self, example: Any) -> None:
         super().__init__()
+        self._row_shape = tensors_of(example)[0].shape[1:]
         self.parts = nn.ModuleList()
         for part in tensors_of(example):
             if not part.is_floating_point():
@@ -88,7 +91,10 @@ class Encoder(nn.Module):
                 self.parts.append(nn.Identity())
 
     def forward(self, obs: Any) -> Tensor:
-        features = [encode(part).flatten(1) for encode, part in zip(self.parts, tensors_of(obs), strict=True)]
+        parts = tensors_of(obs)
+        if parts[0].shape[2:] == self._row_shape and parts[0].shape[1] > 1:
+            raise OffrlError("A network takes rows of single steps, and got sequences. Pass them as x.flatten(0, 1).")
+        features = [encode(part).flatten(1) for encode, part in zip(self.parts, parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
 

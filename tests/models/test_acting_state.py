@@ -11,7 +11,9 @@ from torch import nn
 
 import offrl
 from offrl.errors import OffrlError
-from tests.toys import SMALL, Drift, drift_data, weights_of
+from offrl.learners.bc import BC
+from offrl.models.acting.policy import model_of
+from tests.toys import SMALL, Drift, Walk, drift_data, weights_of
 
 
 class Tally(offrl.Learner):
@@ -212,6 +214,40 @@ def test_a_learner_that_returns_a_wrong_state_is_told(train, changed, message):
 
     with pytest.raises(OffrlError, match=message):
         train(algo=Wrong, env=Drift(True), steps=5)
+
+
+@pytest.mark.parametrize("reward", [None, np.nan])
+def test_a_later_step_needs_its_reward(run, reward):
+    policy = offrl.load_policy(run)
+    with pytest.raises(OffrlError, match="needs the last reward"):
+        policy.step([0, 0], policy.step([0, 0])[1], reward)
+
+
+def test_a_parameter_is_refused_as_an_initial_state(run):
+    with pytest.raises(OffrlError, match="whatever is learned"):
+        model_of(offrl.load_policy(run)).learner.keep_state(memory=nn.Parameter(torch.zeros(2)))
+
+
+def test_a_learner_that_was_trained_in_eager_is_played_in_eager(train, data):
+    class Counting(BC):
+        calls = 0
+
+        def forward(self, obs, mask):
+            Counting.calls += 1
+            return super().forward(obs, mask)
+
+    run = train(algo=Counting, data=data, updates=1, engine="eager")
+    offrl.evaluate(run, env=Walk, episodes=20)
+    assert Counting.calls >= 100
+
+
+def test_more_scores_than_actions_are_refused(train, data):
+    class Wide(BC):
+        def forward(self, obs, mask):
+            return nn.functional.pad(super().forward(obs, mask), (0, 1))
+
+    with pytest.raises(OffrlError, match=r"must give \(rows, 3\)"):
+        offrl.load_policy(train(algo=Wide, data=data, updates=0, engine="eager")).act([0, 0, 0])
 
 
 def test_step_stacks_frames_as_act_takes_them(train, tmp_path):

@@ -57,6 +57,14 @@ def test_a_tanh_gaussian_has_the_density_of_a_transformed_normal():
     assert policy.mode().equal(mean.tanh()) and policy.log_prob(torch.ones(2)).isfinite().all()
 
 
+def test_usual_slips_with_the_parts_are_named():
+    with pytest.raises(offrl.OffrlError, match="two outputs for each dimension"):
+        offrl.TanhGaussian(torch.zeros(5, 3))
+    for network in (learner().make_network("actor", 1), learner(discrete=True).make_ensemble(2)):
+        with pytest.raises(offrl.OffrlError, match="got sequences"):
+            network(torch.zeros(5, 4, 3))
+
+
 def test_weight_decay_makes_adam_adamw():
     ours, theirs = (nn.Parameter(torch.tensor([1.0, -2.0])) for _ in range(2))
     optimizer, adamw = Optimizer([ours], 0.1, weight_decay=0.3), torch.optim.AdamW([theirs], 0.05, weight_decay=0.3)

@@ -40,7 +40,8 @@ class Actor:
             self._default_mask["action_mask"] = np.ones((1, lanes, model.actions.size), bool)
             examples["action_mask"] = np.ones((2, lanes, model.actions.size), bool)
         job = Job(self._step, model.tensors(), examples)
-        self._engine, reason = choose_engine("eager" if engine == "eager" else "auto", job, model.device)
+        is_eager = engine == "eager" or model.acts_eagerly
+        self._engine, reason = choose_engine("eager" if is_eager else "auto", job, model.device)
         if reason and self._keeps_state:  # a plain `forward` is part of most updates, which say so themselves
             notify(f"Acting with the eager engine, because {reason}.")
 

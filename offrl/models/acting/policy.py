@@ -57,12 +57,12 @@ class Policy:
 
     @torch.no_grad()
     def step(
-        self, obs: Any, state: Mapping[str, Any] | None = None, reward: Any = 0.0, action_mask: Any = None
+        self, obs: Any, state: Mapping[str, Any] | None = None, reward: Any = None, action_mask: Any = None
     ) -> tuple[Any, dict[str, np.ndarray]]:
         """Act within an episode, with any policy. Return the greedy action, and the state to pass to the next call.
 
-        `obs` is the newest observation, never a stack, and `reward` that of the step before. Leave out `state` at an
-        episode's start. For a batch, each entry of the state has a row for each observation.
+        `obs` is the newest observation, never a stack, and `reward` that of the step before. Leave out both `state` and
+        `reward` at an episode's start. For a batch, each entry of the state has a row for each observation.
         """
         model = self._model
         seen, is_single = self._seen(obs, 1, action_mask)
@@ -72,7 +72,7 @@ class Policy:
         seen = acting_state.stack_frames(seen, fresh)
 
         if model.keeps_state:
-            last_reward = np.where(fresh, 0, for_each_lane("reward", reward, np.zeros(rows)))
+            last_reward = _last_rewards(reward, fresh)
             with model.drawing():
                 scores, changed = model.step(_tensors(seen | acting_state.as_inputs(last_reward)))
             chosen = model.actions.greedy(scores.numpy())
@@ -119,6 +119,8 @@ class Policy:
         if values is None:
             raise OffrlError(f"This {model.algorithm.name} policy has no critic that values an action. Use act().")
         self._check_has_own_critic()
+        if values.numel() != len(actions):
+            raise OffrlError(f"value_of_action gives the shape {tuple(values.shape)}. It must give one value a row.")
         by_row = values.numpy().reshape(len(actions))
         return by_row[0] if is_one_obs and is_one_action else by_row
 
@@ -194,6 +196,15 @@ def users_actions(model: Model, chosen: np.ndarray, is_single: bool = False) -> 
         columns = {"action": model.schema.encoding.logged_actions(columns["action"])}
     parts = {name: part[0] if is_single else part for name, part in columns.items()}
     return spaces.unflatten(model.schema.action_space, parts, "action")
+
+
+def _last_rewards(reward: Any, fresh: np.ndarray) -> np.ndarray:
+    """Check a user's reward, and return one for each lane. It is 0 for the `fresh` ones."""
+    given = for_each_lane("reward", np.nan if reward is None else reward, np.zeros(len(fresh)))
+    rewards = np.where(fresh, 0, given)
+    if not np.isfinite(rewards).all():
+        raise OffrlError("After an episode's first step, this policy needs the last reward. Pass a finite reward=.")
+    return rewards
 
 
 def _tensors(columns: spaces.Columns) -> dict[str, torch.Tensor]:

@@ -26,7 +26,7 @@ class Video:
             raise missing_extra(cause, "av", "lerobot") from error
         self.path = path
         self._av = av
-        self._faults = (av.FFmpegError, OSError, OverflowError)
+        self._faults = (av.FFmpegError, OSError, OverflowError, UnicodeError)
         self._tolerance = 0.5 / fps  # so that a time matches only the nearest frame
         self._upcoming: Iterator[Any] = iter(())
         self._frame: Any = None
@@ -34,7 +34,7 @@ class Video:
     @cached_property
     def _container(self) -> Any:
         # Left to guess the format, FFmpeg would take a playlist too, and open the files and URLs that it names.
-        container = self._av.open(str(self.path.absolute()), format="mp4", metadata_errors="replace")
+        container = self._av.open(str(self.path.absolute()), format="mp4")
         if not container.streams.video or container.streams.video[0].codec_context is None:
             raise OffrlError(f"{self.path} holds no video that PyAV can decode. Copy or download it again.")
         return container
