@@ -154,7 +154,7 @@ def test_every_tensor_is_delivered_to_the_device(source):
 
 def test_a_loader_keeps_the_rows_on_disk(store_path):
     data = offrl.from_arrays(store_path, **counting_rows([1000] * 500))
-    Loader(data).sample()  # compiles
+    next(Loader(data).epoch())  # compiles
     tracemalloc.start()
     next(Loader(data).epoch())
     peak = tracemalloc.get_traced_memory()[1]

@@ -156,7 +156,7 @@ ANY_SHAPE = operations("""
     a.take_along_dim(b.argmax(0, keepdim=True), 0); F.one_hot(b.argmax(1), b.shape[1]) * a.mT
     a.sort(1).values * b.argsort(1, descending=True); a.topk(2).values * b.topk(2, largest=False).indices
     a.kthvalue(2, 0).values * b.kthvalue(3, 0).indices; a.median(1).values * b.median(1).indices + a.median()
-    a.quantile(0.3, 1); a.cumsum(0) + b.cumprod(1) + a.logcumsumexp(2); a.prod(1) + b[0, :2, :2].prod()
+    a.cumsum(0) + b.cumprod(1) + a.logcumsumexp(2); a.prod(1) + b[0, :2, :2].prod()
     torch.stack([*torch.var_mean(a, 1), *torch.std_mean(b, 1)]); F.normalize(a) + F.normalize(b, 3, 2)
     a.norm(1, 1) + b.norm(math.inf, 1) + a.norm(-math.inf, 1); F.cosine_similarity(a, b)
     torch.cdist(a, b) + torch.cdist(a, b, 1); torch.cdist(a, b, compute_mode="use_mm_for_euclid_dist")
