@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ LABELS = "obs/labels"  # the column of a log's text features
 NO_LABEL = -1  # the id of a label that is missing, or that the log never had
 
 
+@lru_cache(maxsize=4096)  # every batch of a table asks again
 def name_key(name: str) -> str:
     """Reduce a column's name to a key that ignores case, spaces and punctuation."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()

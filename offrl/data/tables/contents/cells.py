@@ -250,6 +250,8 @@ def labels(column: pa.Array) -> pa.DictionaryArray:
         column = _float_labels(column)
 
     encoded = column.cast(pa.string()).dictionary_encode()
+    if pc.all(pc.ascii_is_decimal(encoded.dictionary)).as_py():  # the usual ids, which have no other spelling
+        return encoded
     names = pc.utf8_rtrim(encoded.dictionary, "\0")  # with which some programs pad a cell or end a file
     if matches(names, f"{_ROUNDED_ID}|{TRUE_FRACTION}").any():
         refuse(matches(encoded.dictionary_decode(), _ROUNDED_ID), column, _LOST_DIGITS)
