@@ -5,7 +5,8 @@ import torch
 
 from offrl.engines.capturable import Capturable
 from offrl.engines.engine import UnsupportedError
-from offrl.models import actor, updater
+from offrl.models import updater
+from offrl.models.acting import actor
 from offrl.models.totals import Totals
 from tests.gpu_cases import LEARNERS, model_and_settings
 

@@ -244,7 +244,7 @@ def test_a_users_learner_takes_factored_actions_if_it_says_so(tmp_path):
         offrl.train(Dice, out=tmp_path / "dice", **options)
     run = offrl.train(Counter, out=tmp_path / "run", **options)
     policy = offrl.load_policy(run)
-    action, state = policy.step(SIGNS[0], policy.step(SIGNS[0])[1])
+    action, state = policy.step(SIGNS[0], policy.step(SIGNS[0])[1], reward=0)
     assert (action.tolist(), state["last_action"].tolist()) == ([-3] * 12, [2] * 12)
 
     offrl.export(run, tmp_path / "p.pt2")
