@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SAMPLES = ROOT.parent / "shared" / "samples"
 PEERS = {  # the arguments of each `pip install`. rl_zoo3 is there only for its files of tuned settings.
     "sb3": [["stable-baselines3==2.9.2", "pyyaml"], ["--no-deps", "rl_zoo3==2.9.2"]],
-    "d3rlpy": [["d3rlpy==2.8.1"]],
+    "d3rlpy": [["d3rlpy==2.8.1", "imageio", "mujoco"]],
     "minari": [["minari[arrow,create,hdf5]==0.5.4", "pillow"]],
     "buffers": [["cpprb==11.0.0", "torchrl==0.15.0"]],
 }

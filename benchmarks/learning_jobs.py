@@ -1,5 +1,6 @@
 """The single runs behind learning.py. Each returns plain values, so that its result can be kept."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -7,7 +8,7 @@ import time
 
 import gymnasium as gym
 import numpy as np
-from harness import ROOT, run_peer
+from harness import ROOT, SAMPLES, run_peer
 
 import offrl
 
@@ -37,7 +38,9 @@ def train_and_score(algo, make_env, **options):
 
 def dataset(name):
     """Built from its recipe on first use."""
-    subprocess.run(["make", "-s", "-C", ROOT / "datasets", name, f"OFFRL={sys.executable} -m offrl"], check=True)
+    policies = os.environ.get("POLICIES", SAMPLES / "public" / "locomotion_policies")
+    variables = [f"OFFRL={sys.executable} -m offrl", f"PYTHON={sys.executable}", f"POLICIES={policies}"]
+    subprocess.run(["make", "-s", "-C", ROOT / "datasets", name, *variables], check=True)
     return offrl.open_dataset(ROOT / "datasets" / "built" / f"{name}.zarr")
 
 

@@ -1,6 +1,7 @@
 # make -C datasets acrobot-medium    builds datasets/built/acrobot-medium.zarr. README.md has the cards.
 
 OFFRL ?= offrl
+PYTHON ?= python
 ROWS := 100000
 TASKS := cartpole acrobot lunarlander pendulum
 KINDS := random medium medium-replay expert
@@ -17,12 +18,17 @@ train = $(OFFRL) train $(word 2,$($*)) --env $(env) --steps $(word 3,$($*)) --ov
 explore = $(if $(filter td3,$(word 2,$($*))),--noise,--epsilon)
 
 NAMES := $(foreach task,$(TASKS),$(KINDS:%=$(task)-%))
-.PHONY: all $(NAMES)
+LOCOMOTION := $(foreach body,hopper halfcheetah,$(body)-medium $(body)-replay $(body)-medium-expert)
+.PHONY: all $(NAMES) $(LOCOMOTION)
 .SECONDARY:
 all: $(NAMES)
 
 # A store is written as it grows, so a stamp says when it is complete.
-$(NAMES): %: built/%.done
+$(NAMES) $(LOCOMOTION): %: built/%.done
+
+$(LOCOMOTION:%=built/%.done): built/%.done:
+	$(PYTHON) locomotion.py $* "$(or $(POLICIES),$(error Say where the policies are, as POLICIES=FOLDER))" built/$*.zarr
+	touch $@
 
 built/%-random.done:
 	$(OFFRL) collect $(env) built/$*-random.zarr --steps $(ROWS) --overwrite

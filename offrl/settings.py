@@ -94,6 +94,15 @@ class Setting:
         raise OffrlError(f"{self.name} must be {what} {span}, not {value!r}.")
 
 
+def as_typed(value: Any) -> str:
+    """Write a setting's value as `--set` takes it."""
+    if value is None:
+        return "auto"
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower()
+
+
 def declared(group: type) -> dict[str, Setting]:
     """Return a dataclass's settings by name. A subclass may give a field a new default and keep its meaning."""
     kinds = get_type_hints(group)

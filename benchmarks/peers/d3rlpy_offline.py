@@ -40,6 +40,10 @@ options = {name: encoder for name in config.__dataclass_fields__ if name.endswit
 options["observation_scaler"] = d3rlpy.preprocessing.StandardObservationScaler()
 if not is_discrete:
     options["action_scaler"] = d3rlpy.preprocessing.MinMaxActionScaler(env.action_space.low, env.action_space.high)
+if arguments.get("as_for_d4rl") and arguments["algo"] == "iql":  # what d3rlpy's own reproduction of that paper adds
+    options["reward_scaler"] = d3rlpy.preprocessing.ReturnBasedRewardScaler(multiplier=1000.0)
+    schedule = d3rlpy.optimizers.CosineAnnealingLRFactory(T_max=arguments["updates"])
+    options["actor_optim_factory"] = d3rlpy.optimizers.AdamFactory(lr_scheduler_factory=schedule)
 learner = config(batch_size=arguments["batch_size"], **options, **arguments["changes"]).create(device="cpu:0")
 
 started, updates = time.perf_counter(), arguments["updates"]

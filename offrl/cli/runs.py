@@ -9,6 +9,7 @@ import click
 import offrl
 from offrl.cli import options
 from offrl.cli.options import EXIT_ERROR, EXIT_INTERRUPTED, number, table
+from offrl.settings import as_typed
 
 # Of train and sweep.
 MODE_OPTIONS = [
@@ -60,6 +61,7 @@ def _describe_run(run: dict[str, Any]) -> str:
             ("last success", None if run["eval_success"] is None else f"{run['eval_success']:.0%}"),
             ("best estimate", at_best_checkpoint(run["best_estimate"])),
             ("best return", at_best_checkpoint(run["best_return"])),
+            *(("warning", warning["message"]) for warning in run["warnings"]),
         ]
     )
 
@@ -106,8 +108,8 @@ def _summary_once(folder: str, call: Callable[[], "offrl.Run"]) -> dict[str, Any
 def train(**arguments: Any) -> dict[str, Any]:
     """Train ALGO offline on --data, online for --steps, or both in turn.
 
-    ALGO is dqn, cql or bcq for discrete actions, td3 or td3bc for continuous ones, or iql, bc or ppo for either.
-    Name your own learner as module:Class or file.py:Class.
+    ALGO is dqn or bcq for discrete actions; rebrac, td3bc, td3, sac, fql or flow for continuous ones; or cql, iql, bc
+    or ppo for either. Name your own learner as module:Class or file.py:Class.
     """
     return _summary_once(arguments["out"], lambda: offrl.train(**with_settings(arguments)))
 
@@ -183,17 +185,8 @@ def _describe_settings(settings: dict[str, dict[str, Any]]) -> str:
         meaning = entry["meaning"]
         if entry["choices"]:
             meaning += f" [{'|'.join(entry['choices'])}]"
-        rows.append((name, _as_typed(entry["default"]), meaning))
+        rows.append((name, as_typed(entry["default"]), meaning))
     return table(rows)
-
-
-def _as_typed(value: Any) -> str:
-    """Write a setting's value as `--set` takes it."""
-    if value is None:
-        return "auto"
-    if isinstance(value, tuple):
-        return ",".join(map(str, value))
-    return str(value).lower()
 
 
 @click.command(epilog="Example: offrl settings dqn")

@@ -12,6 +12,8 @@ from offrl.errors import OffrlError
 from offrl.learners.fqe import FQE
 from offrl.models.matching import check_has_reward
 from offrl.models.origins import origins_of
+from offrl.models.rewards import RewardRange
+from offrl.models.units import focus_actions
 from offrl.nets.actions import find_codec
 from offrl.nets.returns import decayed_sums
 from offrl.replay.table import Table
@@ -44,6 +46,7 @@ class Logged:
                 f"No estimator takes the actions of {self.name}, {spaces.describe(self.schema.action_space)}: they "
                 "have too many combinations, or mix discrete and continuous parts. Evaluate in an environment."
             )
+        focus_actions(codec, table)
         self.codec = codec
 
         # An entry for each episode.
@@ -138,20 +141,7 @@ class Logged:
     @cached_property
     def value_bounds(self) -> tuple[float, float]:
         """The lowest and highest value that the logged rewards can add up to."""
-        ending = self.reward[self.terminated]
-        ongoing = self.reward[~self.terminated]
-        extremes = []
-        if len(ending):
-            extremes += [ending.min(), ending.max()]
-        if len(ongoing):
-            extremes += [self._value_for_ever(ongoing.min()), self._value_for_ever(ongoing.max())]
-        return float(min(extremes)), float(max(extremes))
-
-    def _value_for_ever(self, reward: float) -> float:
-        """Return the value of getting this reward at every step."""
-        if self.gamma < 1:
-            return reward / (1 - self.gamma)
-        return np.sign(reward) * np.inf if reward else 0
+        return RewardRange.of(self.reward, self.terminated).value_bounds(self.gamma)
 
     def is_impossible(self, value: float) -> bool:
         """Say whether a value is outside `value_bounds` by more than the error of a good fit."""

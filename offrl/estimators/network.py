@@ -13,8 +13,10 @@ from offrl.estimators.logged import Logged
 from offrl.learners.fqe import FQE
 from offrl.learners.learner import Learner
 from offrl.learners.registry import Algorithm
+from offrl.models.fitting import prepare_normalizers
 from offrl.models.model import Model
 from offrl.models.settings import resolve
+from offrl.models.units import focus_actions
 from offrl.models.updater import Updater
 from offrl.replay.stream import Stream
 
@@ -53,7 +55,8 @@ class LearnerFitter:
         self._algorithm = Algorithm(learner.__name__, learner)
         resolved = resolve(self._algorithm, {"gamma": logged.gamma}, settings)
         self.model = Model(self._algorithm, logged.schema, resolved.learner, {}, 0)
-        self.model.preprocess.set_origins(logged.origins)
+        prepare_normalizers(self.model, logged.table)
+        focus_actions(self.model.actions, logged.table)
         for _, state in logged.states(np.arange(len(logged)), origins=self.model.preprocess.origins()):
             for name, observer in self.model.preprocess.observers():
                 observer.observe(state[name])

@@ -5,14 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from offrl.learners.learner import EVERY_KIND_OF_ACTION, BuiltInSettings, Learner, Task, Tensors
+from offrl.learners.learner import EVERY_KIND_OF_ACTION, ActorSettings, Learner, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.choices import Choices
 from offrl.nets.distributions import Categorical
+from offrl.nets.steadying import Averaged
 
 
 @dataclass(frozen=True)
-class BCSettings(BuiltInSettings):
+class BCSettings(ActorSettings):
     lr_end_factor: float = 0.0
     hidden: tuple[int, ...] = (128, 128)
     normalize_obs: bool = True
@@ -31,15 +32,16 @@ class BC(Learner):
     def __init__(self, task: Task, settings: BCSettings) -> None:
         super().__init__(task, settings)
         self.actor = self.make_network("actor", task.action_size)
+        self.averaged_actor = Averaged(self.actor, settings.average_over)
         self.choices = Choices(task.levels)
         self.categorical = Categorical(task.levels)
         self.imitation_optimizer = self.make_optimizer(self.actor.parameters(), settings.lr)
 
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
-        return self.as_policy(self.actor(obs), mask)
+        return self.as_policy(self.averaged_actor(obs), mask)
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
-        scores = self(batch.obs, batch.action_mask)
+        scores = self.as_policy(self.actor(batch.obs), batch.action_mask)
         if self.task.discrete:
             losses = -self.categorical.log_prob(scores, batch.action)
         elif self.task.levels:  # mixed actions
@@ -50,4 +52,5 @@ class BC(Learner):
             losses = (scores - batch.action).square().mean(dim=1)
         loss = (batch.weight * losses).mean()
         self.imitation_optimizer.minimize(loss, inputs["lr_scale"])
+        self.averaged_actor.follow()
         return {"loss": loss, "td_error": losses.detach()}

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class BCQ(Learner):
     ACTIONS = ("discrete", "factored")
     PARTS = (*Learner.PARTS, "network", "actor", "loss")
     POLICY = ("q", "actor")
+    POWERS_OF_REWARD: ClassVar = {"loss": 2}
     VARIANTS = (False, True)  # whether the target network moves
     settings: BCQSettings
     implied = staticmethod(DQN.implied)

@@ -12,7 +12,7 @@ from offrl.errors import OffrlError
 from offrl.nets.choices import MixedCritic
 from offrl.nets.distributions import Categorical, Gaussian, Mixed
 from offrl.nets.ensembles import Ensemble, Stacked, ensemble_mlp
-from offrl.nets.networks import Critic, Encoder, Twins, mlp
+from offrl.nets.networks import Encoder, Joined, Twins, mlp
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,10 @@ class Task:
     example_obs: Any
     """A preprocessed batch of two observations."""
     action_size: int
-    """How many scores a policy gives: one for each discrete action, level of a part, or continuous dimension."""
+    """How many scores a policy gives: one for each discrete action, level of a part, or continuous dimension.
+
+    With action chunks, the dimensions of all their steps count.
+    """
     discrete: bool
     """True for discrete and for factored actions."""
     parts: Mapping[str, Any]
@@ -56,6 +59,11 @@ class Builder:
             return self._checked(part, self._user_module(part), [(2, outputs)])
         encoder, features = self._encoder()
         return self._initialized(nn.Sequential(encoder, self._mlp(part, features, outputs)))
+
+    def joined(self, part: str, inputs: int, outputs: int) -> nn.Module:
+        """Make a network from observations, and a vector of so many more `inputs`, to `outputs` values."""
+        encoder, features = self._encoder()
+        return self._initialized(Joined(encoder, self._mlp(part, features + inputs, outputs)))
 
     def critics(self) -> Twins:
         """Make two critics with different initial weights."""
@@ -92,8 +100,7 @@ class Builder:
         if "critic" in self.task.parts:
             critic = self._checked("critic", self._user_module("critic"), [(2, 1), (2,)], torch.zeros(2, size))
         else:
-            encoder, features = self._encoder()
-            critic = self._initialized(Critic(encoder, self._mlp("critic", features + size, 1)))
+            critic = self.joined("critic", size, 1)
         return self._for_mixed_actions(critic)
 
     def _for_mixed_actions(self, critic: nn.Module) -> nn.Module:

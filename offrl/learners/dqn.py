@@ -15,6 +15,7 @@ from offrl.nets.exploration import boltzmann, epsilon_greedy
 from offrl.nets.losses import LOSSES, row_loss
 from offrl.nets.networks import Dueling, Target, legal
 from offrl.nets.parameter_noise import ParameterNoise
+from offrl.nets.steadying import Fading
 from offrl.settings import setting
 
 
@@ -27,6 +28,8 @@ class DQNSettings(BuiltInSettings):
     dueling: bool = setting(False, "Split Q into a state's value and actions' advantages.", structural=True)
     loss: str = setting("mse", "On the TD error. From Python, also a function.", choices=tuple(LOSSES))
     cql_alpha: float = setting(0.0, "Weight of the penalty on actions that the data did not take.")
+    anchor_weight: float = setting(0.0, "More cql_alpha, which fades. See finetune.")
+    anchor_half_life: int = setting(10_000, "Updates in which that halves.", least=1)
     target_interval: int = setting(100, "Updates between moves of the target network.", least=1)
     tau: float = setting(1.0, "How far the target network moves. 1: a copy.", least=1e-9, most=1)
     exploration: str = setting("epsilon", "How to act online.", choices=("epsilon", "boltzmann", "parameter_noise"))
@@ -56,6 +59,7 @@ class DQN(Learner):
     ACTIONS = ("discrete", "factored")
     PARTS = (*Learner.PARTS, "network", "loss")
     POLICY = ("q",)
+    POWERS_OF_REWARD: ClassVar = {"loss": 2, "cql_alpha": 1, "temperature": 1}
     WARM_START: ClassVar = {"epsilon_start": 0.1}
     VARIANTS = (False, True)  # whether the target network moves
     settings: DQNSettings
@@ -68,6 +72,7 @@ class DQN(Learner):
             self.q = self.make_network("network", task.action_size)
         self.choices = Choices(task.levels)
         self.target_q = Target(self.q)
+        self.anchor = Fading(settings.anchor_weight, settings.anchor_half_life)
         self.q_optimizer = self.make_optimizer(self.q.parameters(), settings.lr)
         self.loss = row_loss(task.parts.get("loss", settings.loss))
         self.noise = ParameterNoise(self.q, task.levels) if settings.exploration == "parameter_noise" else None
@@ -143,9 +148,10 @@ class DQN(Learner):
             row_weight = sarsa_weight(batch)
             losses = losses * row_weight
             td_error = td_error * row_weight
-        if self.settings.cql_alpha:
+        if self.settings.cql_alpha or self.anchor:
+            alpha = self.settings.cql_alpha + self.anchor.advance()
             penalty = self.choices.logsumexp(legal(values, batch.action_mask)) - value
-            losses = losses + self.settings.cql_alpha * penalty.relu()  # below 0 only if the action was illegal
+            losses = losses + alpha * penalty.relu()  # below 0 only if the action was illegal
         loss = (batch.weight * losses).mean()
 
         self.q_optimizer.minimize(loss, inputs["lr_scale"])

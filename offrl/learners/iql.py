@@ -1,23 +1,24 @@
 """Implicit Q-learning (Kostrikov et al., 2022), which never values an action that the data did not take."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offrl.learners.building import make_distribution
-from offrl.learners.learner import EVERY_KIND_OF_ACTION, BuiltInSettings, Choice, Learner, Progress, Task, Tensors
+from offrl.learners.learner import EVERY_KIND_OF_ACTION, ActorSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.choices import Choices
 from offrl.nets.losses import LOSSES, row_loss
 from offrl.nets.networks import Target
+from offrl.nets.steadying import Averaged
 from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class IQLSettings(BuiltInSettings):
+class IQLSettings(ActorSettings):
     lr_end_factor: float = 0.0
     layer_norm: bool = True  # without it, values run away on narrow data
     normalize_obs: bool = True
@@ -25,7 +26,8 @@ class IQLSettings(BuiltInSettings):
     loss: str = setting("mse", "On the TD error. From Python, also a function.", choices=tuple(LOSSES))
     tau: float = setting(0.005, "How far the target critics move at each update.", least=1e-9, most=1)
     expectile: float = setting(0.7, "Of Q that V follows. 0.5: the logging policy's value; near 1: the best.", most=1)
-    beta: float = setting(3.0, "How strongly the actor prefers actions with an advantage. 0: imitation.")
+    beta: float | None = setting(3.0, "How strongly the actor prefers an advantage. 0: imitation. auto: by relative_beta.")
+    relative_beta: float = setting(1.0, "With beta=auto: beta times the mean size of a batch's advantages.")
     max_weight: float = setting(100.0, "Largest weight of one row in the actor's loss.", least=1)
 
 
@@ -36,6 +38,7 @@ class IQL(Learner):
     ACTIONS = EVERY_KIND_OF_ACTION
     PARTS = (*Learner.PARTS, "actor", "critic", "loss")
     POLICY = ("actor",)
+    POWERS_OF_REWARD: ClassVar = {"loss": 2, "value_loss": 2, "beta": -1}
     SCORES_ARE_LOGITS = True
     settings: IQLSettings
 
@@ -45,6 +48,7 @@ class IQL(Learner):
         self.critics = self.make_critics()
         self.value = self.make_network("value", 1)
         self.target_critics = Target(self.critics)
+        self.averaged_actor = Averaged(self.actor, settings.average_over)
         self.choices = Choices(task.levels)
         self.distribution = make_distribution(task, std=0.5)
 
@@ -56,7 +60,7 @@ class IQL(Learner):
         self.loss = row_loss(task.parts.get("loss", settings.loss))
 
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
-        return self.as_policy(self.actor(obs), mask)
+        return self.as_policy(self.averaged_actor(obs), mask)
 
     def q_values(self, obs: Any) -> Tensor | None:
         return torch.minimum(*self.critics(obs)) if self.task.discrete else None
@@ -72,6 +76,13 @@ class IQL(Learner):
         if self.task.discrete:
             return [self.choices.value(values, action) for values in critics(obs)]
         return critics(obs, action)
+
+    def preference(self, advantage: Tensor) -> Tensor:
+        """Return each row's weight in the actor's loss."""
+        settings = self.settings
+        relative = settings.beta is None
+        beta = settings.relative_beta / (self.mean_over_batch(advantage.abs()) + 1e-8) if relative else settings.beta
+        return (beta * advantage).exp().clamp(max=settings.max_weight)
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
         settings = self.settings
@@ -93,11 +104,12 @@ class IQL(Learner):
         self.target_critics.follow(self.critics, settings.tau)
 
         # The actor imitates the logged actions, the better ones more.
-        preference = (settings.beta * advantage.detach()).exp().clamp(max=settings.max_weight)
-        log_prob = self.distribution.log_prob(self(batch.obs, batch.action_mask), batch.action)
+        preference = self.preference(advantage.detach())
+        log_prob = self.distribution.log_prob(self.as_policy(self.actor(batch.obs), batch.action_mask), batch.action)
         actor_loss = -(batch.weight * preference * log_prob).mean()
         self.policy_optimizer.minimize(actor_loss, lr_scale)
         self.distribution.constrain()
+        self.averaged_actor.follow()
 
         return {
             "loss": loss,

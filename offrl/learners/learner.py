@@ -50,6 +50,16 @@ class BuiltInSettings(LearnerSettings):
     weight_decay: float = setting(0.0, "Decay of all weights apart from their gradient, as in AdamW.")
 
 
+@dataclass(frozen=True)
+class ActorSettings(BuiltInSettings):
+    """More settings of the built-in learners whose policy is an actor, but for `ppo`."""
+
+    chunk: int = setting(
+        1, "Steps of continuous action that the policy plans at once.", least=1, most=256, structural=True
+    )
+    average_over: int = setting(0, "Act with the actor's weights averaged over about so many updates. 0: the latest.")
+
+
 class Progress(NamedTuple):
     """Environment steps taken so far, and in all."""
 
@@ -64,7 +74,7 @@ class Learner(nn.Module):
     and continuous ones as vectors in -1..1.
 
     Attribute names matter: fine-tuning into another learner carries over the networks and optimisers that have the
-    same name in both, and a `target_x` that is new starts as a copy of `x`.
+    same name in both, and a `target_x` or `averaged_x` that is new starts as a copy of `x`.
     """
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
@@ -82,6 +92,10 @@ class Learner(nn.Module):
     """Whether a softmax of `forward` gives discrete actions' probabilities. `predict` and `export` then offer them."""
     NEEDS_REWARD: ClassVar[bool] = True
     """Whether `update` reads the reward. If so, it is refused data that has none."""
+    SCALED_TO_DATA: ClassVar[bool] = False
+    """Whether `reward_scale` is `auto` by default, and -1..1 stands for the logged actions if bounds are far wider."""
+    POWERS_OF_REWARD: ClassVar[Mapping[str, int]] = {}
+    """The metrics besides `q_mean`, and the settings, whose unit is a power of the reward's: 2 for a squared error."""
     VARIANTS: ClassVar[tuple[Hashable, ...]] = (None,)
     """Every value that `variant` returns."""
     USES_NOISE: ClassVar[bool] = False
@@ -94,6 +108,7 @@ class Learner(nn.Module):
         self._average: Average = list  # data-parallel training puts a mean over ranks here
         self._own_acting_state: dict[str, np.ndarray] | None = None
         self._batch_needs: dict[str, Any] = {}
+        self._value_centre = 0.0  # what the model has taken off every value
         self.task = task
         self.settings = settings
 
@@ -165,11 +180,26 @@ class Learner(nn.Module):
 
     # Learning
 
-    def ask_for(self, *, sequence_length: int | None = None, lookback: int = 0, returns_to_go: bool = False) -> None:
-        """Say what batches must hold, as for a `Loader`. Call it in `__init__`."""
+    def ask_for(
+        self,
+        *,
+        sequence_length: int | None = None,
+        lookback: int = 0,
+        returns_to_go: bool = False,
+        favor_best: float = 0.0,
+    ) -> None:
+        """Say what batches must hold, as for a `Loader`. Call it in `__init__`.
+
+        With `favor_best`, `inputs["episode_weight"]` weighs each row by its episode's return, as in `rebrac`.
+        """
         if self.ROLLOUT_INPUTS:
             raise OffrlError(f"{type(self).__name__} is on-policy, and rollouts hold no sequences or returns-to-go.")
-        self._batch_needs = {"sequence_length": sequence_length, "lookback": lookback, "returns_to_go": returns_to_go}
+        self._batch_needs = {
+            "sequence_length": sequence_length,
+            "lookback": lookback,
+            "returns_to_go": returns_to_go,
+            "favor_best": favor_best,
+        }
 
     def variant(self, update: int) -> Hashable:
         """Say which branch the update with this number, counted from 1, takes."""
@@ -188,6 +218,10 @@ class Learner(nn.Module):
         """Return the mean of `values`, without a gradient. In data-parallel training, it covers all ranks' rows."""
         return self._average([values.detach().mean()])[0]
 
+    def size_of_values(self, values: Tensor) -> Tensor:
+        """Return the mean size of a batch's values before they were centred. Dividing by it takes out their unit."""
+        return self.mean_over_batch((values + self._value_centre).abs()) + 1e-8
+
     def assess(self, rollout: Batch, lanes: int, returns_so_far: np.ndarray) -> dict[str, np.ndarray]:
         """Compute more `inputs` for each row of a rollout, which runs step after step, with a row for each lane.
 
@@ -198,12 +232,14 @@ class Learner(nn.Module):
 
     # Building
 
-    def make_network(self, part: str, outputs: int, *, dropout: float | None = None) -> nn.Module:
+    def make_network(self, part: str, outputs: int, *, inputs: int = 0, dropout: float | None = None) -> nn.Module:
         """Make a network from observations to `outputs` values.
 
-        It is the user's module called `part`, or else an encoder and an MLP.
+        It is the user's module called `part`, or else an encoder and an MLP. With `inputs`, it is always the latter,
+        and takes a vector of so many values after the observations.
         """
-        return _builder(self, dropout).network(part, outputs)
+        builder = _builder(self, dropout)
+        return builder.joined(part, inputs, outputs) if inputs else builder.network(part, outputs)
 
     def make_critics(self) -> Twins:
         """Make twin critics.

@@ -5,15 +5,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from gymnasium import Space
+
 from offrl.errors import OffrlError, unknown
 from offrl.importing import import_file, import_named
 from offrl.learners.bc import BC
 from offrl.learners.bcq import BCQ
+from offrl.learners.continuous_cql import ContinuousCQL
 from offrl.learners.dqn import DQN
+from offrl.learners.flow import Flow
+from offrl.learners.fql import FQL
 from offrl.learners.iql import IQL
 from offrl.learners.learner import Learner
 from offrl.learners.ppo import PPO
+from offrl.learners.rebrac import ReBRAC
+from offrl.learners.sac import SAC
 from offrl.learners.td3 import TD3
+from offrl.nets.actions import find_codec
 
 AlgoLike: TypeAlias = str | type[Learner]
 
@@ -32,6 +40,16 @@ class Algorithm:
     """Common settings that it accepts, and that have no effect on it."""
     fine_tuned_as: str | None = None
     """The algorithm that its runs go on with online, if it cannot explore itself."""
+    handover: Mapping[str, Any] = field(default_factory=dict)
+    """Defaults for going online from another algorithm's run, which keep it from losing what that had learned."""
+    restraint: str | None = None
+    """The setting that keeps such a policy near its data. The source's value of it is a handover's `anchor_weight`."""
+    offline_relative: str | None = None
+    """What to train offline in its place, if nothing in its defaults keeps it near the data."""
+    pretrains: bool = True
+    """Whether, given data and steps, it first learns offline by default."""
+    continuous: "Algorithm | None" = None
+    """What goes by the same name for continuous actions, if its own learner takes none."""
     import_name: str | None = field(default=None, compare=False)
     """The `module:Class` by which a command can name a user's own learner, if there is one."""
 
@@ -45,13 +63,27 @@ class Algorithm:
 
     @property
     def is_built_in(self) -> bool:
-        return self in ALGORITHMS.values()
+        return self.name in ALGORITHMS and self in ALGORITHMS[self.name].forms
+
+    @property
+    def is_scaled_to_data(self) -> bool:
+        return self.is_built_in or self.learner.SCALED_TO_DATA
+
+    @property
+    def forms(self) -> tuple["Algorithm", ...]:
+        """All that go by its name."""
+        return (self, self.continuous) if self.continuous else (self,)
+
+    def for_actions(self, space: Space) -> "Algorithm":
+        """Return the first of its forms that takes these actions, or itself if none does."""
+        return next((form for form in self.forms if find_codec(space, form.learner.ACTIONS)), self)
 
     def check_goes_online(self) -> None:
         if self.can_explore:
             return
         if not self.fine_tuned_as:
-            raise OffrlError(f"{self.name} cannot train online. Define its explore(), or leave out steps.")
+            remedy = "Leave out steps" if self.is_built_in else "Define its explore(), or leave out steps"
+            raise OffrlError(f"{self.name} cannot train online. {remedy}.")
         raise OffrlError(
             f"{self.name} learns from data only. Train it without --steps, "
             f"then go online with `offrl finetune RUN --algo {self.fine_tuned_as}`."
@@ -65,32 +97,76 @@ class Algorithm:
         return sorted(names)
 
 
+_UNUSED_BY_CLONING = (
+    "gamma",
+    "layer_norm",
+    "n_step",
+    "reward_scale",
+    "reward_shift",
+    "buffer_size",
+    "warmup",
+    "updates_per_step",
+    "train_every",
+)
+_ACTORS_HANDOVER = {"anchor_weight": 0.4, "average_over": 2000}
+
 ALGORITHMS = {
     algorithm.name: algorithm
     for algorithm in [
-        Algorithm("dqn", DQN),
+        Algorithm(
+            "dqn",
+            DQN,
+            defining=("anchor_weight",),
+            handover={"anchor_weight": 1.0},
+            restraint="cql_alpha",
+            offline_relative="cql",
+        ),
         Algorithm(
             "cql",
             DQN,
             defaults={"cql_alpha": 1.0, "normalize_obs": True, "n_step": 3, "clip_grad_norm": 1.0},
             defining=("cql_alpha",),
+            restraint="cql_alpha",
+            continuous=Algorithm("cql", ContinuousCQL, restraint="cql_alpha"),
         ),
-        Algorithm("bcq", BCQ),
-        Algorithm("td3", TD3),
+        Algorithm("bcq", BCQ, restraint="threshold"),
+        Algorithm(
+            "td3",
+            TD3,
+            defining=("anchor_weight",),
+            handover=_ACTORS_HANDOVER,
+            restraint="bc_weight",
+            offline_relative="rebrac",
+        ),
         # Without LayerNorm, the critics overrate actions that narrow data lacks, and the policy collapses.
         Algorithm(
             "td3bc",
             TD3,
-            defaults={"bc_weight": 0.4, "normalize_obs": True, "layer_norm": True, "n_step": 3, "tau": 0.02},
+            defaults={
+                "bc_weight": 0.4,
+                "normalize_obs": True,
+                "layer_norm": True,
+                "tau": 0.02,
+                "lr": 1e-3,
+                "lr_end_factor": 0.0,
+                "average_over": 2000,
+            },
             defining=("bc_weight", "critic_penalty"),
+            restraint="bc_weight",
         ),
-        Algorithm("iql", IQL),
+        Algorithm("rebrac", ReBRAC, defining=("bc_weight", "critic_penalty"), restraint="bc_weight"),
         Algorithm(
-            "bc",
-            BC,
-            unused=("gamma", "layer_norm", "n_step", "buffer_size", "warmup", "updates_per_step", "train_every"),
-            fine_tuned_as="ppo",
+            "sac",
+            SAC,
+            handover=_ACTORS_HANDOVER | {"actor_warmup": 1000},
+            restraint="bc_weight",
+            offline_relative="rebrac",
+            pretrains=False,
         ),
+        Algorithm("fql", FQL, restraint="bc_weight"),
+        Algorithm("iql", IQL, defaults={"beta": None, "average_over": 2000}),
+        Algorithm("bc", BC, unused=_UNUSED_BY_CLONING, fine_tuned_as="ppo"),
+        Algorithm("flow", Flow, unused=_UNUSED_BY_CLONING),
         Algorithm("ppo", PPO),
     ]
 }

@@ -1,7 +1,4 @@
-"""TD3 (Fujimoto et al., 2018), and with `bc_weight` TD3+BC (Fujimoto and Gu, 2021).
-
-`critic_penalty` and `layer_norm` are the main changes of ReBRAC (Tarasov et al., 2023).
-"""
+"""TD3 (Fujimoto et al., 2018), and with `bc_weight` TD3+BC (Fujimoto and Gu, 2021)."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.learners.learner import BuiltInSettings, Choice, Learner, Progress, Task, Tensors
+from offrl.learners.learner import ActorSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.losses import LOSSES, row_loss
 from offrl.nets.networks import Target
+from offrl.nets.steadying import Averaged, Fading
 from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class TD3Settings(BuiltInSettings):
+class TD3Settings(ActorSettings):
     """Noise is measured in halves of each action dimension's range."""
 
     lr: float = setting(5e-4, "Learning rate of the critics, and of the actor unless actor_lr is set.")
@@ -32,6 +30,8 @@ class TD3Settings(BuiltInSettings):
     actor_warmup: int = setting(0, "Updates before the actor first moves. After bc or ppo, the default is 2000.")
     bc_weight: float = setting(0.0, "Pull of the actor towards the logged action: 1 / alpha of TD3+BC.")
     critic_penalty: float = setting(0.0, "Cost in the target of straying from the logged next action.")
+    anchor_weight: float = setting(0.0, "More bc_weight, which fades. See finetune.")
+    anchor_half_life: int = setting(10_000, "Updates in which that halves.", least=1)
 
 
 class TD3(Learner):
@@ -41,6 +41,7 @@ class TD3(Learner):
     ACTIONS = ("continuous",)
     PARTS = (*Learner.PARTS, "actor", "critic", "loss")
     POLICY = ("actor",)
+    POWERS_OF_REWARD: ClassVar = {"loss": 2, "critic_penalty": 1}
     WARM_START_WITHOUT: ClassVar = {"critics": {"actor_warmup": 2000}}  # new critics would lead the actor astray
     VARIANTS = ("critics", "targets", "actor")  # how much moves: each includes those before it
     USES_NOISE = True
@@ -52,6 +53,8 @@ class TD3(Learner):
         self.critics = self.make_critics()
         self.target_actor = Target(self.actor)
         self.target_critics = Target(self.critics)
+        self.averaged_actor = Averaged(self.actor, settings.average_over, settings.target_interval)
+        self.anchor = Fading(settings.anchor_weight, settings.anchor_half_life)
 
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
         self.actor_optimizer = self.make_optimizer(self.actor.parameters(), actor_lr)
@@ -59,7 +62,7 @@ class TD3(Learner):
         self.loss = row_loss(task.parts.get("loss", settings.loss))
 
     def forward(self, obs: Any, mask: Tensor | None = None) -> Tensor:
-        return self.actor(obs).tanh()
+        return self.averaged_actor(obs).tanh()
 
     def value_of_action(self, obs: Any, action: Tensor) -> Tensor:
         return torch.minimum(*self.critics(obs, action))
@@ -84,14 +87,13 @@ class TD3(Learner):
             next_value = next_value - settings.critic_penalty * distance * batch.has_next_action
         return batch.reward + batch.discount * next_value
 
-    def actor_loss(self, batch: Batch) -> Tensor:
-        action = self(batch.obs)
+    def actor_loss(self, batch: Batch, bc_weight: Tensor | float) -> Tensor:
+        action = self.actor(batch.obs).tanh()
         value = self.critics[0](batch.obs, action)
-        if not self.settings.bc_weight:
+        if not (self.settings.bc_weight or self.anchor):
             return -value.mean()
         # Dividing by the size of Q makes one weight suit any scale of reward.
-        scale = self.mean_over_batch(value.abs()) + 1e-8
-        return self.settings.bc_weight * (action - batch.action).square().mean() - value.mean() / scale
+        return bc_weight * (action - batch.action).square().mean() - value.mean() / self.size_of_values(value)
 
     def update(self, batch: Batch, inputs: Tensors, moves: str) -> Tensors:
         target = self.td_target(batch, inputs["noise"])
@@ -100,9 +102,11 @@ class TD3(Learner):
         self.critic_optimizer.minimize(loss, inputs["lr_scale"])
         metrics = {"loss": loss, "q_mean": first.mean(), "td_error": target - first.detach()}
 
+        bc_weight = self.settings.bc_weight + self.anchor.advance()
         if moves == "actor":
-            metrics["actor_loss"] = self.actor_loss(batch)
+            metrics["actor_loss"] = self.actor_loss(batch, bc_weight)
             self.actor_optimizer.minimize(metrics["actor_loss"], inputs["lr_scale"])
+            self.averaged_actor.follow()
         if moves != "critics":
             self.target_actor.follow(self.actor, self.settings.tau)
             self.target_critics.follow(self.critics, self.settings.tau)

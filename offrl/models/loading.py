@@ -26,7 +26,7 @@ def algorithm_of(run: RunFolder, given: Mapping[str, Any]) -> Algorithm:
     if "algo" not in record.parts:
         if isinstance(algo, str) and algo != record.algo:
             raise OffrlError(f"{run.address} was trained with {record.algo}, not {algo}. Leave out --algo.")
-        return built_in_algorithm(record.algo)
+        return built_in_algorithm(record.algo).for_actions(record.schema.action_space)
 
     algo = algo or run.parts.get("algo")
     if not algo:

@@ -1,8 +1,7 @@
 """A learner with all that stands between it and the raw data."""
 
 import math
-import re
-from collections.abc import Container, Mapping, Set
+from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -18,8 +17,11 @@ from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
-from offrl.learners.learner import Learner, LearnerSettings, Task
+from offrl.learners.learner import ActorSettings, Learner, LearnerSettings, Task
 from offrl.learners.registry import ALGORITHMS, Algorithm
+from offrl.models import chunks
+from offrl.models.carrying import with_copies
+from offrl.models.units import Units
 from offrl.nets.actions import Codec, codecs, find_codec
 from offrl.nets.batch import Batch, assemble
 from offrl.nets.devices import draws_random_numbers, seeded
@@ -35,16 +37,18 @@ STATE = "state/"  # begins the names of the columns that hold a policy's own sta
 
 def check_action_space(algorithm: Algorithm, space: Space) -> Codec:
     """Return the codec of the algorithm's actions. Refuse those that it cannot take, and name the ones that can."""
-    kinds = algorithm.learner.ACTIONS
-    codec = find_codec(space, kinds)
+    codec = find_codec(space, algorithm.learner.ACTIONS)
     if codec:
         return codec
 
+    kinds = [kind for form in algorithm.forms for kind in form.learner.ACTIONS]
     kind = next(codecs(space)).kind
     takes = " or ".join(name for name in kinds if name in ("discrete", "continuous")) or " or ".join(kinds)
     bounds = " with bounds" if kind == "unbounded" and "continuous" in takes else ""
     found = {"factored": "factored (too many combinations to list)", "mixed": "mixed (discrete and continuous)"}
-    able = ", ".join(name for name, other in ALGORITHMS.items() if find_codec(space, other.learner.ACTIONS))
+    able = ", ".join(
+        name for name, other in ALGORITHMS.items() if find_codec(space, other.for_actions(space).learner.ACTIONS)
+    )
     raise OffrlError(
         f"{algorithm.name} needs {takes} actions{bounds}, and these are {found.get(kind, kind)}, "
         f"{spaces.describe(space)}. Use one of: {able}."
@@ -52,7 +56,7 @@ def check_action_space(algorithm: Algorithm, space: Space) -> Codec:
 
 
 class Model(nn.Module):
-    """A learner, the preprocessing of its observations and the codec of its actions.
+    """A learner, the preprocessing of its observations, the codec of its actions and the units of its rewards.
 
     Its state dict is what a checkpoint holds. `parts` are the user's own modules and functions, and `seed` decides
     the initial weights. A `state` is a batch of raw observations as named columns, with any `action_mask`, less
@@ -64,6 +68,11 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.actions = check_action_space(algorithm, schema.action_space)
+        self.units = Units(self.actions)
+        self.chunk = settings.chunk if isinstance(settings, ActorSettings) else 1
+        """How many steps' actions the learner takes as one."""
+        if self.chunk > 1:
+            chunks.check_takes_chunks(self.actions)
         self.algorithm = algorithm
         self.settings = settings
         self.schema = replace(schema, has_propensity=False)
@@ -80,7 +89,7 @@ class Model(nn.Module):
 
         task = Task(
             example_obs=self.preprocess.example(),
-            action_size=self.actions.size,
+            action_size=self.actions.size * self.chunk,
             discrete=not self.actions.amounts,
             parts=parts,
             bounded=self.actions.bounded,
@@ -101,6 +110,10 @@ class Model(nn.Module):
             raise OffrlError(f"{algorithm.name} is on-policy and keeps state, which rollouts cannot hold.")
         if self.keeps_state and algorithm.learner.exploring_forward is not Learner.exploring_forward:
             raise OffrlError(f"{algorithm.name} keeps state, so its exploring_forward would not run. Use explore.")
+        if self.chunk > 1:
+            chunks.check_learns_chunks(self.learner)
+            self.keeps_state = True
+            self.own_state = {chunks.QUEUE: np.zeros((self.chunk, self.actions.size), np.float32)}
         self.eval()
 
     @property
@@ -125,8 +138,11 @@ class Model(nn.Module):
 
     def forward(self, state: Mapping[str, Tensor], exploring: bool = False) -> Tensor:
         if self.keeps_state:
-            scores, _ = self.step(state)
+            scores, _ = self.step(state, exploring)
             return scores
+        return self._plain_scores(state, exploring)
+
+    def _plain_scores(self, state: Mapping[str, Tensor], exploring: bool) -> Tensor:
         policy = self.learner.exploring_forward if exploring else self.learner
         mask = state.get("action_mask")
         return self._checked_scores(policy(self.observe(state), None if mask is None else mask != 0))
@@ -138,8 +154,13 @@ class Model(nn.Module):
             raise OffrlError(f"The policy of {self.algorithm.name} gives the shape {shapes}.")
         return scores
 
-    def step(self, state: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def step(self, state: Mapping[str, Tensor], exploring: bool = False) -> tuple[Tensor, dict[str, Tensor]]:
         """Run a policy that keeps state. Return its scores, and every entry of `own_state` as it is afterwards."""
+        if self.chunk > 1:
+            planned = self._plain_scores(state, exploring)
+            action, queue = chunks.play_chunk(planned, state[STATE + chunks.QUEUE], state[f"{STATE}step"])
+            return action, {chunks.QUEUE: queue}
+
         mask = state.get("action_mask")
         before = {name.removeprefix(STATE): value for name, value in state.items() if name.startswith(STATE)}
         scores, changed = self.learner.forward_with_state(
@@ -160,6 +181,16 @@ class Model(nn.Module):
         tensors = {name: torch.as_tensor(part, device=self.device) for name, part in state.items()}
         with self.drawing():
             return self(tensors).cpu().numpy()
+
+    def q_values(self, state: Mapping[str, Tensor]) -> Tensor | None:
+        """Return the learner's value of each discrete action, if it has any, in the rewards' own units."""
+        values = self.learner.q_values(self.observe(state))
+        return None if values is None else self.units.rewards.to_user(values)
+
+    def value_of_action(self, state: Mapping[str, Tensor], action: Tensor) -> Tensor | None:
+        """Do as `q_values` does, for one of a learner's actions in each row."""
+        values = self.learner.value_of_action(self.observe(state), action)
+        return None if values is None else self.units.rewards.to_user(values)
 
     def drawing(self) -> AbstractContextManager[None]:
         """Return a context for one call of the policy, in which its random numbers follow the run's seed."""
@@ -195,8 +226,10 @@ class Model(nn.Module):
             gamma=self.settings.gamma,
             frame_stack=self.settings.frame_stack,
             recode_actions=self.actions.to_learner,
+            chunk=self.chunk,
             mask_size=self.actions.size if self.schema.has_mask else None,
             origins=self.preprocess.origins(),
+            scaling=self.units.rewards,
             **self.learner._batch_needs,
         )
 
@@ -263,12 +296,12 @@ class Model(nn.Module):
         The policy and the normalisers must fit, and with `exactly` everything. Other networks that do not are left
         as they are, and named in `untrained`. So are the stand-ins for gaps, which early runs lack, but unnamed.
         """
-        origins = {name: weights.get(f"preprocess.parts.{name}.origin") for name in self.preprocess.parts}
-        self.preprocess.set_origins({name: origin.numpy() for name, origin in origins.items() if origin is not None})
+        self.units.restore(weights)
+        self.preprocess.make_room_for({name.removeprefix("preprocess."): part for name, part in weights.items()})
         own = self.state_dict()
         stand_ins = {id(buffer) for _, module in self.preprocess.stand_ins() for buffer in module.buffers()}
         taken = {name: tensor for name, tensor in self.state_dict(keep_vars=True).items() if id(tensor) in stand_ins}
-        taken |= _with_missing_targets(weights, own.keys())
+        taken |= with_copies(weights, own.keys())
         parts: dict[str, nn.Module] = {"preprocess": self.preprocess}
         parts |= {f"learner.{name}": module for name, module in self.learner.named_children()}
 
@@ -290,13 +323,3 @@ class Model(nn.Module):
         if self.learner.POLICY:
             return part.removeprefix("learner.") in self.learner.POLICY
         return not isinstance(module, Optimizer)  # the learner does not say, so it may act with any network
-
-
-def _with_missing_targets(weights: Mapping[str, Tensor], wanted: Set[str]) -> dict[str, Tensor]:
-    """Return `weights`, with each `wanted` tensor of a `target_x` that they lack taken from `x`."""
-    filled = dict(weights)
-    for name in wanted - weights.keys():
-        followed = re.sub(r"^learner\.target_(\w+)\.network\.", r"learner.\1.", name)
-        if followed in weights:
-            filled[name] = weights[followed]
-    return filled

@@ -16,19 +16,21 @@ from offrl.replay.table import Table
 
 
 def origins_of(table: Table) -> Columns:
-    """Choose an origin for each column that needs one: a blurred feature's lowest value, and 0 for the others."""
+    """Choose an origin for each column that needs one: a blurred feature's lowest usual value, and else 0."""
     is_wide = any(not np.can_cast(leaf.dtype, np.float32) for leaf in table.schema.observed().values())
     ranges = ranges_of(table) if is_wide else None
     return {} if ranges is None else _origins(table.schema, ranges)
 
 
 def _origins(schema: Schema, ranges: Ranges) -> Columns:
-    blurred = is_blurred(ranges.low, ranges.high, np.float32)
+    usual = ranges.usual_where_wild()
+    low, high = np.where(np.isnan(usual), [ranges.low, ranges.high], usual)
+    blurred = is_blurred(low, high, np.float32)
     blurred[list(ranges.seen)] = False  # ids are no amounts
     leaves = schema.observed()
     return {
         name: origin
-        for name, origin in ranges.by_leaf(schema, np.where(blurred, ranges.low, 0)).items()
+        for name, origin in ranges.by_leaf(schema, np.where(blurred, low, 0)).items()
         if origin.any() and not np.can_cast(leaves[name].dtype, np.float32)
     }
 

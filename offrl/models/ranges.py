@@ -13,6 +13,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from offrl import files
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
+from offrl.data.schema.wild import UsualRange
 from offrl.data.store.maps import MappedColumn
 from offrl.errors import OffrlError
 from offrl.models.model import Model
@@ -45,6 +46,14 @@ class Ranges:
     joint: list[int] = field(default_factory=list)  # the features that `precision` is about
     precision: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # their inverse covariance
     most_distance: float = 0.0  # a greater Mahalanobis distance is far
+    usual: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))  # each feature's `UsualRange`
+
+    def usual_where_wild(self) -> np.ndarray:
+        """Return the usual range of each feature that has wild values, and NaN for the others: (2, features)."""
+        if not self.usual.size:  # saved by an early run
+            return np.full((2, len(self.low)), np.nan)
+        is_wild = UsualRange(*self.usual).is_wild(np.stack([self.low, self.high]))
+        return np.where(is_wild.any(axis=0), self.usual, np.nan)
 
     def by_leaf(self, schema: Schema, values: np.ndarray) -> spaces.Columns:
         """Divide a value for each feature among the leaves, in their shapes."""
@@ -134,7 +143,7 @@ def _measure(schema: Schema, table: Table) -> Ranges | None:
     is_empty = low > high
     low[is_empty] = high[is_empty] = 0
     _, mean, variance = moments_of(sample)
-    ranges = Ranges(list(sizes), low, high, mean, np.sqrt(variance), seen)
+    ranges = Ranges(list(sizes), low, high, mean, np.sqrt(variance), seen, usual=np.array(UsualRange.of(sample)))
     return _with_joint(ranges, sample)
 
 
@@ -161,12 +170,12 @@ def _as_json(schema: Schema, table: Table) -> str | None:
             ranges = _measure(schema, table)
         return None if ranges is None else json.dumps(vars(ranges), default=np.ndarray.tolist)
 
-    return table.remembered(["features", schema.to_json()], measured)
+    return table.remembered(["ranges", schema.to_json()], measured)
 
 
 def _from_json(text: str | bytes) -> Ranges:
     content = json.loads(text)
-    for name in ("low", "high", "mean", "std", "precision"):
+    for name in content.keys() & {"low", "high", "mean", "std", "precision", "usual"}:
         content[name] = np.array(content[name], float)
     content["seen"] = {int(place): ids for place, ids in content["seen"].items()}
     return Ranges(**content)

@@ -1,7 +1,7 @@
 """All of a run's settings under one set of names, from defaults, files and the caller."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from offrl.learners.learner import LearnerSettings
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm
 from offrl.replay.samplers import SAMPLERS, Sampling
 from offrl.runs.migration import earlier_settings
-from offrl.settings import Setting, declared, read_config, setting
+from offrl.settings import Setting, as_typed, declared, read_config, setting
 
 OTHER_NAMES = {  # as other libraries call them
     "learning_rate": "lr",
@@ -24,6 +24,8 @@ OTHER_NAMES = {  # as other libraries call them
     "max_grad_norm": "clip_grad_norm",
 }
 COMMAND_OPTIONS = ("steps", "updates", "epochs", "seed", "env", "data", "out", "device", "engine", "threads")
+PARTS_THAT_MEET_VALUES = {"network", "critic", "loss"}
+PARTS_THAT_MEET_NO_OBS = {"init", "loss", "optimizer"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class ReplaySettings:
     """How an off-policy learner gets its batches, from a dataset or a replay buffer."""
 
     n_step: int = setting(1, "Steps of reward in a target.", least=1)
+    reward_scale: float | None = setting(
+        1.0, "Factor on the rewards that a learner sees. auto: from the data.", least=1e-300, structural=True
+    )
+    reward_shift: float = setting(0.0, "Added to every reward, before it is scaled.", least=-math.inf, structural=True)
     sampler: str = setting("uniform", "How rows are drawn. Offline, the default is shuffle.", choices=tuple(SAMPLERS))
     priority_alpha: float = setting(0.6, "How strongly prioritized sampling favours large errors.", most=1)
     priority_beta: float = setting(0.4, "First exponent of the importance weights; it rises to 1.", most=1)
@@ -111,9 +117,40 @@ def known_settings(algorithm: Algorithm) -> dict[str, Setting]:
         known |= declared(group)
     own = algorithm.learner.Settings
     known |= {name: declared(own)[name] for name in _taken_by(own)}
-    for name, value in algorithm.defaults.items():
+    for name, value in _defaults(algorithm).items():
         known[name] = replace(known[name], default=value)
     return known
+
+
+def _scales_rewards(algorithm: Algorithm) -> bool:
+    """Say whether it has offrl's setting `reward_scale`, and not none or its own of that name."""
+    return not algorithm.is_on_policy and "reward_scale" not in _taken_by(algorithm.learner.Settings)
+
+
+def _defaults(algorithm: Algorithm) -> dict[str, Any]:
+    scaled = {"reward_scale": None} if algorithm.is_scaled_to_data and _scales_rewards(algorithm) else {}
+    return scaled | dict(algorithm.defaults)
+
+
+def defaults_for_parts(algorithm: Algorithm, parts: Mapping[str, Any], has_data: bool = False) -> dict[str, Any]:
+    """Return the defaults that depend on the user's own modules, which are given the units that they were made for."""
+    defaults: dict[str, Any] = {}
+    if parts.keys() & PARTS_THAT_MEET_VALUES and _scales_rewards(algorithm):
+        defaults["reward_scale"] = 1.0
+    if has_data and algorithm.is_built_in and parts.keys() <= PARTS_THAT_MEET_NO_OBS:
+        defaults["normalize_obs"] = True
+    return defaults
+
+
+def in_reward_units(algorithm: Algorithm, parsed: Mapping[str, Any]) -> dict[str, int]:
+    """Return the power of the reward's unit that each of these settings has, if any. A value of 0 has no unit."""
+    return {name: power for name, power in algorithm.learner.POWERS_OF_REWARD.items() if parsed.get(name)}
+
+
+def form_taking(algorithm: Algorithm, names: Iterable[str]) -> Algorithm:
+    """Return the form of an algorithm that knows most of these settings and parts."""
+    wanted = set(names)
+    return max(algorithm.forms, key=lambda form: len(wanted & {*known_settings(form), *form.learner.PARTS}))
 
 
 def list_settings(algo: AlgoLike) -> dict[str, dict[str, Any]]:
@@ -123,10 +160,27 @@ def list_settings(algo: AlgoLike) -> dict[str, dict[str, Any]]:
     for name in algorithm.unused:
         unused = known.pop(name)  # so that it is listed last
         known[name] = replace(unused, meaning=f"No effect on {algorithm.name}.")
+    if algorithm.continuous:
+        known = _with_continuous(known, known_settings(algorithm.continuous))
     return {
         entry.name: {"default": entry.default, "meaning": entry.meaning, "choices": list(entry.choices)}
         for entry in known.values()
     }
+
+
+def _with_continuous(discrete: dict[str, Setting], continuous: dict[str, Setting]) -> dict[str, Setting]:
+    """Join the settings of an algorithm's two forms, and say in their meanings where those differ."""
+    joined = {}
+    for name, entry in (continuous | discrete).items():
+        if name not in continuous:
+            note = " Discrete actions only."
+        elif name not in discrete:
+            note = " Continuous actions only."
+        else:
+            other = continuous[name].default
+            note = "" if other == entry.default else f" For continuous actions, the default is {as_typed(other)}."
+        joined[name] = replace(entry, meaning=entry.meaning + note)
+    return {name: joined[name] for name in discrete | continuous}
 
 
 def parse(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,7 +198,10 @@ def _unknown_setting(algorithm: Algorithm, name: str, value: Any) -> OffrlError:
         return OffrlError(f"Settings are not grouped. Remove the [{name}] heading.")
     if name in COMMAND_OPTIONS:
         return OffrlError(f'"{name}" is not a setting. It has its own place in the command: --{name}.')
-    owners = [other.name for other in ALGORITHMS.values() if name in known_settings(other)]
+    owners = [other.name for other in ALGORITHMS.values() if name in known_settings(form_taking(other, [name]))]
+    if algorithm.is_built_in and algorithm.name in owners:
+        kind = "continuous" if algorithm.continuous else "discrete"
+        return OffrlError(f'{algorithm.name} has the setting "{name}" only for {kind} actions.')
     if owners:
         return OffrlError(f'Unknown setting "{name}" for {algorithm.name}. It belongs to: {", ".join(owners)}.')
     command_name = algorithm.name if algorithm.is_built_in else algorithm.import_name
@@ -153,12 +210,18 @@ def _unknown_setting(algorithm: Algorithm, name: str, value: Any) -> OffrlError:
 
 
 def resolve(algorithm: Algorithm, *layers: Mapping[str, Any]) -> Settings:
-    """Return the algorithm's defaults, overridden by each layer in turn."""
+    """Return the algorithm's defaults, overridden by each layer in turn.
+
+    A setting in units of reward that a layer gives is meant for the rewards as they are, unless one gives their scale.
+    """
     values: dict[str, Any] = {}
-    for layer in (algorithm.defaults, *layers):
+    for layer in (_defaults(algorithm), *layers):
         parsed = parse(algorithm, layer)
         values |= algorithm.learner.implied(parsed)
         values |= parsed
+    given = parse(algorithm, {name: value for layer in layers for name, value in layer.items()})
+    if in_reward_units(algorithm, given) and "reward_scale" not in given and _scales_rewards(algorithm):
+        values["reward_scale"] = 1.0
 
     groups = {}
     for field, group in _groups(algorithm).items():

@@ -38,6 +38,8 @@ class Updater:
         self._draws_seed = derive_seed(seed, "update draws")
         self._prioritizes = isinstance(settings.feed, ReplaySettings) and settings.feed.sampler == "prioritized"
 
+        scaling = model.units.rewards
+        model.learner._value_centre = scaling.centre * scaling.scale
         examples = example_inputs(model)
         bytes_of_one = sum(part[0].nbytes for part in examples.values())
         # Prioritised batches come one at a time, so that none is drawn from stale priorities.
@@ -90,7 +92,8 @@ class Updater:
         return stream.draw(batches * stream.needs.rows)
 
     def _noise(self, count: int) -> np.ndarray:
-        return self._rng.standard_normal((count, self.model.settings.batch_size, self.model.actions.size), np.float32)
+        shape = (count, self.model.settings.batch_size, self._learner.task.action_size)
+        return self._rng.standard_normal(shape, np.float32)
 
     def _step(self, inputs: dict[str, Tensor], variant: Hashable) -> Tensor | None:
         """Run one update. This is the function that the engine traces or calls."""
@@ -160,24 +163,35 @@ class Updater:
         for fields in batches:
             inputs = {name: part[None] for name, part in fields.items()}
             inputs["progress"] = np.zeros(1, np.float32)
-            inputs["noise"] = np.zeros((1, model.settings.batch_size, model.actions.size), np.float32)
+            inputs["noise"] = np.zeros((1, model.settings.batch_size, self._learner.task.action_size), np.float32)
             with undone(model.tensors()):
                 self.engine.run(inputs, model.learner.VARIANTS[-1:])
-        means = self.totals.means()
+        means = self._means()
         self.totals.restore(totals_before)
+        return means
+
+    def _means(self) -> dict[str, float]:
+        """Return each metric's mean since the totals were cleared, in the rewards' own units."""
+        scaling = self.model.units.rewards
+        powers = self._learner.POWERS_OF_REWARD
+        means = {name: mean / scaling.scale ** powers.get(name, 0) for name, mean in self.totals.means().items()}
+        if "q_mean" in means.keys() - powers.keys():
+            means["q_mean"] = scaling.to_user(means["q_mean"])
         return means
 
     def healthy_means(self, largest_reward: float) -> dict[str, float]:
         """Return each metric's mean since the totals were cleared. Raise if they, or the weights, show divergence."""
-        means = self.totals.means()
+        means = self._means()
         for name, value in means.items():
             if not math.isfinite(value):
                 raise DivergedError(f"{name} is {value}")
         norms = torch._foreach_norm([weight.detach() for weight in self.model.parameters()])
         if not math.isfinite(sum(norms)):
             raise DivergedError("the weights are no longer finite")
-        possible = max(largest_reward, 1.0) / max(1 - self.model.settings.gamma, 1e-4)
-        if abs(means.get("q_mean", 0)) > IMPOSSIBLE_FACTOR * max(possible, 100):
+        scaling = self.model.units.rewards
+        unit = 1 / scaling.scale
+        possible = max(largest_reward + abs(scaling.shift), unit) / max(1 - self.model.settings.gamma, 1e-4)
+        if abs(means.get("q_mean", 0)) > IMPOSSIBLE_FACTOR * max(possible, 100 * unit):
             raise DivergedError(f"mean Q is {means['q_mean']:.3g}, and no return can exceed {possible:.3g}")
         return means
 

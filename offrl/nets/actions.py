@@ -68,12 +68,23 @@ class Amounts:
             has_bounds = (self.low > -limits.max) & (self.high < limits.max)
             self.low = self.low.clip(min=-LARGEST_EXACT)
             self.high = self.high.clip(max=LARGEST_EXACT)
+        self.has_bounds = has_bounds
         self.bounded = bool(has_bounds.all())
         margin = 0.5 if self.is_whole else 0
         low = np.where(has_bounds, self.low - margin, -1)
         high = np.where(has_bounds, self.high + margin, 1)
         self.centre = (high + low) / 2
         self.radius = np.where(high > low, (high - low) / 2, 1)
+        self.focus: np.ndarray | None = None
+
+    def focus_on(self, focus: np.ndarray) -> None:
+        """Let -1..1 stand for the range from `focus[0]` to `focus[1]`, where that is not NaN. It replaces bounds."""
+        self.focus = focus
+        low, high = focus
+        is_focused = ~np.isnan(low)
+        self.centre = np.where(is_focused, (high + low) / 2, self.centre)
+        self.radius = np.where(is_focused, (high - low) / 2, self.radius)
+        self.low, self.high = np.where(is_focused & self.has_bounds, focus, [self.low, self.high])
 
     def to_learner(self, values: np.ndarray) -> np.ndarray:
         return ((values.reshape(len(values), self.size) - self.centre) / self.radius).astype(np.float32)

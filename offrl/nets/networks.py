@@ -98,16 +98,19 @@ class Encoder(nn.Module):
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
 
-class Critic(nn.Module):
-    """Values a continuous action, which joins the observation's features."""
+class Joined(nn.Module):
+    """Takes a vector beside the observation, such as the action that a critic values. It joins the features."""
 
     def __init__(self, encoder: nn.Module, layers: nn.Module) -> None:
         super().__init__()
         self.encoder = encoder
         self.layers = layers
 
-    def forward(self, obs: Any, action: Tensor) -> Tensor:
-        return self.layers(torch.cat([self.encoder(obs), action], dim=1))
+    def forward(self, obs: Any, vector: Tensor) -> Tensor:
+        return self.from_features(self.encoder(obs), vector)
+
+    def from_features(self, features: Tensor, vector: Tensor) -> Tensor:
+        return self.layers(torch.cat([features, vector], dim=1))
 
 
 class Twins(nn.ModuleList):
@@ -125,12 +128,17 @@ class Dueling(nn.Module):
         return value + advantage - advantage.mean(dim=1, keepdim=True)
 
 
+def frozen_copy(network: nn.Module) -> nn.Module:
+    """Copy a network, to run in evaluation mode and take no gradients."""
+    return copy.deepcopy(network).requires_grad_(False).eval()
+
+
 class Target(nn.Module):
     """A copy of a network that takes no gradients and changes only through `follow`."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network = copy.deepcopy(network).requires_grad_(False).eval()
+        self.network = frozen_copy(network)
 
     def forward(self, *inputs: Any) -> Any:
         return self.network(*inputs)

@@ -1,6 +1,6 @@
 """Turning raw observations into what a network takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,26 +13,53 @@ from offrl.data.schema import spaces
 from offrl.data.schema.encoding import LABELS, Encoding
 from offrl.nets.labels import MOST_ONE_HOT, Labels
 
+FENCE_WIDTHS = 1  # of a feature's usual range, from each end of that to its fence
+
 
 class Normalizer(nn.Module):
-    """Standardises each feature with the mean and spread of all its values so far. NaN is no value."""
+    """Standardises each feature with the mean and spread of all its values so far. NaN is no value.
+
+    Beyond any `fences`, a feature grows only with the logarithm of its distance, so that a wild value swamps nothing.
+    """
 
     mean: Tensor
     scale: Tensor
     moments: Tensor
+    fences: Tensor | None  # the lower, the upper, and the unit of distance beyond them
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
         self.register_buffer("moments", torch.zeros((3, *shape), dtype=torch.float64))  # count, mean, variance
+        self.register_buffer("fences", None)
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.mean) * self.scale
+        return (self._tamed(values) - self.mean) * self.scale
+
+    def tame_outside(self, low: np.ndarray, high: np.ndarray) -> None:
+        """Put fences some way outside each feature's usual range. One whose range is NaN gets none."""
+        if np.isnan(low).all():
+            return
+        width = high - low
+        farthest = float(np.finfo(np.float32).max)
+        lower = np.nan_to_num(low - FENCE_WIDTHS * width, nan=-farthest)
+        upper = np.nan_to_num(high + FENCE_WIDTHS * width, nan=farthest)
+        self.fences = torch.tensor(np.stack([lower, upper, np.nan_to_num(width, nan=1)]), dtype=torch.float32)
+
+    def _tamed(self, values: Tensor) -> Tensor:
+        if self.fences is None:
+            return values
+        lower, upper, unit = self.fences.to(values.device)
+        inside = values.maximum(lower).minimum(upper)
+        beyond = values - inside
+        return inside + unit * beyond.sign() * ((unit + beyond.abs()).log() - unit.log())
 
     def observe(self, rows: np.ndarray) -> None:
         """Merge in the moments of `rows` (Chan et al., 1979)."""
         count, mean, variance = self.moments.cpu().numpy()
+        if self.fences is not None:
+            rows = self._tamed(torch.tensor(rows, dtype=torch.float64)).numpy()
         new_count, new_mean, new_variance = moments_of(rows)
         share = new_count / np.maximum(count + new_count, 1)
         shift = new_mean - mean
@@ -224,6 +251,12 @@ class Preprocess(nn.Module):
             if name in origins:
                 self.parts[name].origin = torch.tensor(origins[name], dtype=torch.float64)
 
+    def make_room_for(self, saved: Mapping[str, Tensor]) -> None:
+        """Take the origins and fences of a saved state. A new module has no place for them."""
+        for name, normalizer in self.normalizers():
+            self.parts[name].register_buffer("origin", _copy_of(saved.get(f"parts.{name}.origin")))
+            normalizer.fences = _copy_of(saved.get(f"parts.{name}.normalizer.fences"))
+
     def stand_ins(self) -> Iterable[tuple[str, Observer]]:
         """Do as `normalizers` does, for the statistics that serve only to stand in for what is missing."""
         for name, part in self.parts.items():
@@ -235,6 +268,10 @@ class Preprocess(nn.Module):
     def observers(self) -> list[tuple[str, Observer]]:
         """List all that must observe a dataset before training on it."""
         return [*self.normalizers(), *self.stand_ins()]
+
+
+def _copy_of(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.clone()
 
 
 def features_with_gaps(space: Space, encoding: Encoding | None) -> spaces.Columns:

@@ -42,13 +42,15 @@ class Resident:
             self._actions = ["action"]
         for name, dtype in dtypes.items():
             self._columns[name] = _copy(_blocks(windows, name, dtype), _length(table, name), device)
+        self._scaling = windows.scaling
+        self._columns["reward"] += self._scaling.shift
         self._episode_edges = torch.as_tensor(np.concatenate([[0], table.ends]).astype(np.int64), device=device)
 
         longest_episode = int(np.diff(table.ends, prepend=0).max())
         longest_window = min(windows.n_step, longest_episode)
         powers = np.cumprod([1.0] + [windows.gamma] * longest_window)
         self._reward_factors = powers[:-1].tolist()
-        self._discounts = torch.as_tensor(powers.astype(np.float32), device=device)  # by a window's length
+        self._discounts = torch.as_tensor(powers, device=device)  # by a window's length
 
         self._frame_ages: Tensor | None = None  # how many steps back each stacked frame lies, oldest first
         if windows.frame_stack > 1:
@@ -73,10 +75,11 @@ class Resident:
         for k, factor in enumerate(self._reward_factors):  # in the host's order, so that rounding is the same
             step = row + k
             total += torch.where(step < after, factor * columns["reward"][torch.minimum(step, last)], 0.0)
-        fields["reward"] = total.float()
+        discount = self._discounts[after - row].masked_fill(columns["terminated"][last], 0.0)
+        fields["reward"] = self._scaling.to_learner(total, discount).float()
         fields["has_next_action"] = goes_on
         fields["truncated"] = columns["truncated"][last]
-        fields["discount"] = self._discounts[after - row].masked_fill(columns["terminated"][last], 0.0)
+        fields["discount"] = discount.float()
 
         # Each of these is (2, B): the rows of a field, and those of its `next_` field.
         state_rows = torch.stack([row, torch.where(goes_on, after, final)])

@@ -25,7 +25,7 @@ WINDOW_BLOCKS = 512
 class Sampler(Protocol):
     """What a stream of batches needs of a sampler.
 
-    Its draws follow from its key, and differ between keys. Only a `Prioritized` one is told the TD errors, and
+    Any randomness in its draws follows from its key. Only a `Prioritized` one is told the TD errors, and
     `prefetching.py` reads ahead only for the classes that it names.
     """
 
@@ -83,10 +83,14 @@ class Shuffle:
             if self._position == self._size:
                 self._begin_epoch()
             part = index[done : done + self._size - self._position]
-            permute(self._key, self._epoch, self._position, self._size, part)
+            self._fill(part)
             self._position += len(part)
             done += len(part)
         return index, np.ones(count, np.float32)
+
+    def _fill(self, part: np.ndarray) -> None:
+        """Write the epoch's next positions."""
+        permute(self._key, self._epoch, self._position, self._size, part)
 
     def state(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "size": self._size, "position": self._position}
@@ -95,6 +99,14 @@ class Shuffle:
         self._epoch = state["epoch"]
         self._size = state["size"]
         self._position = state["position"]
+
+
+class Sequential(Shuffle):
+    """Draws the rows in the order that they were logged, again and again: the baseline that shuffling improves on."""
+
+    def _fill(self, part: np.ndarray) -> None:
+        rows = self._table.oldest + self._position + np.arange(len(part))
+        part[:] = rows % self._table.capacity
 
 
 class Blocks(Shuffle):
@@ -262,6 +274,7 @@ class Sampling:
 SAMPLERS: dict[str, Callable[[Table, Sampling], Sampler]] = {
     "uniform": lambda table, how: Uniform(table, how.key),
     "shuffle": lambda table, how: Shuffle(table, how.key),
+    "sequential": lambda table, how: Sequential(table, how.key),
     "blocks": lambda table, how: Blocks(table, how.key),
     "prioritized": lambda table, how: Prioritized(table, how.key, how.alpha, how.beta, how.beta_batches),
 }

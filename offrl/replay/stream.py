@@ -13,10 +13,13 @@ import torch
 
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError, whole_number
+from offrl.replay.chunks import chunk_actions
+from offrl.replay.favoring import episode_weights
 from offrl.replay.prefetching import Prefetcher
 from offrl.replay.resident import Recode, resident_if_it_fits
 from offrl.replay.returns import Returns
 from offrl.replay.samplers import Prioritized, Sampler
+from offrl.replay.scaling import RewardScaling
 from offrl.replay.sequences import MOST_STEPS, Sequences
 from offrl.replay.table import Part, Table
 from offrl.replay.windows import Windows
@@ -38,12 +41,18 @@ class Needs:
     lookback: int = 0
     """How many steps before the drawn row its sequence begins, as far as its episode goes back."""
     returns_to_go: bool = False
+    favor_best: float = 0.0
+    """If above 0, rows have an `episode_weight` of this sharpness. Those of a ring buffer all have 1."""
     recode_actions: Recode | None = None
     """From the table's action columns to the one array that is wanted in their place, as `action`."""
+    chunk: int = 1
+    """How many steps' recoded actions lie side by side in one. `n_step` counts such chunks."""
     mask_size: int | None = None
     """If set, a table that has no masks gets ones that allow this many actions."""
     origins: Columns = field(default_factory=dict)
     """What to subtract from these columns of the observation before they are rounded to float32."""
+    scaling: RewardScaling = field(default_factory=RewardScaling)
+    """Of `reward` and `return_to_go`."""
 
     def __post_init__(self) -> None:
         """Check what a user asks of a `Loader`, or a learner through `ask_for`."""
@@ -66,10 +75,15 @@ class Needs:
                 "Make lookback less than sequence_length."
             )
 
+    @property
+    def window(self) -> int:
+        """How many steps a row's `reward` covers, unless its episode ends first."""
+        return self.n_step * self.chunk
+
     def reach(self) -> tuple[int, int]:
         """Return how many rows before a drawn row, and how many after it, may be read with it."""
         if self.sequence_length is None:
-            return self.frame_stack - 1, self.n_step
+            return self.frame_stack - 1, self.window + self.chunk - 1
         return self.lookback + max(self.frame_stack - 1, 1), self.sequence_length - 1 + self.n_step
 
 
@@ -77,7 +91,7 @@ class Stream:
     """Rows of `table` in the order of a sampler, which `sampling` makes for the rows that it may draw.
 
     It draws only from the `episodes` that are true there, if that is given. With a GPU as its `device`, it keeps a
-    store there if that fits, unless sequences or returns-to-go are needed.
+    store there if that fits, unless sequences, chunks or returns-to-go are needed.
     """
 
     def __init__(
@@ -93,10 +107,13 @@ class Stream:
         self.needs = needs
         self._actions = list(table.schema.actions())
         self._part = None if episodes is None else Part(table, episodes)
-        self._windows = Windows(table, needs.n_step, needs.gamma, needs.frame_stack, needs.origins)
-        self._returns = Returns(table, needs.gamma) if needs.returns_to_go else None
+        self._windows = Windows(table, needs.window, needs.gamma, needs.frame_stack, needs.origins, needs.scaling)
+        self._returns = Returns(table, needs.gamma, needs.scaling) if needs.returns_to_go else None
+        self._episode_weights = None
+        if needs.favor_best and table.store is not None:
+            self._episode_weights = episode_weights(table, needs.favor_best, episodes)
         self._resident = None
-        needs_the_host = needs.sequence_length or needs.returns_to_go
+        needs_the_host = needs.sequence_length or needs.returns_to_go or needs.chunk > 1
         if device is not None and table.store is not None and not needs_the_host:
             self._resident = resident_if_it_fits(self._windows, device, needs.recode_actions)
         self._begin(sampling)
@@ -141,15 +158,27 @@ class Stream:
             if self._returns:
                 rows = self.table.rows_at(index)
                 fields["return_to_go"] = self._returns.read(rows, rows, 1).ravel()
+        if needs.favor_best:
+            fields["episode_weight"] = self._weights_by_episode(index)
         if needs.mask_size and "action_mask" not in fields:
             every_action: Any = np.ones((*fields["reward"].shape, needs.mask_size), bool)
             fields["action_mask"] = fields["next_action_mask"] = every_action
         return fields
 
+    def _weights_by_episode(self, index: np.ndarray) -> Any:
+        if self._episode_weights is None:
+            return np.ones(len(index), np.float32)
+        return self._episode_weights[np.searchsorted(self.table.ends, index, side="right")]
+
     def _read_windows(self, index: np.ndarray, weight: np.ndarray) -> Columns:
         fields = self._windows.read(index)
         fields["weight"] = weight
+        chunk = self.needs.chunk
+        if chunk > 1:
+            fields |= chunk_actions(self.table, index, chunk, self.needs.window)
         self._recode(fields, ("", "next_"))
+        if chunk > 1:
+            fields |= {name: fields[name].reshape(len(index), -1) for name in ("action", "next_action")}
         return fields
 
     def _read_sequences(self, index: np.ndarray, weight: np.ndarray, length: int) -> Columns:

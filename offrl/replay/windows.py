@@ -17,6 +17,7 @@ from gymnasium.spaces import Box
 from offrl.data.schema.spaces import Columns, Leaf
 from offrl.pointers import as_float32, as_float64, as_uint8, compiled, prefetch
 from offrl.replay.gather import LOOKAHEAD, OFFSET, ROLE, Description, address, describe, gather, rows_of
+from offrl.replay.scaling import RewardScaling
 from offrl.replay.table import Table
 
 WALKED = ("reward", "terminated", "truncated")  # the first of the described columns, which decide where a window ends
@@ -39,13 +40,16 @@ def _follow(
     columns: np.ndarray,
     n_step: int,
     gamma: float,
+    scaling: tuple[float, float, float],
     places: np.ndarray,
     out: int,
 ) -> None:
     """Walk forward from each row to the end of its window, and fill in the window's `places`.
 
     At the address `out` it writes four arrays in turn: reward and discount (float32), has_next_action and truncated.
+    `scaling` has the fields of a `RewardScaling`, which applies before rewards are rounded.
     """
+    shift, scale, centre = scaling
     rewards = rows_of(columns, REWARD)
     terminated = rows_of(columns, TERMINATED)
     truncated = rows_of(columns, TRUNCATED)
@@ -71,7 +75,7 @@ def _follow(
         discount = 1.0
         ended = False
         for _ in range(n_step):
-            total += discount * as_float64(address(rewards, slot))[0]
+            total += discount * (as_float64(address(rewards, slot))[0] + shift)
             discount *= gamma
             ended = as_uint8(address(truncated, slot))[0] != 0
             flags[count + i] = ended
@@ -92,7 +96,7 @@ def _follow(
 
         goes_on = not ended and row < stop
         flags[i] = goes_on
-        floats[i] = total
+        floats[i] = (total - centre * (1 - discount)) * scale
         floats[count + i] = discount
         places[NEXT_OBS, i] = ~episode if ended else slot
         places[NEXT_ACTION, i] = slot if goes_on else places[OBS, i]
@@ -128,6 +132,7 @@ def _read(
     columns: np.ndarray,
     n_step: int,
     gamma: float,
+    scaling: tuple[float, float, float],
     frame_stack: int,
     small: np.ndarray,
     large: np.ndarray,
@@ -138,7 +143,7 @@ def _read(
     oldest = stop - capacity
     for i in range(len(index)):
         rows[i] = index[i] if oldest <= 0 else oldest + (index[i] - oldest) % capacity
-    _follow(rows, stop, slots, ends, columns, n_step, gamma, places, np.int64(small.ctypes.data))
+    _follow(rows, stop, slots, ends, columns, n_step, gamma, scaling, places, np.int64(small.ctypes.data))
 
     frames, next_frames = places[OBS], places[NEXT_OBS]
     if frame_stack > 1:
@@ -234,13 +239,14 @@ class Windows:
     gamma: float
     frame_stack: int = 1
     origins: Columns = dataclasses.field(default_factory=dict)
+    scaling: RewardScaling = dataclasses.field(default_factory=RewardScaling)
 
     def __post_init__(self) -> None:
         self._layout: _Layout | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave out the layout, which holds addresses."""
-        return Windows, (self.table, self.n_step, self.gamma, self.frame_stack, self.origins)
+        return Windows, (self.table, self.n_step, self.gamma, self.frame_stack, self.origins, self.scaling)
 
     def batches_at_once(self, batch_size: int) -> int:
         """Return how many batches to read in a call: enough to spread its cost, and few enough to stay cached."""
@@ -271,6 +277,7 @@ class Windows:
             layout.columns,
             self.n_step,
             self.gamma,
+            (self.scaling.shift, self.scaling.scale, self.scaling.centre),
             self.frame_stack,
             small,
             large,

@@ -19,6 +19,11 @@ ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "LearnerSettings": {"embed_over": 0},
     "LoopSettings": {"holdout_seed": None, "data_fraction": 1.0},
     "BuiltInSettings": {"dropout": 0.0, "weight_decay": 0.0},
+    "ActorSettings": {"chunk": 1, "average_over": 0},
+    "DQNSettings": {"anchor_weight": 0.0, "anchor_half_life": 10_000},
+    "TD3Settings": {"anchor_weight": 0.0, "anchor_half_life": 10_000},
+    "IQLSettings": {"relative_beta": 1.0},
+    "ReplaySettings": {"reward_scale": 1.0, "reward_shift": 0.0},
 }
 """By the class that declares them, as in `"TD3Settings": {"critics": 2}`. Its subclasses have them too."""
 

@@ -51,7 +51,10 @@ class Run:
         return self._folder.checkpoints.numbers()
 
     def summary(self) -> dict[str, Any]:
-        """Return what was run and how far it got, as of the last checkpoint. `updates` counts all, online ones too."""
+        """Return what was run and how far it got, as of the last checkpoint. `updates` counts all, online ones too.
+
+        Each of `warnings` has a `kind` and a `message`, and says why that checkpoint's policy may not be trusted.
+        """
         checkpoints = self._folder.checkpoints
         index = checkpoints.index()
         counts = checkpoints.counts(checkpoints.find("last"))
@@ -64,6 +67,7 @@ class Run:
             "best_checkpoint": index.get("best"),
             "best_return": index.get("best_return"),
             "best_estimate": index.get("best_estimate"),
+            "warnings": counts.get("warnings", []),
         }
 
 

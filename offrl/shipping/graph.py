@@ -71,9 +71,9 @@ class Graph(nn.Module):
             state[name] = state[name].double() - self.model.preprocess.parts[name].get_buffer("origin")
         scores, kept = self.model.step(state) if self.model.keeps_state else (self.model(state), {})
         columns, taken = self.head(scores)
-        results = dict(zip(self.model.actions.parts, columns, strict=True))
+        results: dict[str, Any] = dict(zip(self.model.actions.parts, columns, strict=True))
         if "q_values" in self.outputs:
-            results["q_values"] = self.model.learner.q_values(self.model.observe(state))
+            results["q_values"] = self.model.q_values(state)
         if "probabilities" in self.outputs:
             results["probabilities"] = scores.softmax(dim=1)
         if self.model.keeps_state:

@@ -24,7 +24,7 @@ from offrl.learners.registry import AlgoLike, find_algorithm
 from offrl.models.acting.actor import Actor
 from offrl.models.model import check_action_space
 from offrl.models.ranges import ranges_content, save_ranges
-from offrl.models.settings import Settings, resolve, split_parts
+from offrl.models.settings import Settings, defaults_for_parts, resolve, split_parts
 from offrl.models.threads import Threads, default_threads
 from offrl.nets.devices import CPU, seeded
 from offrl.runs.checkpoints import Checkpoints
@@ -78,6 +78,7 @@ class Agent:
         algorithm.check_goes_online()
         if not (isinstance(observation_space, Space) and isinstance(action_space, Space)):
             raise OffrlError("An Agent takes two Gymnasium spaces, such as env.observation_space and env.action_space.")
+        algorithm = algorithm.for_actions(action_space)
         given, parts = split_parts(algorithm, settings)
         check_action_space(algorithm, action_space)
         if masks and not isinstance(action_space, Discrete):
@@ -85,7 +86,7 @@ class Agent:
         resources = Resources(algorithm=algorithm, parts=parts)
         record = _make_record(
             resources,
-            resolve(algorithm, OPEN_ENDED, given),
+            resolve(algorithm, OPEN_ENDED, defaults_for_parts(algorithm, parts), given),
             Schema(observation_space, action_space, masks),
             steps=steps,
             seed=seed,

@@ -10,11 +10,18 @@ from offrl.engines.choose import choose_device
 from offrl.envs.make import Envs
 from offrl.errors import notify
 from offrl.learners.registry import Algorithm
+from offrl.models.fitting import fit_actions, fit_observations, fit_rewards
 from offrl.models.matching import check_can_learn, check_takes_gaps
 from offrl.models.model import Model
-from offrl.models.origins import origins_of
-from offrl.models.ranges import fit_observer, recall_means
-from offrl.models.settings import RolloutSettings, Settings, recorded_settings, resolve
+from offrl.models.ranges import recall_means
+from offrl.models.settings import (
+    PARTS_THAT_MEET_NO_OBS,
+    ReplaySettings,
+    RolloutSettings,
+    Settings,
+    recorded_settings,
+    resolve,
+)
 from offrl.models.unseen import with_unseen_labels
 from offrl.models.updater import Updater
 from offrl.nets.labels import Labels
@@ -75,9 +82,10 @@ def build(
     elif record.source:
         _load_weights(model, Path(record.source["run"]), record.source["checkpoint"], exactly=False)
     elif table is not None:
-        model.preprocess.set_origins(origins_of(table) if settings.learner.normalize_obs else {})
-        for name, observer in model.preprocess.observers():
-            fit_observer(observer, table, name, model.preprocess.origins().get(name))
+        fit_observations(model, table)
+        fit_actions(model, table)
+    if isinstance(settings.feed, ReplaySettings):
+        fit_rewards(model, table, settings.feed)
 
     device = choose_device(record.device, record.engine, model, settings.learner.batch_size)
     updater = make_updater(model.to(device), settings, record.engine, record.seed)
@@ -93,7 +101,7 @@ def build(
 def _one_hot_for_own_code(record: Record) -> Record:
     """Turn embeddings off, unless they were asked for, if the user's own code is to take a log's labels."""
     has_labels = record.schema.encoding is not None and record.schema.encoding.texts
-    has_own_modules = not set(record.parts) <= {"init", "loss", "optimizer"}
+    has_own_modules = not set(record.parts) <= PARTS_THAT_MEET_NO_OBS
     if has_labels and has_own_modules and not record.source and record.settings.get("embed_over") is None:
         return replace(record, settings=record.settings | {"embed_over": 0})
     return record
@@ -102,7 +110,10 @@ def _one_hot_for_own_code(record: Record) -> Record:
 def _format_version(model: Model) -> int:
     """Return the lowest format version whose readers would use the model's weights rightly."""
     parts = [part for part in model.preprocess.parts.values() if isinstance(part, Labels)]
-    return 2 if model.preprocess.origins() or any(part.embeds or part.seen for part in parts) else 1
+    has_fences = any(normalizer.fences is not None for _, normalizer in model.preprocess.normalizers())
+    has_own_units = model.units.state_dict() or model.preprocess.origins() or has_fences
+    acts_otherwise = model.chunk > 1 or any(".averaged_" in name for name in model.state_dict())
+    return 2 if has_own_units or acts_otherwise or any(part.embeds or part.seen for part in parts) else 1
 
 
 def _load_weights(model: Model, run: Path, checkpoint: int, *, exactly: bool) -> None:

@@ -1,6 +1,6 @@
 """Learning from steps as they come: off-policy through a ring buffer, on-policy through rollouts.
 
-A model that starts trained takes no random steps, and its normalisers stay as they are.
+A model that starts trained takes no random steps. Its normalisers stay as they are, as do those fitted to a dataset.
 """
 
 from dataclasses import replace
@@ -11,6 +11,7 @@ import numpy as np
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.learners.learner import Progress
+from offrl.models.rewards import scale_for_steps
 from offrl.models.settings import ReplaySettings, RolloutSettings
 from offrl.models.updater import Updater
 from offrl.nets.batch import Batch
@@ -20,9 +21,11 @@ from offrl.replay.stream import Stream
 from offrl.replay.table import Table
 from offrl.runs.record import Record
 from offrl.seeds import derive_seed
+from offrl.training.concerns import warn_if_rewards_differ
 from offrl.training.explorer import Decision
 
 STEPS_BETWEEN_NORMALIZING = 100
+STEPS_TO_COMPARE = 1000  # an environment's rewards with a dataset's
 RECENT_ROWS = 256
 
 
@@ -59,6 +62,9 @@ class ReplayExperience:
         self._updater = updater
         self._replay = replay
         self._starts_trained = record.starts_trained
+        self._fits_normalizers = not record.starts_trained and dataset is None
+        self._dataset = dataset if record.offline_fraction and self._model.learner.NEEDS_REWARD else None
+        self._has_reward = False  # other than 0, in the ring
         self._ring = Ring(replay.buffer_size, schema)
         self._earning_steps = 0
         self._updates = 0
@@ -94,7 +100,10 @@ class ReplayExperience:
 
     def add(self, step: Columns, decision: Decision, progress: Progress) -> None:
         self._ring.push(step)
+        self._note_rewards(step["reward"])
         stored = self._ring.table.stop
+        if self._dataset is not None and stored == min(STEPS_TO_COMPARE, progress.total):
+            warn_if_rewards_differ(self._dataset, self._ring.newest("reward", stored))
         if stored % STEPS_BETWEEN_NORMALIZING == 0:
             self._normalize(STEPS_BETWEEN_NORMALIZING)
         if stored > self.wait:
@@ -109,16 +118,29 @@ class ReplayExperience:
         rows = len(steps["reward"])
         if rows:  # the mean of no rows would make the normalisers NaN
             self._ring.extend(steps)
+            self._note_rewards(steps["reward"])
             self._normalize(rows)
 
     def learn(self, updates: int, progress: float) -> None:
+        if updates and self._has_reward and not self._model.units.has_reward_units:
+            self._scale_rewards()
         at_once = self._updater.most_at_once
         for done in range(0, updates, at_once):
             self._updater.learn(self._streams, min(updates - done, at_once), min(progress, 1.0))
 
+    def _note_rewards(self, reward: np.ndarray) -> None:
+        if not self._has_reward and self._replay.reward_scale is None:
+            self._has_reward = bool((reward + self._replay.reward_shift).any())
+
+    def _scale_rewards(self) -> None:
+        """Choose the scale from the rewards so far. Any earlier update met only 0, which is the same at every scale."""
+        units = self._model.units
+        units.rewards.scale = scale_for_steps(self._ring.newest("reward", len(self)) + units.rewards.shift)
+        units.has_reward_units = True
+
     def _normalize(self, rows: int) -> None:
         """Show the normalisers the newest rows."""
-        if self._starts_trained:
+        if not self._fits_normalizers:
             return
         for name, normalizer in self._model.preprocess.normalizers():
             normalizer.observe(self._ring.newest(name, rows))
@@ -132,6 +154,7 @@ class ReplayExperience:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._ring.restore(state["ring"])
+        self._note_rewards(self._ring.newest("reward", len(self)))
         self._earning_steps, self._updates = state["counts"]
         for stream, saved in zip(self._streams, state["samplers"], strict=True):
             stream.sampler.restore(saved)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from offrl.envs.choice import wrapper_options
-from offrl.errors import DivergedError
+from offrl.errors import DivergedError, notify
 from offrl.interrupts import deferred_interrupts
 from offrl.models.loading import algo_options
 from offrl.progress import show_progress
@@ -18,6 +18,7 @@ from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.creating import drop_previous
 from offrl.runs.metrics import Gauges, MetricsFile
 from offrl.training.build import Learning
+from offrl.training.concerns import Concern
 from offrl.training.evaluators import Evaluator
 from offrl.training.phases import Phase
 from offrl.training.schedule import Due, make_schedule
@@ -54,6 +55,8 @@ class Loop:
         self._gauges = Gauges(self._model.device)
         self._scheduled: list[int] = []  # the clock at each checkpoint that the schedule asked for
         self._latest: dict[str, Any] = {}  # each metric's last value
+        self._concerns: list[Concern] = []  # at the latest pause
+        self._kinds_told: set[str] = set()
         self._is_finished = False
 
     @property
@@ -99,6 +102,7 @@ class Loop:
         gauges = self._gauges.read(**counts)
         means = self._updater.healthy_means(max(each.largest_reward for each in self._phases))
         evaluated, scores = self._evaluate() if due.evaluate else ({}, {})
+        self._concerns = phase.concerns(means)
 
         row = None
         if due.log or evaluated:
@@ -114,7 +118,14 @@ class Loop:
         if row:  # only after the checkpoint, which an error in the user's callback then cannot cost
             for tracker in self._trackers:
                 tracker(dict(row))
+        self._tell_new_concerns()
         self._gauges.mark(**counts)
+
+    def _tell_new_concerns(self) -> None:
+        for concern in self._concerns:
+            if concern["kind"] not in self._kinds_told:
+                self._kinds_told.add(concern["kind"])
+                notify(f"After {self._updater.updates:,} updates: {concern['message']}")
 
     def _evaluate(self) -> tuple[dict[str, float], dict[str, float]]:
         """Return every evaluator's metrics, and their scores by criterion."""
@@ -145,9 +156,8 @@ class Loop:
             return
 
         state = self._state() if is_last and not self._is_finished else None
-        details = self._counts() | {
-            name: evaluated.get(name) for name in ("eval_return", "eval_length", "eval_success")
-        }
+        details: dict[str, Any] = self._counts() | {"warnings": self._concerns}
+        details |= {name: evaluated.get(name) for name in ("eval_return", "eval_length", "eval_success")}
         self._checkpoints.save(self._clock, self._model.state_dict(), details, state, **index)
         # The end of an offline phase is the policy that going online started from.
         self._checkpoints.rotate(self._scheduled, self._settings.keep_checkpoints, pinned=self._phases[0].total)

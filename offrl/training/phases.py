@@ -16,12 +16,15 @@ from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_budget
 from offrl.errors import OffrlError, notify
 from offrl.learners.learner import Progress
+from offrl.models.rewards import RewardRange
 from offrl.models.settings import ReplaySettings, RolloutSettings
 from offrl.replay.stream import Stream
-from offrl.replay.table import Table
 from offrl.runs.record import SavedDataRecord
 from offrl.seeds import derive_seed
 from offrl.training.build import Learning
+from offrl.training.concerns import Concern, Coverage, impossible_values
+
+FIRST_JUDGED_UPDATE = 1000  # or step. Before it, a model is too young for concerns.
 
 
 class Phase(Protocol):
@@ -47,6 +50,9 @@ class Phase(Protocol):
     def metrics(self) -> dict[str, float]:
         """Return what it adds to a row of metrics."""
 
+    def concerns(self, means: dict[str, float]) -> list[Concern]:
+        """Return what speaks against the model as it is now, whose latest updates had these mean metrics."""
+
     def finish(self) -> None:
         """Complete its files, because the run is over."""
 
@@ -67,12 +73,15 @@ class Offline:
         assert learning.table is not None and isinstance(replay, ReplaySettings)
         self.total = learning.record.updates
         self.done = 0
-        self.largest_reward = _largest_reward(learning.table)
+        self._rewards = RewardRange.of_table(learning.table)
+        self.largest_reward = self._rewards.largest
+        self._model = learning.model
         self._updater = learning.updater
         needs = replace(learning.model.needs(), n_step=replay.n_step)
         sampling = replay.sampling(derive_seed(learning.record.seed, "offline"), self.total)
         episodes = learning.record.training_episodes(len(learning.table.ends))
         self._stream = Stream(learning.table, needs, sampling, episodes=episodes, device=learning.model.device)
+        self._coverage = Coverage(learning.model, learning.table, episodes)
 
     def open(self, stack: ExitStack) -> None:
         """Do nothing, as it writes no files."""
@@ -85,6 +94,11 @@ class Offline:
 
     def metrics(self) -> dict[str, float]:
         return {}
+
+    def concerns(self, means: dict[str, float]) -> list[Concern]:
+        if self.done < FIRST_JUDGED_UPDATE:
+            return []
+        return [*impossible_values(self._model, means, self._rewards), *self._coverage.concerns()]
 
     def finish(self) -> None:
         """Do nothing, as it writes no files."""
@@ -106,6 +120,7 @@ class Online:
     def __init__(self, learning: Learning, envs: Envs) -> None:
         assert learning.explorer is not None and learning.experience is not None
         self._record = learning.record
+        self._model = learning.model
         self._learner = learning.model.learner
         self._explorer = learning.explorer
         self._experience = learning.experience
@@ -119,8 +134,8 @@ class Online:
         self.total = self._record.steps
         self.done = 0
         self.largest_reward = 0.0
-        if learning.table is not None and not self._record.updates:  # an offline phase would know it already
-            self.largest_reward = _largest_reward(learning.table)
+        if learning.table is not None:
+            self.largest_reward = RewardRange.of_table(learning.table).largest
 
     @property
     def steps(self) -> int:
@@ -173,6 +188,12 @@ class Online:
             self._returns = []
         return metrics
 
+    def concerns(self, means: dict[str, float]) -> list[Concern]:
+        if self.done < FIRST_JUDGED_UPDATE or not self.largest_reward:
+            return []
+        reach = [-self.largest_reward, self.largest_reward]
+        return list(impossible_values(self._model, means, RewardRange(reach, reach), is_online=True))
+
     def finish(self) -> None:
         if self._recorder:
             self._recorder.finish()
@@ -199,11 +220,6 @@ class Online:
             )
         if self._recorder:
             self._recorder.resume(open_steps, None if lost.any() else state["recorded"])
-
-
-def _largest_reward(table: Table) -> float:
-    rewards = table.columns["reward"]
-    return table.remembered("largest reward", lambda: float(max(abs(rows).max() for rows in rewards.blocks())))
 
 
 def _make_stepper(envs: Envs, feed: ReplaySettings | RolloutSettings, seed: int) -> Stepper:

@@ -14,7 +14,7 @@ from offrl.envs.choice import EnvChoice, EnvLike, Names
 from offrl.errors import OffrlError, unknown, whole_number
 from offrl.files import PathLike, check_writable
 from offrl.learners.registry import AlgoLike, Algorithm, find_algorithm
-from offrl.models.settings import Settings, find_preset, parse, resolve, split_parts
+from offrl.models.settings import Settings, defaults_for_parts, find_preset, form_taking, parse, resolve, split_parts
 from offrl.runs.run import Run
 from offrl.settings import read_config
 from offrl.training.build import Resources
@@ -70,33 +70,41 @@ def train(
     check_writable(out, save_data)
     choice = EnvChoice.of(env, env_args, wrappers, obs_keys)
     with launcher_for(Path(out), progress, callback) as launcher, ExitStack() as stack:
-        algorithm = find_algorithm(algo)
-        given, parts = split_parts(algorithm, read_config(config) | settings)
+        named = find_algorithm(algo)
+        arguments = read_config(config) | settings
+        algorithm = form_taking(named, arguments)
+        given, _ = split_parts(algorithm, arguments)
         if env is not None and all(value is None for value in (data, steps, updates, epochs, mode)):
             raise OffrlError("--steps is missing. Say for how many steps to train in the environment, or pass --data.")
         mode = _mode(algorithm, mode, data is not None, updates, epochs, steps)
-        defaults = _mode_defaults(algorithm, mode, epochs)
-        resolved = resolve(algorithm, defaults, given)
+        checked = resolve(algorithm, given)  # so that a mistake is refused before any data is read
 
         store = None if data is None else store_of(open_data(data, choice))
-        updates = _offline_updates(store, updates, epochs, resolved)
         steps = 0 if steps is None else whole_number("steps", steps)
         recorded_env = store.header.env if store else None
-        envs = open_envs(choice, recorded_env, store.origin.path if store else None, steps, resolved)
+        envs = open_envs(choice, recorded_env, store.origin.path if store else None, steps, checked)
         if envs:
             stack.enter_context(envs)
+        schema = schema_for(store, envs)
+
+        algorithm = named.for_actions(schema.action_space)
+        given, parts = split_parts(algorithm, arguments)
+        if updates is None and epochs is None and steps and not algorithm.pretrains:
+            updates = 0
+        defaults = _mode_defaults(algorithm, mode, epochs) | defaults_for_parts(algorithm, parts, store is not None)
         tuned = find_preset(algorithm, envs.name) if preset and envs and mode == "online" else {}
+        resolved = resolve(algorithm, defaults, tuned, given)
 
         request = Request(
             out=Path(out),
             overwrite=overwrite,
             mode=mode,
-            updates=updates,
+            updates=_offline_updates(store, updates, epochs, resolved),
             steps=steps,
             seed=seed,
-            settings=resolve(algorithm, defaults, tuned, given),
+            settings=resolved,
             preset=_not_overridden(tuned, algorithm, given) if tuned else None,
-            schema=schema_for(store, envs),
+            schema=schema,
             inferred=list(store.header.inferred) if store and not envs else [],
             env=envs.record if envs else recorded_env,
             offline_fraction=offline_fraction,

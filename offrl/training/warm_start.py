@@ -9,7 +9,17 @@ from offrl.errors import OffrlError, notify
 from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algorithm, names_code
 from offrl.models.loading import algorithm_of
 from offrl.models.model import check_action_space
-from offrl.models.settings import Settings, known_settings, parse, recorded_settings, resolve, split_parts
+from offrl.models.settings import (
+    Settings,
+    defaults_for_parts,
+    in_reward_units,
+    known_settings,
+    parse,
+    recorded_settings,
+    resolve,
+    split_parts,
+)
+from offrl.models.units import saved_scaling
 from offrl.nets.actions import find_codec
 from offrl.runs.folder import RunFolder
 
@@ -49,11 +59,12 @@ def warm_start(
     source = algorithm_of(run, {"algo": own_learner})
     if online:
         algo = algo or source.fine_tuned_as
-    algorithm = find_algorithm(algo) if algo else source
+    space = run.record.schema.action_space
+    algorithm = find_algorithm(algo).for_actions(space) if algo else source
     if online:
         algorithm.check_goes_online()
-    check_action_space(algorithm, run.record.schema.action_space)
-    _check_can_follow(source, algorithm, run.record.schema.action_space, online)
+    check_action_space(algorithm, space)
+    _check_can_follow(source, algorithm, space, online)
 
     given, new_parts = split_parts(algorithm, arguments)
     # A critic is another kind of module in another learner, so only what the policy is made of has to carry over.
@@ -61,14 +72,34 @@ def warm_start(
     wanted = [name for name in carried if name in algorithm.learner.PARTS and name not in given]
     parts = run.own_parts(new_parts, wanted) | new_parts
 
-    inherited = _inherited(source, recorded_settings(source, run.record.settings), algorithm, given)
+    recorded = recorded_settings(source, run.record.settings)
+    inherited = _inherited(source, recorded, algorithm, given)
+    if online and algorithm != source:
+        inherited |= _handover(algorithm, recorded, given)
     weights = run.checkpoints.weights(checkpoint)
     for network, defaults in algorithm.learner.WARM_START_WITHOUT.items():
         if not any(name.startswith(f"learner.{network}.") for name in weights):
             inherited |= defaults
     online_defaults = algorithm.learner.WARM_START if online else {}
-    settings = resolve(algorithm, online_defaults, inherited, overrides, given)
+    if (scaling := saved_scaling(weights)) and inherited.get("reward_scale", 1) is None and "reward_scale" not in given:
+        given = _for_scaled_rewards(algorithm, given, scaling.scale)
+    settings = resolve(algorithm, online_defaults, defaults_for_parts(algorithm, parts), inherited, overrides, given)
     return WarmStart(algorithm, settings, parts)
+
+
+def _handover(algorithm: Algorithm, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults under which the source's restraint fades, unless the caller sets a restraint of their own."""
+    handover = {name: recorded.get(name) or value for name, value in algorithm.handover.items()}
+    if "anchor_weight" in handover and algorithm.restraint:
+        weight = recorded.get(algorithm.restraint) or handover["anchor_weight"]
+        handover["anchor_weight"] = 0.0 if algorithm.restraint in given else weight
+    return handover
+
+
+def _for_scaled_rewards(algorithm: Algorithm, given: Mapping[str, Any], scale: float) -> dict[str, Any]:
+    """Convert the settings that are given in units of reward to those in which the source's critics learned."""
+    parsed = parse(algorithm, given)
+    return parsed | {name: parsed[name] * scale**power for name, power in in_reward_units(algorithm, parsed).items()}
 
 
 def _check_can_follow(source: Algorithm, algorithm: Algorithm, space: Space, online: bool) -> None:
@@ -79,7 +110,7 @@ def _check_can_follow(source: Algorithm, algorithm: Algorithm, space: Space, onl
         return codec is not None and codec.kind == source_codec.kind and _can_follow(source, other, online)
 
     if not is_able(algorithm):
-        able = [name for name, other in ALGORITHMS.items() if is_able(other)]
+        able = [name for name, other in ALGORITHMS.items() if is_able(other.for_actions(space))]
         raise OffrlError(
             f"{algorithm.name} cannot act with the networks of {source.name}. Use one of: {', '.join(able)}."
         )
@@ -103,11 +134,15 @@ def _inherited(
     """Return the source run's settings that still hold. The others start again from their defaults."""
     known = known_settings(algorithm)
     old = parse(source, recorded)
+    source_defaults = resolve(source).flat()
+    if algorithm.learner is not source.learner:  # what had no effect has shaped no weights, and was not chosen
+        old = {name: old[name] for name in old if name not in source.unused or old[name] != source_defaults[name]}
+    if not source.learner.NEEDS_REWARD and old.get("reward_scale") == 1:  # as every early run has it
+        del old["reward_scale"]
     for name, value in parse(algorithm, given).items():
         if known[name].structural and old.get(name, value) != value:
             raise OffrlError(f"{name} is {old[name]} in the source run and shapes its weights, so it cannot change.")
 
-    source_defaults = resolve(source).flat()
     untouched = {name for name in old if old[name] == source_defaults[name]}
     renewed = {*NOT_INHERITED, *(untouched & algorithm.learner.WARM_START.keys())}
     if algorithm != source:

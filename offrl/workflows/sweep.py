@@ -24,7 +24,7 @@ from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.files import PathLike
 from offrl.interrupts import deferred_interrupts
 from offrl.learners.registry import Algorithm
-from offrl.models.settings import Settings, resolve
+from offrl.models.settings import Settings, form_taking, resolve
 from offrl.progress import show_progress
 from offrl.settings import read_config
 from offrl.training.request import open_data
@@ -196,8 +196,9 @@ def _check_points(
     resolved = []
     used_gammas = []
     for point in points:
-        algorithm = learners[point["algo"]]
-        settings = resolve(algorithm, shared_settings[point["algo"]], settings_of(point))
+        given = {**shared_settings[point["algo"]], **settings_of(point)}
+        algorithm = form_taking(learners[point["algo"]], given)
+        settings = resolve(algorithm, given)
         resolved.append(settings)
         if "gamma" not in algorithm.unused:
             used_gammas.append(settings.learner.gamma)

@@ -6,7 +6,7 @@ from typing import Any
 
 from offrl.errors import OffrlError
 from offrl.learners.registry import Algorithm, find_algorithm
-from offrl.models.settings import known_settings, parse
+from offrl.models.settings import form_taking, known_settings, parse
 
 AXES = ("algo", "data")  # what a point may have that is no setting
 
@@ -33,6 +33,7 @@ def check_grid(grid: Mapping[str, Any]) -> None:
 
 def settings_by_learner(learners: Mapping[str, Algorithm], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Give each learner those of the `given` settings that it has, parsed. Refuse one that none has."""
+    learners = {name: form_taking(algorithm, given) for name, algorithm in learners.items()}
     known = {name: known_settings(algorithm) for name, algorithm in learners.items()}
     stray = {setting for setting in given if not any(setting in own for own in known.values())}
     result = {}

@@ -1,5 +1,6 @@
 """Warnings about data that is sound but may not be what its owner meant."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -11,11 +12,15 @@ from offrl.data.schema import limits, spaces
 from offrl.data.schema.naming import Names
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
+from offrl.data.schema.wild import WILD_REWARD_WIDTHS, WILD_WIDTHS, UsualRange
 from offrl.data.store.reader import Store
 
 MOST_LISTED = 1000  # rows, features or actions in a warning's fields
 MOST_SHOWN = 8  # in its message
 MOST_ROWS_OFF = 3  # a jump further than this from any flag has lost its own
+MOST_SAMPLED_CHUNKS = 16  # of a column, to learn its usual values from
+MOST_SAMPLED_VALUES = 1 << 20
+MOST_WATCHED_FEATURES = 4096  # in a column
 
 Finding: TypeAlias = dict[str, Any]
 
@@ -33,7 +38,7 @@ class _Detector(Protocol):
 def find_warnings(store: Store, blocks: Iterable[tuple[int, Columns]]) -> list[Finding]:
     """List the warnings about a store. `blocks` are all of its rows, each block after its first row's number."""
     schema = store.header.schema
-    detectors: list[_Detector] = [_ActionsOutOfBounds(schema), _MaskedActionsTaken(schema)]
+    detectors: list[_Detector] = [_ActionsOutOfBounds(schema), _MaskedActionsTaken(schema), _WildValues(store)]
     if store.header.rows > 1:  # one row is constant and takes one action, whatever it holds
         detectors += [_ConstantFeatures(schema), _ActionsNeverTaken(schema)]
     for start, rows in blocks:
@@ -110,6 +115,55 @@ class _ConstantFeatures:
             message = f"{subject}: {shown}. Nothing can be learned from that; check that it was logged properly."
             features = [name for name, _ in constant]
             yield {"kind": "constant_features", "message": message, "count": count, "features": features}
+
+
+class _WildValues:
+    """Finds the rows with a feature or a reward that lies very far from its usual values."""
+
+    def __init__(self, store: Store) -> None:
+        self._names = Names(store.header.schema, "obs")
+        amounts = [name for name, leaf in self._names.leaves.items() if _holds_few_amounts(leaf)]
+        self._usual = {name: UsualRange.of(_sample(store, name)) for name in [*amounts, "reward"] if store.header.rows}
+        self._wild = _RowTally()
+        self._examples: dict[str, str] = {}  # by feature
+
+    def scan(self, start: int, rows: Columns) -> None:
+        marked = np.zeros(len(rows["reward"]), bool)
+        for name, usual in self._usual.items():
+            values = rows[name].reshape(len(marked), -1)
+            is_wild = usual.is_wild(values, WILD_REWARD_WIDTHS if name == "reward" else WILD_WIDTHS)
+            marked |= is_wild.any(axis=1)
+            for index in np.flatnonzero(is_wild.any(axis=0)).tolist():
+                row = int(is_wild[:, index].argmax())
+                feature = name if name == "reward" else self._names.name(name, index)
+                example = f"{values[row, index]:.6g} in row {start + row}"
+                mostly = f"mostly {usual.low[index]:.6g} to {usual.high[index]:.6g}"
+                self._examples.setdefault(feature, f"{feature} ({example}, and {mostly})")
+        self._wild.add(start + np.flatnonzero(marked))
+
+    def findings(self) -> Iterator[Finding]:
+        if self._wild.count:
+            message = (
+                f"A value is far from all usual ones in {self._wild}: "
+                f"{_listed(list(self._examples.values()), len(self._examples))}. If that is an error, or a code for "
+                '"unknown", correct it. Training with normalize_obs tames a wild feature, but never a wild reward.'
+            )
+            yield self._wild.finding("wild_values", message) | {"features": list(self._examples)[:MOST_LISTED]}
+
+
+def _holds_few_amounts(leaf: spaces.Leaf) -> bool:
+    return isinstance(leaf, Box) and not spaces.is_image(leaf) and 0 < math.prod(leaf.shape) <= MOST_WATCHED_FEATURES
+
+
+def _sample(store: Store, name: str) -> np.ndarray:
+    """Read flat rows from all over a column."""
+    count = store.chunk_count(name)
+    parts = []
+    for index in range(0, count, math.ceil(count / MOST_SAMPLED_CHUNKS)):
+        rows = store.chunk(name, index)
+        stride = math.ceil(rows.size * min(count, MOST_SAMPLED_CHUNKS) / MOST_SAMPLED_VALUES)
+        parts.append(rows.reshape(len(rows), -1)[::stride].astype(np.float64))
+    return np.concatenate(parts)
 
 
 class _ActionsOutOfBounds:

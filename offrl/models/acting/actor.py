@@ -52,7 +52,7 @@ class Actor:
             self._model.eval()
         if not self._keeps_state:
             return self._model(state, self._exploring)
-        scores, changed = self._model.step(state)
+        scores, changed = self._model.step(state, self._exploring)
         return torch.cat([scores, *(value.reshape(self._lanes, -1) for value in changed.values())], dim=1)
 
     def see(self, state: Columns, fresh: np.ndarray, last_step: Columns | None) -> Columns:

@@ -72,7 +72,7 @@ class Policy:
         seen = acting_state.stack_frames(seen, fresh)
 
         if model.keeps_state:
-            last_reward = _last_rewards(reward, fresh)
+            last_reward = np.zeros(rows) if model.chunk > 1 else _last_rewards(reward, fresh)
             with model.drawing():
                 scores, changed = model.step(_tensors(seen | acting_state.as_inputs(last_reward)))
             chosen = model.actions.greedy(scores.numpy())
@@ -91,7 +91,7 @@ class Policy:
         if model.actions.kind == "factored":
             raise OffrlError("These actions have too many combinations to list. Use value(obs, action).")
         seen, is_single = self._seen(obs, model.settings.frame_stack)
-        values = model.learner.q_values(model.observe(_tensors(seen)))
+        values = model.q_values(_tensors(seen))
         if values is None:
             raise OffrlError(f"This {model.algorithm.name} policy has no value for each action. Use act().")
         self._check_has_own_critic()
@@ -104,6 +104,8 @@ class Policy:
         `action` is as `act` returns it. Either it or `obs` may be a batch, or both.
         """
         model = self._model
+        if model.chunk > 1:
+            raise OffrlError(f"This policy's critic values chunks of {model.chunk} actions, and never a single one.")
         seen, is_one_obs = self._seen(obs, model.settings.frame_stack)
         actions, is_one_action = given_actions(model, action)
         obs_rows = len(next(iter(seen.values())))
@@ -115,7 +117,7 @@ class Policy:
             raise OffrlError(f"obs has {obs_rows} rows and action has {len(actions)}. Pass one action, or one a row.")
 
         with model.drawing():
-            values = model.learner.value_of_action(model.observe(_tensors(seen)), torch.from_numpy(actions))
+            values = model.value_of_action(_tensors(seen), torch.from_numpy(actions))
         if values is None:
             raise OffrlError(f"This {model.algorithm.name} policy has no critic that values an action. Use act().")
         self._check_has_own_critic()

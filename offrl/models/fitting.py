@@ -1,0 +1,57 @@
+"""Fitting a new model's units to its data, before it learns anything."""
+
+from offrl.errors import notify
+from offrl.models.model import Model
+from offrl.models.origins import origins_of
+from offrl.models.ranges import fit_observer, ranges_of
+from offrl.models.rewards import scaling_for_table
+from offrl.models.settings import ReplaySettings
+from offrl.models.units import focus_actions
+from offrl.replay.scaling import RewardScaling
+from offrl.replay.table import Table
+
+
+def fit_observations(model: Model, table: Table) -> None:
+    """Fit the normalisers, and what stands in for gaps."""
+    prepare_normalizers(model, table)
+    for name, observer in model.preprocess.observers():
+        fit_observer(observer, table, name, model.preprocess.origins().get(name))
+
+
+def prepare_normalizers(model: Model, table: Table) -> None:
+    """Tell the normalisers what they must know before they observe any rows: origins, and which values are wild."""
+    preprocess = model.preprocess
+    if not any(preprocess.normalizers()):
+        return
+    preprocess.set_origins(origins_of(table))
+    ranges = ranges_of(table)
+    if ranges is None:
+        return
+    lows, highs = (ranges.by_leaf(table.schema, side) for side in ranges.usual_where_wild())
+    for name, normalizer in preprocess.normalizers():
+        if name in lows:
+            origin = preprocess.origins().get(name, 0)
+            normalizer.tame_outside(lows[name] - origin, highs[name] - origin)
+
+
+def fit_actions(model: Model, table: Table) -> None:
+    if not model.algorithm.is_scaled_to_data:
+        return
+    for name in focus_actions(model.actions, table):
+        notify(
+            f'The bounds of "{name}" are far wider than the logged actions, so the policy keeps to about the range of '
+            "those, online too. For a wider range, give the data or the environment the bounds that you mean."
+        )
+
+
+def fit_rewards(model: Model, table: Table | None, replay: ReplaySettings) -> None:
+    """Set the scaling of rewards, unless it came with the weights. With no data, `auto` waits for online steps."""
+    units = model.units
+    if not model.learner.NEEDS_REWARD or units.has_reward_units:
+        return
+    if replay.reward_scale is None and table is not None:
+        units.rewards = scaling_for_table(table, model.settings.gamma, replay.reward_shift)
+        units.has_reward_units = True
+    else:
+        units.rewards = RewardScaling(replay.reward_shift, replay.reward_scale or 1.0)
+        units.has_reward_units = replay.reward_scale not in (None, 1)
