@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+OUT = ROOT / "benchmarks" / "out"
 SAMPLES = ROOT.parent / "shared" / "samples"
 PEERS = {  # the arguments of each `pip install`. rl_zoo3 is there only for its files of tuned settings.
     "sb3": [["stable-baselines3==2.9.2", "pyyaml"], ["--no-deps", "rl_zoo3==2.9.2"]],
@@ -56,7 +57,8 @@ def print_table(header, rows):
 
 
 def kept(job, *arguments):
-    path = ROOT / "benchmarks" / "out" / ("-".join(map(str, [job.__name__, *arguments])) + ".json")
+    """Run a job, unless its result is on disk."""
+    path = OUT / ("-".join(map(str, [job.__name__, *arguments])) + ".json")
     if not path.exists():
         result = job(*arguments)
         path.parent.mkdir(exist_ok=True)

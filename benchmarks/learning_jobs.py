@@ -18,9 +18,9 @@ QUIET = {"progress": False, "threads": 1}
 OFFLINE = {"hidden": [128, 128], "batch_size": 128, "updates": 6000}
 
 
-def score(run, make_env):
-    policy, env, returns = offrl.load_policy(run), make_env(), []
-    for seed in EPISODE_SEEDS:
+def score(run, make_env, seeds=EPISODE_SEEDS, checkpoint="last"):
+    policy, env, returns = offrl.load_policy(run, checkpoint=checkpoint), make_env(), []
+    for seed in seeds:
         obs, total, ends = env.reset(seed=seed)[0], 0.0, [False]
         while not any(ends):
             obs, reward, *ends, _ = env.step(policy.act(obs))

@@ -26,8 +26,8 @@ class IQLSettings(ActorSettings):
     loss: str = setting("mse", "On the TD error. From Python, also a function.", choices=tuple(LOSSES))
     tau: float = setting(0.005, "How far the target critics move at each update.", least=1e-9, most=1)
     expectile: float = setting(0.7, "Of Q that V follows. 0.5: the logging policy's value; near 1: the best.", most=1)
-    beta: float | None = setting(3.0, "How strongly the actor prefers an advantage. 0: imitation. auto: by relative_beta.")
-    relative_beta: float = setting(1.0, "With beta=auto: beta times the mean size of a batch's advantages.")
+    beta: float | None = setting(3.0, "How strongly the actor prefers an advantage. auto: see relative_beta.")
+    relative_beta: float = setting(0.5, "With beta=auto: beta times the root mean square of a batch's advantages.")
     max_weight: float = setting(100.0, "Largest weight of one row in the actor's loss.", least=1)
 
 
@@ -80,9 +80,12 @@ class IQL(Learner):
     def preference(self, advantage: Tensor) -> Tensor:
         """Return each row's weight in the actor's loss."""
         settings = self.settings
-        relative = settings.beta is None
-        beta = settings.relative_beta / (self.mean_over_batch(advantage.abs()) + 1e-8) if relative else settings.beta
-        return (beta * advantage).exp().clamp(max=settings.max_weight)
+        if settings.beta is None:
+            size = self.mean_over_batch(advantage.square()).sqrt()
+            exponent = settings.relative_beta * advantage / (size + 1e-8)
+        else:
+            exponent = settings.beta * advantage
+        return exponent.exp().clamp(max=settings.max_weight)
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
         settings = self.settings

@@ -25,7 +25,7 @@ class ReBRACSettings(ActorSettings):
     layer_norm: bool = True
     normalize_obs: bool = True
     average_over: int = 2000
-    bc_weight: float = setting(0.2, "Pull of the actor towards the logged action.")
+    bc_weight: float = setting(0.4, "Pull of the actor towards the logged action.")
     favor_best: float = setting(2.0, "How strongly the actor favours the episodes of high return. 0: not at all.")
     critic_penalty: float = setting(0.01, "Cost in the target of straying from the logged next action.")
     tau: float = setting(0.02, "How far the target networks move.", least=1e-9, most=1)

@@ -18,12 +18,17 @@ MOST_SAMPLED = 1 << 17
 ODD_FACTOR = 30  # between a reward's size and 1
 MOST_GLITCHES = 0.001  # of the rows
 LONGEST_HORIZON = 1000  # steps, that a centre is worked out for
+USUAL_HORIZON = 80  # steps: from here on, a learner sees rewards of a mean size of 1
+LARGEST_MEAN_REWARD = 16  # as a learner sees it, at the shortest horizons
 LARGEST_RARE_REWARD = 100  # as a learner sees it
 LARGEST_CENTRE = 1000  # as a learner sees it, in the reward of a first termination
 
 
 def scaling_for_table(table: Table, gamma: float, shift: float) -> RewardScaling:
-    """Choose the units for a dataset: values are centred on their mean, and rewards then have a mean size of 1."""
+    """Choose the units for a dataset: values are centred on their mean, and then spread about as far in every task.
+
+    So rewards are larger where the horizon is short. Were they small there, a network would soon learn their noise.
+    """
 
     def fitted() -> list[float]:
         is_glitch = _glitches(table)
@@ -80,14 +85,18 @@ def _mean_value(blocks: Blocks, gamma: float) -> float:
 
 
 def _size(blocks: Blocks, gamma: float, centre: float) -> float:
-    """Return the mean size of the centred rewards, or more where dividing by that would make some of them huge."""
+    """Return the reward that a learner is to see as 1. It is larger where it would make some of them huge."""
     sums = np.zeros(4)
     for reward, terminated in blocks():
         sizes = np.abs(reward - centre * (1 - gamma * ~terminated))
         sums += np.array([len(sizes), np.count_nonzero(~terminated), sizes.sum(), np.square(sizes).sum()])
     rows, ongoing, total, squares = sums.tolist()
     rare_size = squares / total if total else 0.0  # a mean in which each reward counts by its size
-    return max(total / rows, rare_size / LARGEST_RARE_REWARD, abs(centre) * ongoing / rows / LARGEST_CENTRE)
+    horizon = rows / (rows - gamma * ongoing)
+    wanted_size = min(max(USUAL_HORIZON / horizon, 1), LARGEST_MEAN_REWARD)
+    return max(
+        total / rows / wanted_size, rare_size / LARGEST_RARE_REWARD, abs(centre) * ongoing / rows / LARGEST_CENTRE
+    )
 
 
 @dataclass(frozen=True)
