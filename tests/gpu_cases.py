@@ -26,6 +26,11 @@ LEARNERS = {
     "bcq": ("bcq", DISCRETE, {}),
     "td3": ("td3", CONTINUOUS, {"optimizer": "sgd"}),
     "td3bc": ("td3bc", CONTINUOUS, {"critic_penalty": 0.1}),
+    "rebrac": ("rebrac", CONTINUOUS, {"favor_best": 0}),
+    "sac": ("sac", CONTINUOUS, {"critics": 3, "anchor_weight": 0.1}),
+    "cql-continuous": ("cql", CONTINUOUS, {"cql_samples": 1}),
+    "fql": ("fql", CONTINUOUS, {"flow_steps": 2}),
+    "flow": ("flow", CONTINUOUS, {"flow_steps": 2}),
     "iql-discrete": ("iql", DISCRETE, {}),
     "iql": ("iql", CONTINUOUS, {}),
     "bc-discrete": ("bc", DISCRETE, {}),
@@ -39,7 +44,7 @@ LEARNERS = {
 
 def model_and_settings(case, **changed):
     algo, schema, given = LEARNERS[case]
-    algorithm = find_algorithm(algo)
+    algorithm = find_algorithm(algo).for_actions(schema.action_space)
     settings = resolve(algorithm, {"hidden": "8", "batch_size": 8} | given | changed)
     return Model(algorithm, schema, settings.learner, {}, 0), settings
 

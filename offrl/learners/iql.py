@@ -27,7 +27,7 @@ class IQLSettings(ActorSettings):
     tau: float = setting(0.005, "How far the target critics move at each update.", least=1e-9, most=1)
     expectile: float = setting(0.7, "Of Q that V follows. 0.5: the logging policy's value; near 1: the best.", most=1)
     beta: float | None = setting(3.0, "How strongly the actor prefers an advantage. auto: see relative_beta.")
-    relative_beta: float = setting(0.5, "With beta=auto: beta times the root mean square of a batch's advantages.")
+    relative_beta: float = setting(3.0, "With beta=auto: beta times the spread of rewards or advantages.")
     max_weight: float = setting(100.0, "Largest weight of one row in the actor's loss.", least=1)
 
 
@@ -41,6 +41,7 @@ class IQL(Learner):
     POWERS_OF_REWARD: ClassVar = {"loss": 2, "value_loss": 2, "beta": -1}
     SCORES_ARE_LOGITS = True
     settings: IQLSettings
+    reward_moments: Tensor
 
     def __init__(self, task: Task, settings: IQLSettings) -> None:
         super().__init__(task, settings)
@@ -51,6 +52,8 @@ class IQL(Learner):
         self.averaged_actor = Averaged(self.actor, settings.average_over)
         self.choices = Choices(task.levels)
         self.distribution = make_distribution(task, std=0.5)
+        if settings.beta is None:
+            self.register_buffer("reward_moments", torch.zeros(2))
 
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
         policy_parameters = [*self.actor.parameters(), *self.distribution.parameters()]
@@ -77,12 +80,23 @@ class IQL(Learner):
             return [self.choices.value(values, action) for values in critics(obs)]
         return critics(obs, action)
 
-    def preference(self, advantage: Tensor) -> Tensor:
+    def unit_of_advantage(self, advantage: Tensor, batch: Batch) -> Tensor:
+        """Return the spread of advantages, or that of the recent rewards if it is larger.
+
+        Advantages far below a sparse reward are mostly the critics' errors, and must not be blown up.
+        """
+        reward = self._uncentred_reward(batch)
+        deviation = (reward - self.mean_over_batch(reward)).abs()
+        moments = torch.stack([self.mean_over_batch(deviation), self.mean_over_batch(deviation.square())])
+        self.reward_moments.lerp_(moments, 0.01)
+        reward_spread = self.reward_moments[1] / (self.reward_moments[0] + 1e-8)  # each row counts by its deviation
+        return torch.maximum(self.mean_over_batch(advantage.square()).sqrt(), reward_spread) + 1e-8
+
+    def preference(self, advantage: Tensor, batch: Batch) -> Tensor:
         """Return each row's weight in the actor's loss."""
         settings = self.settings
         if settings.beta is None:
-            size = self.mean_over_batch(advantage.square()).sqrt()
-            exponent = settings.relative_beta * advantage / (size + 1e-8)
+            exponent = settings.relative_beta * advantage / self.unit_of_advantage(advantage, batch)
         else:
             exponent = settings.beta * advantage
         return exponent.exp().clamp(max=settings.max_weight)
@@ -107,7 +121,7 @@ class IQL(Learner):
         self.target_critics.follow(self.critics, settings.tau)
 
         # The actor imitates the logged actions, the better ones more.
-        preference = self.preference(advantage.detach())
+        preference = self.preference(advantage.detach(), batch)
         log_prob = self.distribution.log_prob(self.as_policy(self.actor(batch.obs), batch.action_mask), batch.action)
         actor_loss = -(batch.weight * preference * log_prob).mean()
         self.policy_optimizer.minimize(actor_loss, lr_scale)

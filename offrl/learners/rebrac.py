@@ -1,6 +1,7 @@
 """ReBRAC (Tarasov et al., 2023): TD3 whose actor and whose targets both pay for straying from the logged actions.
 
-`favor_best` and `average_over` are not in the paper.
+`favor_best` and `average_over` are not in the paper. Nor is moving the actor at every update, without which it imitates
+an expert too roughly.
 """
 
 from dataclasses import dataclass
@@ -28,8 +29,8 @@ class ReBRACSettings(ActorSettings):
     bc_weight: float = setting(0.4, "Pull of the actor towards the logged action.")
     favor_best: float = setting(2.0, "How strongly the actor favours the episodes of high return. 0: not at all.")
     critic_penalty: float = setting(0.01, "Cost in the target of straying from the logged next action.")
-    tau: float = setting(0.02, "How far the target networks move.", least=1e-9, most=1)
-    target_interval: int = setting(2, "Updates between moves of the actor and the targets.", least=1)
+    tau: float = setting(0.01, "How far the target networks move.", least=1e-9, most=1)
+    target_interval: int = setting(1, "Updates between moves of the actor and the targets.", least=1)
     target_noise: float = setting(0.2, "Deviation of the noise on the target's action.")
     target_noise_clip: float = setting(0.5, "Largest size of that noise.")
     exploration_noise: float = setting(0.1, "Deviation of the noise on actions online.")

@@ -50,7 +50,8 @@ def fit_rewards(model: Model, table: Table | None, replay: ReplaySettings) -> No
     if not model.learner.NEEDS_REWARD or units.has_reward_units:
         return
     if replay.reward_scale is None and table is not None:
-        units.rewards = scaling_for_table(table, model.settings.gamma, replay.reward_shift)
+        is_discrete = model.learner.task.discrete
+        units.rewards = scaling_for_table(table, model.settings.gamma, replay.reward_shift, is_discrete=is_discrete)
         units.has_reward_units = True
     else:
         units.rewards = RewardScaling(replay.reward_shift, replay.reward_scale or 1.0)

@@ -24,10 +24,11 @@ LARGEST_RARE_REWARD = 100  # as a learner sees it
 LARGEST_CENTRE = 1000  # as a learner sees it, in the reward of a first termination
 
 
-def scaling_for_table(table: Table, gamma: float, shift: float) -> RewardScaling:
-    """Choose the units for a dataset: values are centred on their mean, and then spread about as far in every task.
+def scaling_for_table(table: Table, gamma: float, shift: float, *, is_discrete: bool) -> RewardScaling:
+    """Choose the units for a dataset: values are centred on their mean, and rewards then have a mean size of 1.
 
-    So rewards are larger where the horizon is short. Were they small there, a network would soon learn their noise.
+    For discrete actions they are larger where the horizon is short, or a network would soon learn their noise by heart.
+    For continuous ones they are not: a critic would take longer to fit them, and lead its actor astray meanwhile.
     """
 
     def fitted() -> list[float]:
@@ -40,9 +41,9 @@ def scaling_for_table(table: Table, gamma: float, shift: float) -> RewardScaling
 
         gamma_used = min(gamma, 1 - 1 / LONGEST_HORIZON)
         centre = _mean_value(blocks, gamma_used)
-        return [1 / (_size(blocks, gamma_used, centre) or 1.0), centre]
+        return [1 / (_size(blocks, gamma_used, centre, is_discrete) or 1.0), centre]
 
-    return RewardScaling(shift, *table.remembered(["reward scaling", gamma, shift], fitted))
+    return RewardScaling(shift, *table.remembered(["reward scaling", gamma, shift, is_discrete], fitted))
 
 
 def scale_for_steps(reward: np.ndarray) -> float:
@@ -84,7 +85,7 @@ def _mean_value(blocks: Blocks, gamma: float) -> float:
     return float(total / ending)
 
 
-def _size(blocks: Blocks, gamma: float, centre: float) -> float:
+def _size(blocks: Blocks, gamma: float, centre: float, is_discrete: bool) -> float:
     """Return the reward that a learner is to see as 1. It is larger where it would make some of them huge."""
     sums = np.zeros(4)
     for reward, terminated in blocks():
@@ -93,7 +94,7 @@ def _size(blocks: Blocks, gamma: float, centre: float) -> float:
     rows, ongoing, total, squares = sums.tolist()
     rare_size = squares / total if total else 0.0  # a mean in which each reward counts by its size
     horizon = rows / (rows - gamma * ongoing)
-    wanted_size = min(max(USUAL_HORIZON / horizon, 1), LARGEST_MEAN_REWARD)
+    wanted_size = min(max(USUAL_HORIZON / horizon, 1), LARGEST_MEAN_REWARD) if is_discrete else 1
     return max(
         total / rows / wanted_size, rare_size / LARGEST_RARE_REWARD, abs(centre) * ongoing / rows / LARGEST_CENTRE
     )

@@ -30,6 +30,7 @@ class Loader(IterableDataset[Batch]):
 
     - `"shuffle"`: each epoch is a fresh permutation of the rows, served in consecutive slices.
     - `"blocks"`: like `"shuffle"`, but it mixes contiguous blocks within a window. For cold or slow disks.
+    - `"sequential"`: rows in the order that they were logged, again and again.
     - `"uniform"`: rows drawn with replacement.
     - `"prioritized"`: rows drawn in proportion to `abs(error) ** alpha`; see `update_priorities`. The
       exponent of the importance weights rises from `beta` to 1 over `beta_batches` batches.
@@ -139,14 +140,14 @@ class Loader(IterableDataset[Batch]):
         return self._ready.pop()
 
     def epoch(self) -> Iterator[Batch]:
-        """Yield each row once, in a fresh random order, whatever the sampler. The last batch may be short."""
+        """Yield each row once: in a fresh random order, unless `"sequential"`. The last batch may be short."""
         if get_worker_info() is not self._worker:
             self._begin_in_worker()
         self._epochs += 1
         purpose: list[str | int] = ["epoch", self._epochs]
         if self._worker is not None:
             purpose.append(self._worker.seed - self._worker.id)
-        name = "blocks" if self._sampling.name == "blocks" else "shuffle"
+        name = self._sampling.name if self._sampling.name in ("blocks", "sequential") else "shuffle"
         stream = self._stream.resampled(Sampling(name, derive_seed(self._seed, *purpose)))
         rows = len(self._table)
         at_once = self._rows_at_once()

@@ -22,7 +22,7 @@ ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "ActorSettings": {"chunk": 1, "average_over": 0},
     "DQNSettings": {"anchor_weight": 0.0, "anchor_half_life": 10_000},
     "TD3Settings": {"anchor_weight": 0.0, "anchor_half_life": 10_000},
-    "IQLSettings": {"relative_beta": 1.0},
+    "IQLSettings": {"relative_beta": 3.0},
     "ReplaySettings": {"reward_scale": 1.0, "reward_shift": 0.0},
 }
 """By the class that declares them, as in `"TD3Settings": {"critics": 2}`. Its subclasses have them too."""

@@ -108,12 +108,10 @@ def _one_hot_for_own_code(record: Record) -> Record:
 
 
 def _format_version(model: Model) -> int:
-    """Return the lowest format version whose readers would use the model's weights rightly."""
+    """Return the format version that the model's data needs. What only a setting brings is refused by its name."""
     parts = [part for part in model.preprocess.parts.values() if isinstance(part, Labels)]
     has_fences = any(normalizer.fences is not None for _, normalizer in model.preprocess.normalizers())
-    has_own_units = model.units.state_dict() or model.preprocess.origins() or has_fences
-    acts_otherwise = model.chunk > 1 or any(".averaged_" in name for name in model.state_dict())
-    return 2 if has_own_units or acts_otherwise or any(part.embeds or part.seen for part in parts) else 1
+    return 2 if model.preprocess.origins() or has_fences or any(part.embeds or part.seen for part in parts) else 1
 
 
 def _load_weights(model: Model, run: Path, checkpoint: int, *, exactly: bool) -> None:

@@ -75,6 +75,11 @@ MIXED = Dict(a=Discrete(3), b=Tuple([MultiDiscrete([2, 3]), VECTOR]))
         ("td3bc", CONTINUOUS, {"layer_norm": True, "critic_penalty": 0.3, "clip_grad_norm": 0.1}),
         ("iql", CONTINUOUS, {"layer_norm": True, "max_weight": 1.2}),
         ("iql", MASKED, PRIORITIZED),
+        ("rebrac", CONTINUOUS, PRIORITIZED),
+        ("sac", CONTINUOUS, {"critics": 3, "anchor_weight": 0.5}),
+        ("cql", CONTINUOUS, {"calibrate": True, "cql_samples": 2}),
+        ("fql", CONTINUOUS, {"chunk": 2, "flow_steps": 2}),
+        ("flow", CONTINUOUS, {"flow_steps": 2, "average_over": 3}),
         ("bc", CONTINUOUS | {"observations": MIXED}, {"frame_stack": 2}),
         ("bc", MASKED, PRIORITIZED),
         ("bcq", MASKED, {"threshold": 0.8, "target_interval": 2, **PRIORITIZED}),
@@ -214,9 +219,9 @@ def test_the_cnn_learns_which_colour_a_dot_had_a_frame_ago(tmp_path, channels_fi
 @pytest.mark.parametrize(
     ("algo", "actions", "message"),
     [
-        ("dqn", BOUNDED, "dqn needs discrete actions.*Use one of: td3, td3bc, iql, bc, ppo"),
+        ("dqn", BOUNDED, "dqn needs discrete actions.*Use one of: cql, td3, td3bc, rebrac, sac, fql, iql"),
         ("td3", CHOICE, "td3 needs continuous actions.*Use one of: dqn, cql, bcq, iql, bc, ppo"),
-        ("td3", Box(-np.inf, np.inf, (1,)), "with bounds.*Use one of: iql, bc, ppo"),
+        ("td3", Box(-np.inf, np.inf, (1,)), "with bounds.*Use one of: iql, bc, flow, ppo"),
         ("td3", MultiDiscrete([2, 2]), "td3 needs continuous actions.*Use one of: dqn"),
     ],
 )
@@ -240,7 +245,8 @@ def test_own_actor_and_critic_are_trained_as_copies_and_reloaded(tmp_path, algo,
     parts = {"actor": constant(0.0, 0.0), "critic": critic}
     run = train(algo, tmp_path / "run", lambda: Noise(actions=BOUNDED), normalize_obs=False, **parts)
     found = weights(run)
-    expected = [50, 400] + [50, 100] * found["learner.actor.bias"].tanh().numpy() * np.ones(2)
+    acting = found["learner.averaged_actor.network.bias" if algo == "iql" else "learner.actor.bias"]
+    expected = [50, 400] + [50, 100] * acting.tanh().numpy() * np.ones(2)
     assert offrl.load_policy(run.path, **parts).act([0, 0, 0]) == pytest.approx(expected)
     assert found["learner.actor.bias"].all() and not parts["actor"].bias.any()
     if algo != "ppo":

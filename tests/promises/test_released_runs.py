@@ -8,7 +8,7 @@ import pytest
 
 import offrl
 from offrl.learners.registry import ALGORITHMS
-from offrl.models.settings import recorded_settings
+from offrl.models.settings import known_settings, recorded_settings
 from tests.promises.write_runs import LOG_ROWS, QUIET, SWEEP, answer
 from tests.toys import weights_of
 
@@ -77,5 +77,5 @@ def test_a_sweep_finishes_its_stopped_run_and_leaves_the_other(runs):
 def test_a_released_run_leaves_no_setting_to_todays_default(name):
     """If this fails, give the new setting an entry in offrl/runs/migration.py."""
     run = offrl.open_run(RUNS / name)
-    algo = run.summary()["algo"]
-    assert recorded_settings(ALGORITHMS[algo], run.settings).keys() == offrl.list_settings(algo).keys()
+    algorithm = ALGORITHMS[run.summary()["algo"]]
+    assert recorded_settings(algorithm, run.settings).keys() == known_settings(algorithm).keys()

@@ -14,6 +14,8 @@ from offrl import Loader, OffrlError
 from offrl.replay.samplers import SAMPLERS
 from tests.counting import counting_rows, rows_of
 
+RANDOM_SAMPLERS = [name for name in SAMPLERS if name != "sequential"]
+
 
 def fill(ring, count):
     rows = counting_rows([count])
@@ -38,7 +40,7 @@ def drawn(loader, batches):
     return torch.cat([batch.index for batch in itertools.islice(loader, batches)]).numpy()
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", RANDOM_SAMPLERS)
 def test_an_epoch_has_each_filled_row_once_in_a_fresh_order(source, sampler):
     loader = Loader(source(1000), batch_size=64, sampler=sampler)
     epochs = [list(loader.epoch()) for _ in range(2)]
@@ -75,7 +77,7 @@ def test_uniform_draws_are_even_and_with_replacement(source):
     assert (index[1:] == index[:-1]).mean() == pytest.approx(1 / 50, rel=0.15)
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", RANDOM_SAMPLERS)
 def test_the_seed_decides_the_rows(source, sampler):
     data = source(100)
     first, again, other = (drawn(Loader(data, 8, sampler=sampler, seed=seed), 20).tolist() for seed in (1, 1, 2))
@@ -165,3 +167,9 @@ def test_a_loader_keeps_the_rows_on_disk(store_path):
 def test_a_data_loader_that_would_batch_again_is_told_not_to(data):
     with pytest.raises(offrl.OffrlError, match="Pass batch_size=None"):
         next(iter(torch.utils.data.DataLoader(offrl.Loader(data))))
+
+
+def test_sequential_batches_go_through_the_rows_in_order_and_begin_again(data):
+    loader = offrl.Loader(data, batch_size=60, sampler="sequential")
+    assert [*loader.sample().index.tolist(), *loader.sample().index.tolist()] == [*range(100), *range(20)]
+    assert [index for batch in loader.epoch() for index in batch.index.tolist()] == list(range(100))

@@ -87,7 +87,7 @@ def test_a_file_that_disagrees_is_not_published(box_run, tmp_path, monkeypatch):
 
 def test_only_a_near_tie_may_fall_the_other_way(log_run):
     model = model_of(offrl.load_policy(log_run))
-    graph, last = Graph(model), model.learner.actor[1][-1].requires_grad_(False)
+    graph, last = Graph(model), model.learner.averaged_actor.acting[1][-1].requires_grad_(False)
 
     def second_if_legal(inputs):
         _, *rest = graph.answer(dict(zip(graph.inputs, inputs, strict=True))).values()

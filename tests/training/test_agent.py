@@ -105,7 +105,7 @@ def test_frames_are_stacked_within_an_episode_only():
 
 def test_it_goes_on_from_an_offline_run_without_a_warm_up(train, data, tmp_path):
     source = train("source", "cql", data=data, updates=200, gamma=0, lr=0.02, engine="eager")
-    agent = offrl.Agent.load(source, algo="dqn", epsilon_start=0, epsilon_end=0, engine="eager")
+    agent = offrl.Agent.load(source, algo="dqn", epsilon_start=0, epsilon_end=0, anchor_weight=0, engine="eager")
     assert {agent.begin([50, 50, 50]) for _ in range(20)} == {2}
     with pytest.raises(offrl.OffrlError, match="exists"):
         agent.save(source.path)

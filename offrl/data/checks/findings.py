@@ -19,7 +19,6 @@ MOST_LISTED = 1000  # rows, features or actions in a warning's fields
 MOST_SHOWN = 8  # in its message
 MOST_ROWS_OFF = 3  # a jump further than this from any flag has lost its own
 MOST_SAMPLED_CHUNKS = 16  # of a column, to learn its usual values from
-MOST_SAMPLED_VALUES = 1 << 20
 MOST_WATCHED_FEATURES = 4096  # in a column
 
 Finding: TypeAlias = dict[str, Any]
@@ -158,10 +157,11 @@ def _holds_few_amounts(leaf: spaces.Leaf) -> bool:
 def _sample(store: Store, name: str) -> np.ndarray:
     """Read flat rows from all over a column."""
     count = store.chunk_count(name)
+    most_values = limits.block_rows(8)  # as float64
     parts = []
     for index in range(0, count, math.ceil(count / MOST_SAMPLED_CHUNKS)):
         rows = store.chunk(name, index)
-        stride = math.ceil(rows.size * min(count, MOST_SAMPLED_CHUNKS) / MOST_SAMPLED_VALUES)
+        stride = math.ceil(rows.size * min(count, MOST_SAMPLED_CHUNKS) / most_values)
         parts.append(rows.reshape(len(rows), -1)[::stride].astype(np.float64))
     return np.concatenate(parts)
 

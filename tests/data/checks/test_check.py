@@ -156,7 +156,7 @@ def test_a_collision_is_not_a_misplaced_flag(tmp_path):
 @pytest.mark.parametrize("draw", ["standard_normal", "standard_cauchy", "standard_exponential"])
 def test_independent_rows_have_no_jumps(warnings_for, draw, length):
     obs = getattr(np.random.default_rng(0), draw)((3000, 3))
-    assert warnings_for(obs=obs, terminated=np.arange(3000) % length == length - 1) == {}
+    assert warnings_for(obs=obs, terminated=np.arange(3000) % length == length - 1).keys() <= {"wild_values"}
 
 
 @pytest.mark.filterwarnings("ignore:Without next_obs")

@@ -1,0 +1,118 @@
+"""A policy is the same whatever the units of its data, and what comes out is in the user's."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import offrl
+from offrl.data.dataset import store_of
+from offrl.data.schema.wild import UsualRange
+from offrl.models.rewards import RewardRange, scale_for_steps, scaling_for_table
+from offrl.replay.table import map_store
+from tests.toys import Walk, one_state_data
+
+QUICK = {"hidden": "32", "batch_size": 64, "updates": 400, "lr": 0.01, "holdout": 0, "progress": False}
+RNG = np.random.default_rng(0)
+X = RNG.uniform(-1, 1, (1000, 1))
+ACTION = RNG.integers(2, size=1000)
+BEST = X[:, 0] > 0
+
+
+def bandit(path, pay=1.0, obs=X, **changes):
+    columns = {"obs": obs, "action": ACTION, "reward": pay * (ACTION == BEST), "terminated": np.ones(1000)}
+    return offrl.from_arrays(path, **columns | changes)
+
+
+def policy_from(algo, data, **options):
+    return offrl.load_policy(offrl.train(algo, data=data, out=data.path.with_suffix(".run"), **QUICK | options))
+
+
+@pytest.mark.parametrize("algo", ["cql", "iql", "bcq"])
+def test_the_units_of_rewards_and_features_change_only_those_of_the_values(tmp_path, algo):
+    plain = policy_from(algo, bandit(tmp_path / "plain.h5"))
+    assert (plain.act(X) == BEST).mean() > 0.95
+    for pay, obs in [(2.0**-20, X * 1024), (2.0**20, X / 1024)]:
+        other = policy_from(algo, bandit(tmp_path / f"{pay}.h5", pay, obs))
+        assert (other.act(obs) == plain.act(X)).mean() > 0.99
+        np.testing.assert_allclose(other.q_values(obs) / pay, plain.q_values(X), atol=0.1)
+
+
+@pytest.mark.parametrize("shift", [0, -400])
+def test_values_and_metrics_are_in_the_users_units_and_include_the_shift(tmp_path, shift):
+    data = one_state_data(tmp_path / "d.h5", ACTION, 1000.0 + 100 * ACTION)
+    options = QUICK | {"updates": 1500, "gamma": 0.5, "reward_shift": shift, "target_interval": 20}
+    run = offrl.train("dqn", data=data, out=tmp_path / "run", **options)
+    best = (1100 + shift) / (1 - 0.5)
+    assert offrl.load_policy(run).q_values([1.0]) == pytest.approx([best - 100, best], abs=2)
+    assert run.metrics["q_mean"].iloc[-1] == pytest.approx(best - 50, abs=10)
+
+
+def test_scaling_centres_values_and_sizes_rewards_by_the_horizon(tmp_path):
+    table = map_store(store_of(one_state_data(tmp_path / "d.h5", np.arange(10) % 2, np.tile([2.0, 6.0], 5))))
+    long, short = (scaling_for_table(table, gamma, shift=1, is_discrete=True) for gamma in (0.99, 0.9))
+    assert (long.centre, long.scale) == pytest.approx((500, 1 / 2))  # rewards are 5, give or take 2
+    assert (short.centre, short.scale) == pytest.approx((50, 8 / 2))  # an eighth of the usual horizon
+    assert scaling_for_table(table, 0.9, shift=1, is_discrete=False).scale == pytest.approx(1 / 2)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "scale"), [([0, 0], 1), ([-1, 5, 0], 1), ([0.001, -0.002], 500), ([0, 100, 200, 1e6], 1 / 200)]
+)
+def test_online_only_an_odd_size_of_reward_is_changed(rewards, scale):
+    assert scale_for_steps(np.array(rewards, float)) == pytest.approx(scale)
+
+
+def test_online_learning_takes_tiny_rewards(train):
+    class Tiny(Walk):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward * 1e-6, *rest
+
+    run = train(env=Tiny, steps=1200, warmup=100, gamma=0, normalize_obs=True, lr=0.01)
+    assert offrl.load_policy(run).q_values([50, 50, 50]) == pytest.approx([0, 1e-6, 2e-6], abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("algo", "given", "scale"),
+    [
+        ("cql", {}, None),
+        ("cql", {"cql_alpha": 2}, 1),
+        ("cql", {"cql_alpha": 2, "reward_scale": "auto"}, None),
+        ("iql", {"beta": 3}, 1),
+        ("dqn", {"cql_alpha": 0}, None),
+    ],
+)
+def test_a_setting_in_units_of_reward_keeps_its_raw_meaning(train, data, algo, given, scale):
+    assert train(algo=algo, data=data, updates=0, **given).settings["reward_scale"] == scale
+
+
+def test_one_wild_value_is_named_and_does_not_swamp_its_feature(tmp_path):
+    obs = X.copy()
+    obs[7] = 1e9
+    data = bandit(tmp_path / "d.h5", obs=obs)
+    (warning,) = offrl.check(data)["warnings"]
+    assert (warning["kind"], warning["rows"]) == ("wild_values", [7])
+    assert (policy_from("cql", data).act(X) == BEST).mean() > 0.95
+
+
+def test_a_sparse_count_has_no_wild_values():
+    counts = np.array([0.0] * 97 + [1, 2, 30])[:, None]
+    usual = UsualRange.of(counts)
+    assert not usual.is_wild(counts).any()
+    assert usual.is_wild(np.array([[1e5]])).all()
+
+
+@pytest.mark.parametrize("bound", [1e6, float(np.finfo(np.float32).max)])
+@pytest.mark.parametrize("algo", ["bc", "rebrac"])
+def test_huge_bounds_give_way_to_the_logged_actions(tmp_path, algo, bound):
+    space = Box(-bound, bound, (1,), np.float32)
+    data = bandit(tmp_path / "d.h5", action=X.astype(np.float32), reward=np.ones(1000), action_space=space)
+    with pytest.warns(offrl.OffrlWarning, match="far wider than the logged actions"):
+        policy = policy_from(algo, data)
+    assert np.abs(policy.act(X) - X).mean() < 0.1
+
+
+def test_bounds_on_values_follow_from_how_rows_end():
+    rewards = RewardRange.of(np.array([-1.0, -2, 50, 10]), np.array([False, False, True, True]))
+    assert rewards.value_bounds(0.9) == pytest.approx((-20, 50))
+    assert rewards.value_bounds(1.0, shift=1) == (-np.inf, 51)
