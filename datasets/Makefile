@@ -19,15 +19,19 @@ explore = $(if $(filter td3,$(word 2,$($*))),--noise,--epsilon)
 
 NAMES := $(foreach task,$(TASKS),$(KINDS:%=$(task)-%))
 LOCOMOTION := $(foreach body,hopper halfcheetah,$(body)-medium $(body)-replay $(body)-medium-expert)
-.PHONY: all $(NAMES) $(LOCOMOTION)
+.PHONY: all $(NAMES) $(LOCOMOTION) cube-single-play
 .SECONDARY:
 all: $(NAMES)
 
 # A store is written as it grows, so a stamp says when it is complete.
-$(NAMES) $(LOCOMOTION): %: built/%.done
+$(NAMES) $(LOCOMOTION) cube-single-play: %: built/%.done
 
 $(LOCOMOTION:%=built/%.done): built/%.done:
 	$(PYTHON) locomotion.py $* "$(or $(POLICIES),$(error Say where the policies are, as POLICIES=FOLDER))" built/$*.zarr
+	touch $@
+
+built/cube-single-play.done:
+	$(PYTHON) cube.py built/cube-single-play.zarr
 	touch $@
 
 built/%-random.done:

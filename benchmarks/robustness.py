@@ -1,0 +1,124 @@
+"""Do the defaults hold away from the usual tasks: in other units, with two ways to act, on a robot arm's play?
+
+    pip install -e ".[benchmarks]"
+    python benchmarks/robustness.py [units] [obstacle] [cube] [--workers N]
+
+`cube` takes about two CPU hours. Results are kept in benchmarks/out/; delete that to start afresh.
+"""
+
+import tempfile
+import time
+from statistics import mean
+
+import gymnasium as gym
+import numpy as np
+from harness import ROOT, print_table, run_tables
+from learning_jobs import QUIET, dataset
+from worlds import GAMMA, Inventory
+
+import offrl
+
+SEEDS = range(3)
+UNITS = [(1.0, 1.0, 0.0), (1e-6, 1e3, 1.7e9), (1e6, 1e-6, 0.0)]  # of rewards; of features, and their offset
+FEATURES = ["usual_sales", "stock", "on_order", "forecast"]
+CUBE_UPDATES = 150_000
+
+
+def value_in_units(reward_unit, feature_unit, offset, seed):
+    """Train `cql` on the inventory log in these units, and return its true value in the world's own."""
+    world = Inventory()
+
+    def in_units(rows):
+        return rows.assign(**{name: rows[name] * feature_unit + offset for name in FEATURES})
+
+    log = in_units(world.log(0))
+    log["reward"] *= reward_unit
+    with tempfile.TemporaryDirectory() as folder:
+        data = offrl.convert(log, f"{folder}/log.h5", **world.options(), progress=False)
+        run = offrl.train("cql", data=data, out=f"{folder}/run", gamma=GAMMA, seed=seed, **QUIET)
+        return world.value(lambda rows: offrl.predict(run, in_units(rows))["action"])
+
+
+def units(submit):
+    runs = {case: [submit(value_in_units, *case, seed) for seed in SEEDS] for case in UNITS}
+    yield
+    values = {case: [run.result() for run in group] for case, group in runs.items()}
+    rows = [[*(f"{unit:g}" for unit in case), ", ".join(f"{v:.1f}" for v in found)] for case, found in values.items()]
+    print_table(["Rewards times", "Features times", "Plus", "Value (seeds)"], rows)
+    world = Inventory()
+    print(f"The logging policy is worth {world.value(None):.1f}, and a good rule {world.value(world.rule):.1f}.\n")
+    seed_noise = max(np.ptp(found) for found in values.values())
+    yield {"units change the value by less than seeds do": np.ptp([*map(mean, values.values())]) <= seed_noise}
+
+
+class Obstacle(gym.Env):
+    """A point goes from near (0, -1) to (0, 1). A disc of radius 0.3 lies between, and touching it is failure."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = np.array([self.np_random.uniform(-0.15, 0.15), -1])
+        self.steps = 0
+        return self.place.astype(np.float32), {}
+
+    def step(self, action):
+        self.place = self.place + 0.1 * action
+        self.steps += 1
+        has_hit = np.linalg.norm(self.place) < 0.3
+        has_arrived = bool(np.linalg.norm(self.place - [0, 1]) < 0.15)
+        return self.place.astype(np.float32), float(has_arrived), has_hit or has_arrived, self.steps == 60, {}
+
+
+class Demonstrator:
+    """Walks up to the disc, and passes it on a side that it picks by a coin, wherever it began."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, obs):
+        if obs[1] == -1:
+            self.side = self.rng.choice([-1, 1])
+        x, y = obs
+        aim = [x, 0] if y < -0.65 else [0.5 * self.side, y + 0.25] if y < 0.2 else [0, 1]
+        way = aim - obs
+        return (way / np.linalg.norm(way) + self.rng.normal(0, 0.05, 2)).clip(-1, 1).astype(np.float32)
+
+
+def passing(algo, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        data = offrl.collect(Obstacle, f"{folder}/shown.h5", 5000, policy=Demonstrator(), progress=False)
+        run = offrl.train(algo, data=data, out=f"{folder}/run", hidden=[128, 128], updates=10_000, seed=seed, **QUIET)
+        return offrl.evaluate(run, env=Obstacle, episodes=200)["return_mean"]
+
+
+def obstacle(submit):
+    runs = {algo: [submit(passing, algo, seed) for seed in SEEDS] for algo in ("flow", "bc")}
+    yield
+    shares = {algo: [run.result() for run in group] for algo, group in runs.items()}
+    print_table(["Learner", "Success"], [[a, ", ".join(f"{s:.0%}" for s in found)] for a, found in shares.items()])
+    yield {"flow passes the obstacle 90% of the time": mean(shares["flow"]) >= 0.9}
+
+
+def cube_success(seed):
+    data = ROOT / "datasets" / "built" / "cube-single-play.zarr"
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.process_time()
+        run = offrl.train("fql", data=data, out=f"{folder}/run", chunk=5, updates=CUBE_UPDATES, seed=seed, **QUIET)
+        minutes = (time.process_time() - started) / 60
+        played = offrl.evaluate(run, env="ogbench:cube-single-singletask-v0", episodes=50)
+    return {"minutes": minutes, "success": played["success_rate"]}
+
+
+def cube(submit):
+    dataset("cube-single-play")
+    run = submit(cube_success, 0)
+    yield
+    found = run.result()
+    print_table(["CPU minutes", "Success"], [[f"{found['minutes']:.0f}", f"{found['success']:.0%}"]])
+    yield {"fql solves cube-single 80% of the time in a CPU hour": found["success"] >= 0.8 and found["minutes"] <= 60}
+
+
+if __name__ == "__main__":
+    run_tables(__doc__, [units, obstacle, cube])
