@@ -52,38 +52,38 @@ def units(submit):
 
 
 class Obstacle(gym.Env):
-    """A point goes from near (0, -1) to (0, 1). A disc of radius 0.3 lies between, and touching it is failure."""
+    """A car drives up a road at a fixed speed, and can only steer. It must pass a block, and return to the middle."""
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
-    action_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.place = np.array([self.np_random.uniform(-0.15, 0.15), -1])
-        self.steps = 0
-        return self.place.astype(np.float32), {}
+        self.across = self.np_random.uniform(-0.1, 0.1)
+        self.along = 0
+        return np.float32([self.across, self.along]), {}
 
     def step(self, action):
-        self.place = self.place + 0.1 * action
-        self.steps += 1
-        has_hit = np.linalg.norm(self.place) < 0.3
-        has_arrived = bool(np.linalg.norm(self.place - [0, 1]) < 0.15)
-        return self.place.astype(np.float32), float(has_arrived), has_hit or has_arrived, self.steps == 60, {}
+        self.across += 0.25 * action.item()
+        self.along += 1
+        has_hit = 7 <= self.along <= 12 and abs(self.across) < 0.3
+        is_over = has_hit or self.along == 20
+        has_arrived = is_over and not has_hit and abs(self.across) < 0.15
+        return np.float32([self.across, self.along]), float(has_arrived), is_over, False, {}
 
 
 class Demonstrator:
-    """Walks up to the disc, and passes it on a side that it picks by a coin, wherever it began."""
+    """Drives up to the block, and swerves to a side that it picks by a coin."""
 
     def __init__(self):
         self.rng = np.random.default_rng(0)
 
     def __call__(self, obs):
-        if obs[1] == -1:
+        across, along = obs
+        if along == 0:
             self.side = self.rng.choice([-1, 1])
-        x, y = obs
-        aim = [x, 0] if y < -0.65 else [0.5 * self.side, y + 0.25] if y < 0.2 else [0, 1]
-        way = aim - obs
-        return (way / np.linalg.norm(way) + self.rng.normal(0, 0.05, 2)).clip(-1, 1).astype(np.float32)
+        lane = across if along < 5 else 0.55 * self.side if along < 12 else 0
+        return np.float32([np.clip(4 * (lane - across), -0.95, 0.95) + self.rng.uniform(-0.05, 0.05)])
 
 
 def passing(algo, seed):
