@@ -13,7 +13,6 @@ import offrl
 UPDATES = 50_000
 STEPS = 50_000
 PLAYED_EVERY = 10_000
-SEEDS = EPISODE_SEEDS[:10]
 NETWORKS = {"hidden": [256, 256], "batch_size": 256}
 
 
@@ -40,13 +39,13 @@ def locomotion(algo, name, seed, updates):
     """Score each checkpoint, and list the kinds of the run's warnings."""
     run = trained(algo, name, seed, updates)
     clocks = range(PLAYED_EVERY, updates + 1, PLAYED_EVERY)
-    returns = [score(run, lambda: gym.make(env_of(name)), SEEDS, clock) for clock in clocks]
+    returns = [score(run, lambda: gym.make(env_of(name)), checkpoint=clock) for clock in clocks]
     warnings = [warning["kind"] for warning in run.summary()["warnings"]]
     return {"scores": [normalised(name, value) for value in returns], "warnings": warnings}
 
 
 def locomotion_peer(algo, name, seed):
-    task = {"algo": algo, "env": env_of(name), "seed": seed, "episode_seeds": SEEDS}
+    task = {"algo": algo, "env": env_of(name), "seed": seed, "episode_seeds": EPISODE_SEEDS}
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/rows.npz", **dataset(name).transitions())
         options = {"rows": f"{folder}/rows.npz", "changes": {}, "as_for_d4rl": True, "updates": UPDATES}

@@ -38,7 +38,8 @@ class BC(Learner):
         self.imitation_optimizer = self.make_optimizer(self.actor.parameters(), settings.lr)
 
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
-        return self.as_policy(self.averaged_actor(obs), mask)
+        actor = self.averaged_actor if self.settings.average_over else self.actor
+        return self.as_policy(actor(obs), mask)
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
         scores = self.as_policy(self.actor(batch.obs), batch.action_mask)

@@ -63,7 +63,8 @@ class IQL(Learner):
         self.loss = row_loss(task.parts.get("loss", settings.loss))
 
     def forward(self, obs: Any, mask: Tensor | None) -> Tensor:
-        return self.as_policy(self.averaged_actor(obs), mask)
+        actor = self.averaged_actor if self.settings.average_over else self.actor
+        return self.as_policy(actor(obs), mask)
 
     def q_values(self, obs: Any) -> Tensor | None:
         return torch.minimum(*self.critics(obs)) if self.task.discrete else None
@@ -85,7 +86,7 @@ class IQL(Learner):
 
         Advantages far below a sparse reward are mostly the critics' errors, and must not be blown up.
         """
-        reward = self._uncentred_reward(batch)
+        reward = self.uncentred_reward(batch)
         deviation = (reward - self.mean_over_batch(reward)).abs()
         moments = torch.stack([self.mean_over_batch(deviation), self.mean_over_batch(deviation.square())])
         self.reward_moments.lerp_(moments, 0.01)

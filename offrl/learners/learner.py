@@ -222,7 +222,7 @@ class Learner(nn.Module):
         """Return the mean size of a batch's values before they were centred. Dividing by it takes out their unit."""
         return self.mean_over_batch((values + self._value_centre).abs()) + 1e-8
 
-    def _uncentred_reward(self, batch: Batch) -> Tensor:
+    def uncentred_reward(self, batch: Batch) -> Tensor:
         """Return a batch's rewards with only their scale changed."""
         return batch.reward + self._value_centre * (1 - batch.discount)
 

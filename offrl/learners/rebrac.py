@@ -37,7 +37,7 @@ class ReBRACSettings(ActorSettings):
 
 
 class ReBRAC(Learner):
-    """Learns twin critics, and at longer intervals a deterministic actor that climbs the lower of them."""
+    """Learns twin critics, and a deterministic actor that climbs the lower of them."""
 
     Settings = ReBRACSettings
     ACTIONS = ("continuous",)

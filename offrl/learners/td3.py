@@ -62,7 +62,8 @@ class TD3(Learner):
         self.loss = row_loss(task.parts.get("loss", settings.loss))
 
     def forward(self, obs: Any, mask: Tensor | None = None) -> Tensor:
-        return self.averaged_actor(obs).tanh()
+        actor = self.averaged_actor if self.settings.average_over else self.actor
+        return actor(obs).tanh()
 
     def value_of_action(self, obs: Any, action: Tensor) -> Tensor:
         return torch.minimum(*self.critics(obs, action))
@@ -87,12 +88,13 @@ class TD3(Learner):
             next_value = next_value - settings.critic_penalty * distance * batch.has_next_action
         return batch.reward + batch.discount * next_value
 
-    def actor_loss(self, batch: Batch, bc_weight: Tensor | float) -> Tensor:
+    def actor_loss(self, batch: Batch) -> Tensor:
         action = self.actor(batch.obs).tanh()
         value = self.critics[0](batch.obs, action)
         if not (self.settings.bc_weight or self.anchor):
             return -value.mean()
         # Dividing by the size of Q makes one weight suit any scale of reward.
+        bc_weight = self.settings.bc_weight + self.anchor.weight
         return bc_weight * (action - batch.action).square().mean() - value.mean() / self.size_of_values(value)
 
     def update(self, batch: Batch, inputs: Tensors, moves: str) -> Tensors:
@@ -102,12 +104,12 @@ class TD3(Learner):
         self.critic_optimizer.minimize(loss, inputs["lr_scale"])
         metrics = {"loss": loss, "q_mean": first.mean(), "td_error": target - first.detach()}
 
-        bc_weight = self.settings.bc_weight + self.anchor.advance()
         if moves == "actor":
-            metrics["actor_loss"] = self.actor_loss(batch, bc_weight)
+            metrics["actor_loss"] = self.actor_loss(batch)
             self.actor_optimizer.minimize(metrics["actor_loss"], inputs["lr_scale"])
             self.averaged_actor.follow()
         if moves != "critics":
             self.target_actor.follow(self.actor, self.settings.tau)
             self.target_critics.follow(self.critics, self.settings.tau)
+        self.anchor.advance()
         return metrics

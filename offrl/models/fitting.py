@@ -6,9 +6,11 @@ from offrl.models.origins import origins_of
 from offrl.models.ranges import fit_observer, ranges_of
 from offrl.models.rewards import scaling_for_table
 from offrl.models.settings import ReplaySettings
-from offrl.models.units import focus_actions
+from offrl.models.units import focus_actions, out_of_focus
 from offrl.replay.scaling import RewardScaling
 from offrl.replay.table import Table
+
+PARTS_THAT_MEET_ACTIONS = {"actor", "critic", "network"}
 
 
 def fit_observations(model: Model, table: Table) -> None:
@@ -35,12 +37,22 @@ def prepare_normalizers(model: Model, table: Table) -> None:
 
 
 def fit_actions(model: Model, table: Table) -> None:
-    if not model.algorithm.is_scaled_to_data:
+    """Fit the codec to the logged actions, unless the user's own code was made for the bounds as they are."""
+    if not model.algorithm.is_scaled_to_data or model.learner.task.parts.keys() & PARTS_THAT_MEET_ACTIONS:
         return
     for name in focus_actions(model.actions, table):
         notify(
             f'The bounds of "{name}" are far wider than the logged actions, so the policy keeps to about the range of '
             "those, online too. For a wider range, give the data or the environment the bounds that you mean."
+        )
+
+
+def warn_if_out_of_reach(model: Model, table: Table) -> None:
+    """Warn if a trained model is given data with actions that it cannot take."""
+    for name in out_of_focus(model.actions, table):
+        notify(
+            f'The data has values of "{name}" outside the range that the policy was fitted to at first, and keeps to. '
+            "To use them, train anew on this data."
         )
 
 

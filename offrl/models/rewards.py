@@ -7,16 +7,16 @@ from typing import TypeAlias
 
 import numpy as np
 
-from offrl.data.schema.wild import WILD_REWARD_WIDTHS, UsualRange
+from offrl.data.schema.wild import MOST_GLITCHES, WILD_REWARD_WIDTHS, UsualRange
+from offrl.models.units import sample_column
 from offrl.replay.scaling import RewardScaling
 from offrl.replay.table import Table
 
 Blocks: TypeAlias = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 """Gives the same rows at each call, in blocks: their rewards, and whether they terminated."""
 
-MOST_SAMPLED = 1 << 17
 ODD_FACTOR = 30  # between a reward's size and 1
-MOST_GLITCHES = 0.001  # of the rows
+LEAST_STEP_COST = 1e-4
 LONGEST_HORIZON = 1000  # steps, that a centre is worked out for
 USUAL_HORIZON = 80  # steps: from here on, a learner sees rewards of a mean size of 1
 LARGEST_MEAN_REWARD = 16  # as a learner sees it, at the shortest horizons
@@ -49,10 +49,12 @@ def scaling_for_table(table: Table, gamma: float, shift: float, *, is_discrete: 
 def scale_for_steps(reward: np.ndarray) -> float:
     """Choose the scale from an online run's first rewards.
 
-    Those say little about what a better policy will earn, so only a plainly odd size is changed.
+    Those say little about what a better policy will earn, so only a plainly odd size is changed. A small cost that is
+    always the same is not odd: it usually goes with a prize that has not been found yet.
     """
     sizes = np.abs(reward[reward != 0])
-    if not len(sizes):
+    is_step_cost = np.ptp(reward) == 0 and LEAST_STEP_COST <= -reward[0] < 1
+    if not len(sizes) or is_step_cost:
         return 1.0
     if sizes.max() < 1 / ODD_FACTOR:
         return float(1 / sizes.max())
@@ -65,15 +67,9 @@ def _blocks(table: Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     return zip(table.columns["reward"].blocks(size), table.columns["terminated"].blocks(size), strict=True)
 
 
-def sample_rewards(table: Table) -> np.ndarray:
-    """Return evenly spaced rewards of a dataset."""
-    stride = math.ceil(len(table) / MOST_SAMPLED)
-    return np.concatenate([block[::stride].copy() for block in table.columns["reward"].blocks()])
-
-
 def _glitches(table: Table) -> Callable[[np.ndarray], np.ndarray]:
     """Return a test for the very few and very far rewards, which must not set the scale of all the others."""
-    sample = sample_rewards(table)
+    sample = sample_column(table, "reward")
     usual = UsualRange.of(sample[:, None])
     are_few = usual.is_wild(sample, WILD_REWARD_WIDTHS).sum() <= max(MOST_GLITCHES * len(sample), 1)
     return lambda reward: usual.is_wild(reward, WILD_REWARD_WIDTHS) & are_few

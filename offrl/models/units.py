@@ -1,6 +1,7 @@
 """The units in which a learner sees rewards and continuous actions, where those were chosen from its data."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from typing import Any
 
@@ -8,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offrl.data.schema.wild import MOST_GLITCHES, UsualRange
 from offrl.nets.actions import Amounts, Codec
 from offrl.replay.scaling import RewardScaling
 from offrl.replay.table import Table
 
 PREFIX = "units."  # of their names in a checkpoint
+MOST_SAMPLED = 1 << 17
 MOST_SLACK = 20  # times the range of the logged actions, that a learner's -1..1 may stand for
 MARGIN = 0.1  # of that range, which is added at each side
 
@@ -66,12 +69,37 @@ def focus_actions(codec: Codec, table: Table) -> list[str]:
     return narrowed
 
 
-def _logged_range(table: Table, name: str) -> np.ndarray:
-    def measured() -> list[list[float]]:
-        extremes = np.array([(rows.min(axis=0), rows.max(axis=0)) for rows in table.columns[name].blocks()])
-        return [extremes[:, 0].min(axis=0).ravel().tolist(), extremes[:, 1].max(axis=0).ravel().tolist()]
+def out_of_focus(codec: Codec, table: Table) -> Iterator[str]:
+    """Yield the columns that have actions outside the range that a codec was narrowed to."""
+    for name, part in codec.amounts.items():
+        if part.focus is not None:
+            low, high = _logged_range(table, name)
+            if (part.has_bounds & ((low < part.focus[0]) | (high > part.focus[1]))).any():
+                yield name
 
-    return np.array(table.remembered(["range", name], measured))
+
+def sample_column(table: Table, name: str) -> np.ndarray:
+    """Return evenly spaced rows of a column."""
+    stride = math.ceil(len(table) / MOST_SAMPLED)
+    return np.concatenate([block[::stride].copy() for block in table.columns[name].blocks()])
+
+
+def _logged_range(table: Table, name: str) -> np.ndarray:
+    """Return the lowest and the highest action in each dimension, leaving out wild ones if those are very few."""
+
+    def measured() -> list[list[float]]:
+        sample = sample_column(table, name)
+        sample = sample.reshape(len(sample), -1)
+        usual = UsualRange.of(sample)
+        are_few = usual.is_wild(sample).sum(axis=0) <= max(MOST_GLITCHES * len(sample), 1)
+        extremes = []
+        for block in table.columns[name].blocks():
+            rows = block.reshape(len(block), -1)
+            kept = np.where(usual.is_wild(rows) & are_few, usual.low, rows)
+            extremes += [kept.min(axis=0), kept.max(axis=0)]
+        return [np.min(extremes, axis=0).tolist(), np.max(extremes, axis=0).tolist()]
+
+    return np.array(table.remembered(["usual range", name], measured))
 
 
 def _focus(part: Amounts, low: np.ndarray, high: np.ndarray) -> np.ndarray:

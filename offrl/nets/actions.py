@@ -87,7 +87,10 @@ class Amounts:
         self.low, self.high = np.where(is_focused & self.has_bounds, focus, [self.low, self.high])
 
     def to_learner(self, values: np.ndarray) -> np.ndarray:
-        return ((values.reshape(len(values), self.size) - self.centre) / self.radius).astype(np.float32)
+        values = values.reshape(len(values), self.size)
+        if self.focus is not None:  # a wild action counts as the nearest that the policy can take
+            values = values.clip(self.low, self.high)
+        return ((values - self.centre) / self.radius).astype(np.float32)
 
     def unrounded(self, amounts: np.ndarray) -> np.ndarray:
         """Return a learner's amounts in the space's units and within its bounds, as flat float64 rows."""

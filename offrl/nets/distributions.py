@@ -69,6 +69,7 @@ class Gaussian(nn.Module):
 
     def sample(self, scores: np.ndarray, rng: np.random.Generator) -> Choice:
         std = np.exp(self.log_std.numpy(force=True).clip(*LOG_STD_BOUNDS))
+        std = std[: scores.shape[-1]]  # of a chunk, one step is played at a time
         return scores + std * rng.standard_normal(scores.shape, np.float32), None
 
 

@@ -113,6 +113,9 @@ class Joined(nn.Module):
         return self.layers(torch.cat([features, vector], dim=1))
 
 
+Critic = Joined  # as learners that were copied from release 1 import it
+
+
 class Twins(nn.ModuleList):
     """Critics that are asked together. Given actions, each answers with a flat vector."""
 

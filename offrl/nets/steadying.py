@@ -67,10 +67,13 @@ class Fading(nn.Module):
     def __bool__(self) -> bool:
         return self._weight > 0
 
+    @property
+    def weight(self) -> Tensor | float:
+        return self._weight * (-self.updates / self._half_life).exp2() if self else 0.0
+
     def advance(self) -> Tensor | float:
         """Count an update, and return the weight for it."""
-        if not self:
-            return 0.0
-        weight = self._weight * (-self.updates / self._half_life).exp2()
-        self.updates += 1
+        weight = self.weight
+        if self:
+            self.updates += 1
         return weight

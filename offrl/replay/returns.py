@@ -19,9 +19,7 @@ BLOCK_ROWS = 128
 TOTAL, DISCOUNT, RETURN = range(3)  # what is kept of a block: what `_walk` gives for it, and its first row's return
 
 _Walked: TypeAlias = tuple[Rows, ...]  # where the `WALKED` columns lie
-_Offsets: TypeAlias = tuple[
-    float, float
-]  # what is added to the reward of a row that goes on, and of one that terminates
+_Offsets: TypeAlias = tuple[float, float]  # added to the reward of a row that goes on, and of one that terminates
 
 
 @compiled()

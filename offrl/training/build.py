@@ -10,7 +10,7 @@ from offrl.engines.choose import choose_device
 from offrl.envs.make import Envs
 from offrl.errors import notify
 from offrl.learners.registry import Algorithm
-from offrl.models.fitting import fit_actions, fit_observations, fit_rewards
+from offrl.models.fitting import fit_actions, fit_observations, fit_rewards, warn_if_out_of_reach
 from offrl.models.matching import check_can_learn, check_takes_gaps
 from offrl.models.model import Model
 from offrl.models.ranges import recall_means
@@ -81,6 +81,8 @@ def build(
         _load_weights(model, *resumed, exactly=True)
     elif record.source:
         _load_weights(model, Path(record.source["run"]), record.source["checkpoint"], exactly=False)
+        if table is not None:
+            warn_if_out_of_reach(model, table)
     elif table is not None:
         fit_observations(model, table)
         fit_actions(model, table)

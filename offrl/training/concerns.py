@@ -15,7 +15,8 @@ from offrl.data.schema import spaces
 from offrl.errors import notify
 from offrl.learners.registry import Algorithm
 from offrl.models.model import Model
-from offrl.models.rewards import RewardRange, sample_rewards
+from offrl.models.rewards import RewardRange
+from offrl.models.units import sample_column
 from offrl.nets.batch import Batch
 from offrl.nets.devices import seeded
 from offrl.nets.networks import tensors_of
@@ -140,7 +141,7 @@ def warn_if_rewards_differ(dataset: Table, met: np.ndarray) -> None:
     low, high = RewardRange.of_table(dataset).extremes
     margin = 0.5 * (high - low) + 1e-6 * max(-low, high)
     is_mostly_outside = np.mean((met < low - margin) | (met > high + margin)) > 0.5
-    logged_size = _typical_size(sample_rewards(dataset))
+    logged_size = _typical_size(sample_column(dataset, "reward"))
     is_smaller = 0 < np.abs(met).max() < logged_size / PLAINLY_LARGER
     is_larger = 0 < max(-low, high) < _typical_size(met) / PLAINLY_LARGER
     if is_mostly_outside or is_smaller or is_larger:

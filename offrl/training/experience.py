@@ -10,6 +10,7 @@ import numpy as np
 
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
+from offrl.errors import notify
 from offrl.learners.learner import Progress
 from offrl.models.rewards import scale_for_steps
 from offrl.models.settings import ReplaySettings, RolloutSettings
@@ -27,6 +28,7 @@ from offrl.training.explorer import Decision
 STEPS_BETWEEN_NORMALIZING = 100
 STEPS_TO_COMPARE = 1000  # an environment's rewards with a dataset's
 RECENT_ROWS = 256
+HUGE_REWARD = 1000  # as a learner sees it
 
 
 class Experience(Protocol):
@@ -65,6 +67,7 @@ class ReplayExperience:
         self._fits_normalizers = not record.starts_trained and dataset is None
         self._dataset = dataset if record.offline_fraction and self._model.learner.NEEDS_REWARD else None
         self._has_reward = False  # other than 0, in the ring
+        self._watches_scale = self._fits_normalizers and replay.reward_scale is None
         self._ring = Ring(replay.buffer_size, schema)
         self._earning_steps = 0
         self._updates = 0
@@ -131,6 +134,13 @@ class ReplayExperience:
     def _note_rewards(self, reward: np.ndarray) -> None:
         if not self._has_reward and self._replay.reward_scale is None:
             self._has_reward = bool((reward + self._replay.reward_shift).any())
+        scale = self._model.units.rewards.scale
+        if self._watches_scale and scale > 1 and np.abs(reward).max(initial=0) * scale > HUGE_REWARD:
+            self._watches_scale = False
+            notify(
+                f"Rewards are multiplied by {scale:.3g}, because the first ones were tiny, and there are now far "
+                "larger ones. If learning fails, train again with reward_scale=1."
+            )
 
     def _scale_rewards(self) -> None:
         """Choose the scale from the rewards so far. Any earlier update met only 0, which is the same at every scale."""

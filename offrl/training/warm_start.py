@@ -10,6 +10,7 @@ from offrl.learners.registry import ALGORITHMS, AlgoLike, Algorithm, find_algori
 from offrl.models.loading import algorithm_of
 from offrl.models.model import check_action_space
 from offrl.models.settings import (
+    PARTS_THAT_MEET_VALUES,
     Settings,
     defaults_for_parts,
     in_reward_units,
@@ -81,8 +82,15 @@ def warm_start(
         if not any(name.startswith(f"learner.{network}.") for name in weights):
             inherited |= defaults
     online_defaults = algorithm.learner.WARM_START if online else {}
-    if (scaling := saved_scaling(weights)) and inherited.get("reward_scale", 1) is None and "reward_scale" not in given:
+    scaling = saved_scaling(weights)
+    keeps_fitted_scale = inherited.get("reward_scale", 1) is None and "reward_scale" not in given
+    if scaling and keeps_fitted_scale:
         given = _for_scaled_rewards(algorithm, given, scaling.scale)
+        if not algorithm.is_scaled_to_data or new_parts.keys() & PARTS_THAT_MEET_VALUES:
+            notify(
+                f"{run.address} learned from rewards that were centred and multiplied by {scaling.scale:.3g}, so your "
+                "own code gets them so too. For raw ones, train the source run with reward_scale=1."
+            )
     settings = resolve(algorithm, online_defaults, defaults_for_parts(algorithm, parts), inherited, overrides, given)
     return WarmStart(algorithm, settings, parts)
 
@@ -141,7 +149,8 @@ def _inherited(
         del old["reward_scale"]
     for name, value in parse(algorithm, given).items():
         if known[name].structural and old.get(name, value) != value:
-            raise OffrlError(f"{name} is {old[name]} in the source run and shapes its weights, so it cannot change.")
+            was = "auto" if old[name] is None else old[name]
+            raise OffrlError(f"{name} is {was} in the source run and shapes its weights, so it cannot change.")
 
     untouched = {name for name in old if old[name] == source_defaults[name]}
     renewed = {*NOT_INHERITED, *(untouched & algorithm.learner.WARM_START.keys())}

@@ -56,7 +56,15 @@ def test_scaling_centres_values_and_sizes_rewards_by_the_horizon(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rewards", "scale"), [([0, 0], 1), ([-1, 5, 0], 1), ([0.001, -0.002], 500), ([0, 100, 200, 1e6], 1 / 200)]
+    ("rewards", "scale"),
+    [
+        ([0, 0], 1),
+        ([-0.01] * 3, 1),
+        ([-1e-6] * 3, 1e6),
+        ([-1, 5, 0], 1),
+        ([0.001, -0.002], 500),
+        ([0, 100, 200, 1e6], 1 / 200),
+    ],
 )
 def test_online_only_an_odd_size_of_reward_is_changed(rewards, scale):
     assert scale_for_steps(np.array(rewards, float)) == pytest.approx(scale)
@@ -110,6 +118,32 @@ def test_huge_bounds_give_way_to_the_logged_actions(tmp_path, algo, bound):
     with pytest.warns(offrl.OffrlWarning, match="far wider than the logged actions"):
         policy = policy_from(algo, data)
     assert np.abs(policy.act(X) - X).mean() < 0.1
+
+
+def test_one_wild_action_is_named_and_does_not_widen_the_range(tmp_path):
+    action = X.astype(np.float32)
+    action[7] = 99999
+    data = bandit(tmp_path / "d.h5", action=action, reward=X[:, 0], action_space=Box(-1e6, 1e6, (1,)))
+    assert [7] in [warning.get("rows") for warning in offrl.check(data)["warnings"]]
+    with pytest.warns(offrl.OffrlWarning, match="far wider"):
+        assert np.abs(policy_from("bc", data).act(X) - X).mean() < 0.1
+
+    wider = bandit(tmp_path / "wider.h5", action=9 * X.astype(np.float32), action_space=Box(-1e6, 1e6, (1,)))
+    with pytest.warns(offrl.OffrlWarning, match="outside the range that the policy was fitted to"):
+        offrl.finetune(tmp_path / "d.run", data=wider, updates=1, out=tmp_path / "more", progress=False)
+
+
+def test_a_scale_from_tiny_first_rewards_is_questioned_when_large_ones_come(train):
+    class Growing(Walk):
+        steps = 0
+
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            self.steps += 1
+            return obs, 1e-6 if self.steps < 150 else 1.0, *rest
+
+    with pytest.warns(offrl.OffrlWarning, match="reward_scale=1"):
+        train(env=Growing, steps=200, warmup=100)
 
 
 def test_bounds_on_values_follow_from_how_rows_end():

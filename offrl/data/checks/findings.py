@@ -117,12 +117,13 @@ class _ConstantFeatures:
 
 
 class _WildValues:
-    """Finds the rows with a feature or a reward that lies very far from its usual values."""
+    """Finds the rows with a feature, an action or a reward that lies very far from its usual values."""
 
     def __init__(self, store: Store) -> None:
-        self._names = Names(store.header.schema, "obs")
-        amounts = [name for name, leaf in self._names.leaves.items() if _holds_few_amounts(leaf)]
-        self._usual = {name: UsualRange.of(_sample(store, name)) for name in [*amounts, "reward"] if store.header.rows}
+        parts = [Names(store.header.schema, part) for part in ("obs", "action")]
+        self._names = {name: part for part in parts for name, leaf in part.leaves.items() if _holds_few_amounts(leaf)}
+        columns = [*self._names, "reward"] if store.header.rows else []
+        self._usual = {name: UsualRange.of(_sample(store, name)) for name in columns}
         self._wild = _RowTally()
         self._examples: dict[str, str] = {}  # by feature
 
@@ -134,7 +135,7 @@ class _WildValues:
             marked |= is_wild.any(axis=1)
             for index in np.flatnonzero(is_wild.any(axis=0)).tolist():
                 row = int(is_wild[:, index].argmax())
-                feature = name if name == "reward" else self._names.name(name, index)
+                feature = name if name == "reward" else self._names[name].name(name, index)
                 example = f"{values[row, index]:.6g} in row {start + row}"
                 mostly = f"mostly {usual.low[index]:.6g} to {usual.high[index]:.6g}"
                 self._examples.setdefault(feature, f"{feature} ({example}, and {mostly})")

@@ -6,6 +6,7 @@ import numpy as np
 
 USUAL_SHARE = 0.8  # of a feature's values, the middle ones
 WILD_WIDTHS = 50  # of the usual range: a value that is farther outside it is wild
+MOST_GLITCHES = 0.001  # of the rows: more wild values than this are taken to be real
 WILD_REWARD_WIDTHS = 1000  # a reward that is nearer than this may well be a real prize
 
 
