@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from offrl.workflows.collect import collect as collect
     from offrl.workflows.convert import convert as convert
     from offrl.workflows.demo import demo as demo
+    from offrl.workflows.improve.steps import improve as improve
     from offrl.workflows.publish import publish as publish
     from offrl.workflows.sweep import Sweep as Sweep
     from offrl.workflows.sweep import sweep as sweep
@@ -79,6 +80,7 @@ _HOMES = {
     "filter": "data.edit",
     "finetune": "training.finetune",
     "from_arrays": "data.arrays",
+    "improve": "workflows.improve.steps",
     "info": "data.open",
     "merge": "data.edit",
     "relabel": "data.edit",

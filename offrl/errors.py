@@ -5,6 +5,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Iterable
+from typing import TypedDict
 
 # Control codes other than tab and newline, and those that reverse the direction of text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -28,6 +29,18 @@ class DivergedError(OffrlError):
 
 class OffrlWarning(UserWarning):
     """Work goes on, but not quite as the caller may assume."""
+
+
+class Caution(TypedDict):
+    """A reason to doubt a result. Its `code` stays the same from release to release, and its words may not."""
+
+    code: str
+    message: str
+    remedy: str
+
+
+def in_words(caution: Caution) -> str:
+    return f"{caution['message']} {caution['remedy']}"
 
 
 def notify(message: str, category: type[OffrlWarning] = OffrlWarning) -> None:

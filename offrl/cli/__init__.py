@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import click
 
-from offrl.cli import cache, convert, data, estimate, publish, report, runs, shipping, sweep
+from offrl.cli import cache, convert, data, estimate, improve, publish, report, runs, shipping, sweep
 from offrl.cli.options import EXIT_ERROR, EXIT_INTERRUPTED, EXIT_USAGE
 from offrl.errors import OffrlError, OffrlWarning, printable
 from offrl.files import NO_ROOM
@@ -21,6 +21,7 @@ from offrl.files import NO_ROOM
 _EXAMPLES = """\b
 Try it:
   offrl demo
+  offrl improve log.csv --out better
   offrl collect CartPole-v1 data.zarr --steps 100000
   offrl train cql --data data.zarr --out runs/offline
   offrl finetune runs/offline --out runs/tuned --steps 20000
@@ -37,7 +38,15 @@ def cli() -> None:
 
 for _command in (*data.COMMANDS, *runs.COMMANDS, *shipping.COMMANDS):
     cli.add_command(_command)
-for _command in (cache.cache, convert.convert, estimate.estimate, publish.publish, report.report, sweep.sweep):
+for _command in (
+    cache.cache,
+    convert.convert,
+    estimate.estimate,
+    improve.improve,
+    publish.publish,
+    report.report,
+    sweep.sweep,
+):
     cli.add_command(_command)
 
 

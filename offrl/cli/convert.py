@@ -55,6 +55,7 @@ _READ_OPTIONS = [
     click.option("--mapping", metavar="FILE", help="Take options from this TOML file."),
     click.option("--save-mapping", metavar="FILE", help="Write the roles and options that were used."),
 ]
+reading_options = options.together([*_ROLE_OPTIONS, *_READ_OPTIONS])
 
 
 def _describe_conversion(info: dict[str, Any]) -> str:
@@ -88,8 +89,7 @@ def _columns_by_role(reading: dict[str, Any]) -> dict[str, list[str]]:
 @click.argument("src")
 @click.argument("dst")
 @click.option("--to", metavar="minari|d4rl|d3rlpy|parquet|csv", help="Default: follows from the suffix of DST.")
-@options.together(_ROLE_OPTIONS)
-@options.together(_READ_OPTIONS)
+@reading_options
 @click.option("--compress/--no-compress", default=None, help="Default: compress images only.")
 @options.overwrite
 @options.quiet

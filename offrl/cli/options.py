@@ -90,6 +90,7 @@ wrapping = together([_wrapper, _obs_keys])
 algo = click.option("--algo", metavar="module:Class", help="Your own learner, if the run was trained with one.")
 checkpoint = click.option("--checkpoint", default="last", show_default=True, metavar="last|best|N", help="Of the run.")
 seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same result.")
+horizon = click.option("--horizon", type=int, metavar="H", help="Value the total over H decisions, with no discount.")
 ray = click.option("--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at HOST:PORT, or auto.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 quiet = click.option("--quiet", "progress", is_flag=True, flag_value=False, default=True, help="Show no progress.")
@@ -123,6 +124,13 @@ def some(names: Sequence[str], most: int = 12) -> str:
     if len(names) <= most:
         return ", ".join(names)
     return ", ".join([*names[: most - 2], "...", f"{names[-1]} ({len(names):,} in all)"])
+
+
+def lift(entry: dict[str, Any]) -> str:
+    """Write an estimate's lift, and its interval."""
+    if entry["lift_low"] is None:
+        return "none"
+    return f"{entry['lift']:+.4g} ({entry['lift_low']:+.4g} to {entry['lift_high']:+.4g})"
 
 
 def number(value: float) -> str:

@@ -20,6 +20,7 @@ from offrl.data.schema.spaces import Columns
 from offrl.data.schema.values import BadValueError, as_numbers
 from offrl.data.splitting import first_part
 from offrl.data.store.copying import extents, stored_blocks
+from offrl.data.store.lost_rows import lost_rows
 from offrl.data.store.reader import Store
 from offrl.data.store.tags import Tag, as_options
 from offrl.data.store.writer import Writer, check_destination
@@ -43,6 +44,10 @@ def _writer(
     for source in sources:
         files.check_apart(out, source.origin.path)
     named = [{"name": source.origin.path.name, "fingerprint": source.header.fingerprint()} for source in sources]
+
+    lost = lost_rows(sources)
+    if any(lost):
+        origin = origin | {"lost_rows": lost._asdict()}
 
     header = sources[0].header
     if compress is None and header.columns["reward"].compressed:  # by default only images are compressed

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
 from offrl.estimators.logged import Logged
 from offrl.models.matching import check_takes_gaps
@@ -22,21 +23,31 @@ class Decisions:
     action: np.ndarray | None = None
     next_action: np.ndarray | None = None
     frame_stack: int = 1
-    stops_at_cuts: bool = False  # it is not known what would follow an episode that was cut off
+    is_logger: bool = False
+    """The logging policy takes whatever was logged. So to its estimators, all actions are the same one."""
 
     @staticmethod
     def of_model(model: Model, logged: Logged) -> "Decisions":
         """Run a policy as it is deployed: greedy, with its own normalisers and bounds, and within the log's masks."""
         model.check_keeps_no_state("An estimate")
         check_takes_gaps(model.schema, logged.schema, logged.name)
-        frame_stack = model.settings.frame_stack
-        to_logged = _to_logged_actions(model, logged)
+        to_logged = _to_logged_actions(model.eval(), logged)
+
+        def act(state: Columns) -> np.ndarray:
+            return to_logged(model.greedy(state))
+
+        return Decisions.of_function(act, logged, model.preprocess.origins(), model.settings.frame_stack)
+
+    @staticmethod
+    def of_function(
+        choose: Callable[[Columns], np.ndarray], logged: Logged, origins: Columns, frame_stack: int = 1
+    ) -> "Decisions":
+        """Ask `choose` for its actions in blocks of states, which are relative to these `origins`."""
 
         def act(rows: np.ndarray, at_next: bool) -> np.ndarray:
-            blocks = logged.states(rows, frame_stack, at_next=at_next, origins=model.preprocess.origins())
-            return np.concatenate([to_logged(model.greedy(state)) for _, state in blocks])
+            blocks = logged.states(rows, frame_stack, at_next=at_next, origins=origins)
+            return np.concatenate([choose(state) for _, state in blocks])
 
-        model.eval()
         action = act(np.arange(len(logged)), at_next=False)
         next_action = np.roll(action, -1, axis=0)
         next_action[logged.lasts] = act(logged.lasts, at_next=True)
@@ -45,7 +56,12 @@ class Decisions:
     @staticmethod
     def of_log(logged: Logged) -> "Decisions":
         """Return the logging policy's own decisions."""
-        return Decisions(logged.action, np.roll(logged.action, -1, axis=0), stops_at_cuts=True)
+        same = np.zeros_like(logged.action)
+        return Decisions(same, same, is_logger=True)
+
+    def logged_actions(self, logged: Logged) -> np.ndarray:
+        """Return each row's logged action, as this policy's estimators see it."""
+        return np.zeros_like(logged.action) if self.is_logger else logged.action
 
     def probabilities(
         self, rows: np.ndarray, mask: np.ndarray | None, action_count: int, *, at_next: bool = False

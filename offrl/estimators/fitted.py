@@ -35,6 +35,9 @@ class Fitted:
     is_settled: bool
     """Whether at least half of the refits converged."""
     rows: RowValues | None
+    """With `Logged.steps_left`."""
+    spread_rows: RowValues | None
+    """With `Logged.spread_steps_left`."""
 
 
 class ValueFitter:
@@ -54,7 +57,9 @@ class ValueFitter:
     def __call__(self, decisions: Decisions, with_rows: bool = False) -> Fitted:
         logged = self._logged
         fit = self._fit_for(decisions.frame_stack)
-        row_means = _RowMeans(logged) if with_rows else None
+        firsts = (logged.firsts, logged.steps_left[logged.firsts])
+        lefts = [logged.steps_left, logged.spread_steps_left] if logged.horizon else [logged.steps_left]
+        row_means = [_RowMeans(logged, left) for left in lefts if with_rows]
 
         draws = []
         settled = []
@@ -62,17 +67,19 @@ class ValueFitter:
             seed = derive_seed(self._seed, "refit", number)
             counts = logged.resample(np.random.default_rng(seed))
             settled.append(fit.fit(decisions, counts, seed))
-            draws.append(np.average(fit.values(logged.firsts), weights=counts))
-            if row_means and number < MOST_ROW_FITS:
-                row_means.add(fit, counts)
+            draws.append(np.average(fit.values(*firsts), weights=counts))
+            if number < MOST_ROW_FITS:
+                for means in row_means:
+                    means.add(fit, counts)
 
         if isinstance(fit, TableFit):
             fit.fit(decisions, np.ones(logged.episodes, np.int64), seed=0)
-            value = fit.values(logged.firsts).mean()
+            value = fit.values(*firsts).mean()
         else:
             value = np.mean(draws)  # the noise of one network's training is about as large as the data's own
         is_settled = bool(np.mean(settled) >= 0.5)
-        return Fitted(float(value), np.array(draws), is_settled, row_means.result() if row_means else None)
+        rows = [means.result() for means in row_means] or [None]
+        return Fitted(float(value), np.array(draws), is_settled, rows[0], rows[-1])
 
     def _fit_for(self, frame_stack: int) -> NetworkFit | TableFit:
         if frame_stack not in self._fits:
@@ -86,14 +93,16 @@ class ValueFitter:
 class _RowMeans:
     """Averages each row's values over the refits whose resample left its episode out."""
 
-    def __init__(self, logged: Logged) -> None:
+    def __init__(self, logged: Logged, left: np.ndarray) -> None:
         self._logged = logged
+        self._left = left
         self._sums = np.zeros((len(RowValues._fields), len(logged)))
         self._weights = np.zeros(len(logged))
 
     def add(self, fit: NetworkFit | TableFit, counts: np.ndarray) -> None:
         rows = np.arange(len(self._logged))
-        values = RowValues(fit.values(rows), fit.logged_values(rows), fit.values(rows, at_next=True))
+        next_values = fit.values(rows, np.maximum(self._left - 1, 0), at_next=True)
+        values = RowValues(fit.values(rows, self._left), fit.logged_values(self._left), next_values)
         weight = np.where(counts[self._logged.episode] == 0, 1, SEEN_ROW_WEIGHT)
         self._sums += weight * np.stack(values)
         self._weights += weight

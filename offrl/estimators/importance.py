@@ -45,18 +45,16 @@ def fitted_propensities(logged: Logged, seed: int) -> np.ndarray:
 
 
 class Weights:
-    """Holds how much likelier the policy is than the logging policy to have acted as logged, up to and with a row."""
+    """Holds the product of the `ratio`s of an episode's rows, up to and with each."""
 
-    def __init__(self, logged: Logged, decisions: Decisions, propensity: np.ndarray, seed: int) -> None:
+    def __init__(self, logged: Logged, ratio: np.ndarray, seed: int) -> None:
         self._logged = logged
         self._seed = seed
-        self._horizon = int(logged.lengths.max())
+        self._longest = int(logged.lengths.max())
 
-        probability = _probability_of_logged_actions(logged, decisions)
-        departures = _sum_so_far(logged, (probability == 0).astype(np.int64))
+        departures = _sum_so_far(logged, (ratio == 0).astype(np.int64))
         self._rows = np.flatnonzero(departures == 0)  # all others weigh nothing, and the arrays below leave them out
-        ratio = np.where(probability > 0, probability, propensity) / propensity
-        log_weight = _sum_so_far(logged, np.log(ratio))[self._rows]
+        log_weight = _sum_so_far(logged, np.log(np.where(ratio > 0, ratio, 1)))[self._rows]
         self._weight = np.exp(log_weight.clip(-LARGEST_LOG_WEIGHT, LARGEST_LOG_WEIGHT))
         self._step = logged.step[self._rows]
         self._episode = logged.episode[self._rows]
@@ -81,8 +79,8 @@ class Weights:
 
         alive = np.append(1, (1 - ending / np.where(total > 0, total, 1)).cumprod()[:-1])
         size = np.maximum(total**2 / np.where(squares > 0, squares, 1), 1)
-        mass = alive * gamma ** np.arange(len(alive))
-        mass[-1] *= 1 / (1 - gamma) if gamma < 1 else self._horizon  # all steps past the log's longest episode
+        mass = alive * self._logged.step_weights(np.arange(len(alive)))
+        mass[-1] *= 1 / (1 - gamma) if gamma < 1 else self._longest  # all steps past the log's longest episode
         return float(1 / np.average(alive / size, weights=mass))
 
     def estimate(self, per_row: np.ndarray, per_episode: np.ndarray) -> Interval:
@@ -100,13 +98,13 @@ class Weights:
         over = np.append(0, self._sum_by_step(weight * self._is_last).cumsum()[:-1])
         totals = self._sum_by_step(weight) + over
         means = self._sum_by_step(weight * values) / np.where(totals > 0, totals, 1)
-        return float(means @ self._logged.gamma ** np.arange(self._horizon))
+        return float(means @ self._logged.step_weights(np.arange(self._longest)))
 
     def _sum_by_step(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self._step, values, self._horizon)
+        return np.bincount(self._step, values, self._longest)
 
 
-def _probability_of_logged_actions(logged: Logged, decisions: Decisions) -> np.ndarray:
+def probability_of_logged_actions(logged: Logged, decisions: Decisions) -> np.ndarray:
     assert logged.action_count
     blocks = []
     for rows, state in logged.states(np.arange(len(logged))):

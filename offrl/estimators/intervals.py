@@ -21,6 +21,8 @@ class Interval:
     value: float
     draws: np.ndarray
     """The estimate on each resample of the episodes."""
+    allowance: float = 0.0
+    """The standard deviation of an error that no resample shows."""
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -28,7 +30,8 @@ class Interval:
         if not np.isfinite([self.value, *self.draws]).all():
             return math.nan, math.nan
         count = len(self.draws)
-        half_width = stdtrit(count - 1, 0.975) * self.draws.std(ddof=1) * math.sqrt(1 + 1 / count)
+        by_chance = stdtrit(count - 1, 0.975) * self.draws.std(ddof=1) * math.sqrt(1 + 1 / count)
+        half_width = math.hypot(by_chance, 1.96 * self.allowance)
         low = self.value - half_width
         high = self.value + half_width
         if count >= FEWEST_DRAWS_FOR_PERCENTILES:
@@ -41,18 +44,22 @@ class Interval:
         other_low, other_high = other.bounds
         return low <= other_high and other_low <= high
 
+    def minus(self, other: "Interval", model_error: float = 0.0) -> "Interval":
+        """Return the difference from an estimate on the same resamples, which may be off by `model_error` of itself."""
+        difference = self.value - other.value
+        return Interval(difference, self.draws - other.draws, model_error * abs(difference))
+
     def exceeds(self, other: "Interval") -> bool:
         """Say whether it is clearly higher, going by the differences on the same resamples where there are such."""
         if len(self.draws) == len(other.draws):
-            least_difference, _ = Interval(self.value - other.value, self.draws - other.draws).bounds
+            least_difference, _ = self.minus(other).bounds
             return least_difference > 0
         low, _ = self.bounds
         _, other_high = other.bounds
         return low > other_high
 
-    def to_json(self) -> dict[str, float | None]:
-        low, high = self.bounds
-        numbers = {"value": self.value, "low": low, "high": high}
+    def to_json(self, names: tuple[str, str, str] = ("value", "low", "high")) -> dict[str, float | None]:
+        numbers = dict(zip(names, (self.value, *self.bounds), strict=True))
         return {name: number if math.isfinite(number) else None for name, number in numbers.items()}
 
 

@@ -36,9 +36,12 @@ class _ListedRowSampler:
     def __init__(self, rows: np.ndarray, rng: np.random.Generator) -> None:
         self._rows = rows
         self._rng = rng
+        self.places = np.zeros(0, np.int64)
+        """Where the latest draw's rows are listed."""
 
     def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        return self._rows[self._rng.integers(len(self._rows), size=count)], np.ones(count, np.float32)
+        self.places = self._rng.integers(len(self._rows), size=count)
+        return self._rows[self.places], np.ones(count, np.float32)
 
     def state(self) -> dict[str, Any]:
         return dict(self._rng.bit_generator.state)
@@ -74,20 +77,20 @@ class LearnerFitter:
         updates: int,
         *,
         anneals: bool,
-        next_actions: Callable[[np.ndarray, Columns], np.ndarray] | None = None,
+        replacements: Callable[[np.ndarray, Columns], Columns] | None = None,
     ) -> None:
         """Train on batches drawn from `rows`. The learning rate stays as it is, or if it `anneals` falls to its end.
 
-        `next_actions` takes the drawn rows and their fields, and returns what replaces the logged next actions.
+        `replacements` takes the drawn rows and their fields, and returns fields to use in place of the logged ones.
         """
         needs = self.model.needs()
-        sampler = _ListedRowSampler(rows, rng)
-        stream = Stream(self._logged.table, needs, lambda _: sampler, episodes=self._logged.chosen)
+        sampler = _ListedRowSampler(self._logged.table_rows[rows], rng)
+        stream = Stream(self._logged.table, needs, lambda _: sampler)
         for done in range(0, updates, self._updater.most_at_once):
             count = min(self._updater.most_at_once, updates - done)
             fields = stream.draw(count * needs.rows)
-            if next_actions:
-                fields["next_action"] = next_actions(stream.drawn, fields)
+            if replacements:
+                fields |= replacements(rows[sampler.places], fields)
             progress = np.arange(done, done + count) / updates if anneals else 0.0
             self._updater.run(fields, progress)
 
@@ -99,7 +102,7 @@ class NetworkFit:
 
     def __init__(self, logged: Logged, frame_stack: int, settings: Mapping[str, Any]) -> None:
         self._logged = logged
-        self._fitter = LearnerFitter(FQE, logged, {"frame_stack": frame_stack, **settings})
+        self._fitter = LearnerFitter(FQE, logged, {"frame_stack": frame_stack, "horizon": logged.horizon, **settings})
         learner = self._fitter.model.learner
         assert isinstance(learner, FQE)
         self._learner = learner
@@ -116,62 +119,72 @@ class NetworkFit:
         self._learner.centre.fill_(logged.typical_value.mean)
         self._learner.scale.fill_(logged.typical_value.spread)
         self._learner.bounds.copy_(torch.tensor(logged.value_bounds))
+        self._learner.shares.copy_(torch.tensor(_shares_of_value(logged)))
+        rows = np.repeat(np.arange(len(logged)), counts[logged.episode])
+        taken = decisions.logged_actions(logged)
 
-        row_counts = counts[logged.episode]
-        if decisions.stops_at_cuts:
-            row_counts[logged.cuts] = 0
-        rows = np.repeat(np.arange(len(logged)), row_counts)
-        if len(rows) == 0:
-            return False
-
-        def next_actions(drawn: np.ndarray, fields: Columns) -> np.ndarray:
+        def actions(drawn: np.ndarray, fields: Columns) -> Columns:
             if decisions.next_action is not None:
-                return decisions.next_action[drawn]
-            scores = rng.random((len(drawn), logged.action_count or 1))  # the best of these is a uniform draw
-            return (scores * fields.get("next_action_mask", 1)).argmax(axis=1)
+                return {"action": taken[drawn], "next_action": decisions.next_action[drawn]}
+            if "next_action_mask" not in fields:
+                return {"next_action": rng.integers(logged.codec.size, size=len(drawn))}
+            mask = fields["next_action_mask"]
+            return {"next_action": (rng.random(mask.shape, np.float32) * mask).argmax(axis=1)}  # any legal one
 
         watched = logged.firsts[:: logged.episodes // MOST_WATCHED_STARTS + 1]
         readings: list[float] = []
         is_settled = False
         while not is_settled and len(readings) < MOST_COVERS * READINGS and np.isfinite(readings).all():
-            self._fitter.train(rows, rng, self._updates_per_reading, anneals=False, next_actions=next_actions)
-            readings.append(float(self.values(watched).mean()))
+            self._fitter.train(rows, rng, self._updates_per_reading, anneals=False, replacements=actions)
+            readings.append(float(self.values(watched, logged.steps_left[watched]).mean()))
             is_settled = _has_settled(readings, logged.typical_value.spread)
 
         half_a_cover = READINGS // 2 * self._updates_per_reading
-        self._fitter.train(rows, rng, half_a_cover, anneals=True, next_actions=next_actions)
+        self._fitter.train(rows, rng, half_a_cover, anneals=True, replacements=actions)
         return is_settled
 
-    def values(self, rows: np.ndarray, *, at_next: bool = False) -> np.ndarray:
-        """Return the policy's values, from these rows' states or from their successors."""
-        return self._values(self._decisions, rows, at_next=at_next)
+    def values(self, rows: np.ndarray, left: np.ndarray, *, at_next: bool = False) -> np.ndarray:
+        """Return the policy's values, from these rows' states or from their successors, with so many steps `left`."""
+        return self._values(self._decisions, rows, left, at_next=at_next)
 
-    def logged_values(self, rows: np.ndarray) -> np.ndarray:
-        """Return the values of the logged actions, with the policy acting after them."""
-        return self._values(Decisions(self._logged.action), rows, at_next=False)
+    def logged_values(self, left: np.ndarray) -> np.ndarray:
+        """Return the value of each row's logged action, with the policy acting after it."""
+        as_logged = Decisions(self._decisions.logged_actions(self._logged))
+        return self._values(as_logged, np.arange(len(self._logged)), left, at_next=False)
 
     @torch.no_grad()
-    def _values(self, decisions: Decisions, rows: np.ndarray, *, at_next: bool) -> np.ndarray:
+    def _values(self, decisions: Decisions, rows: np.ndarray, left: np.ndarray, *, at_next: bool) -> np.ndarray:
         model = self._fitter.model.eval()
         learner = self._learner
         action_count = self._logged.action_count
-        values = [np.zeros(0)]  # makes the result float64, and allows for no rows
+        values = np.zeros(len(rows))
+        done = 0
         for block, state in self._logged.states(rows, model.settings.frame_stack, at_next=at_next):
+            place = slice(done, done + len(block))
+            done += len(block)
             obs = model.observe({name: torch.from_numpy(part) for name, part in state.items()})
+            steps = torch.from_numpy(left[place]) if self._logged.horizon else None
             if action_count:
                 probabilities = decisions.probabilities(block, state.get("action_mask"), action_count, at_next=at_next)
-                values.append((learner.q_values(obs).numpy() * probabilities).sum(axis=1))
+                values[place] = (learner.outputs(learner.q, obs, None, steps).numpy() * probabilities).sum(axis=1)
             else:
                 actions = decisions.next_action if at_next else decisions.action
                 assert actions is not None
-                action = torch.from_numpy(actions[block])
-                values.append(learner.value(learner.q, obs, action).numpy())
-        return np.concatenate(values)
+                values[place] = learner.value(learner.q, obs, torch.from_numpy(actions[block]), steps).numpy()
+        return values
+
+
+def _shares_of_value(logged: Logged) -> np.ndarray:
+    """Return roughly what share of the whole horizon's value is earned in 0, 1, 2, ... steps."""
+    going_on = (1 - logged.terminated.mean()) ** np.arange(logged.horizon)
+    return np.append(0, going_on.cumsum()) / (going_on.sum() or 1)
 
 
 def _horizon(logged: Logged) -> float:
     """Return how many steps ahead a fit must look."""
     longest_episode = LONGEST_EPISODE_FACTOR * logged.lengths.max()
+    if logged.horizon:
+        return logged.horizon if len(logged.cuts) else min(logged.horizon, longest_episode)
     if logged.gamma == 1:
         return longest_episode
     discounted = math.log(LEFT_OF_HORIZON) / math.log(max(logged.gamma, 1e-9))

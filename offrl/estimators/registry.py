@@ -6,9 +6,9 @@ For example, this one suits a log of single decisions. It takes the mean reward 
 
     def _replay(evidence: Evidence) -> Interval | None:
         logged = evidence.logged
-        if not logged.choices or logged.lengths.max() > 1 or evidence.decisions.now is None:
+        if not logged.action_count or logged.lengths.max() > 1 or evidence.decisions.action is None:
             return None
-        agrees = evidence.decisions.now == logged.action
+        agrees = evidence.decisions.action == evidence.decisions.logged_actions(logged)
         return bootstrap(logged, evidence.seed, lambda counts: np.average(logged.reward, weights=counts * agrees))
 
     "replay": Estimator("replay", _replay),
@@ -24,6 +24,7 @@ from offrl.estimators.fitted import Fitted, RowValues
 from offrl.estimators.importance import Weights, doubly_robust, importance_sampling
 from offrl.estimators.intervals import RESAMPLES, Interval
 from offrl.estimators.logged import Logged
+from offrl.estimators.marginal import Marginal
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Evidence:
     decisions: Decisions
     fitted: Fitted
     weights: Weights | None  # None for continuous actions
+    marginal: Marginal | None
     seed: int
 
 
@@ -47,6 +49,10 @@ class Estimator:
 
 def _fitted_q(evidence: Evidence) -> Interval:
     return Interval(evidence.fitted.value, evidence.fitted.draws)
+
+
+def _marginalised(evidence: Evidence) -> Interval | None:
+    return evidence.marginal.interval if evidence.marginal else None
 
 
 def _weighted(method: Callable[[Logged, Weights, RowValues], Interval]) -> Callable[[Evidence], Interval | None]:
@@ -68,4 +74,5 @@ ESTIMATORS = {  # by their keys in results and in estimates.json
     "fqe": Estimator("fitted Q evaluation", _fitted_q),
     "is": Estimator("importance sampling", _weighted(importance_sampling)),
     "dr": Estimator("the doubly robust estimate", _weighted(doubly_robust)),
+    "mdr": Estimator("the marginalised doubly robust estimate", _marginalised),
 }

@@ -5,15 +5,13 @@ import torch
 from gymnasium.spaces import Discrete
 
 from offrl.data.schema import spaces
+from offrl.errors import Caution
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.logged import Logged
-from offrl.nets.networks import tensors_of
-from offrl.nets.preprocess import Preprocess
+from offrl.estimators.points import Points
 
 PROBES = 400  # rows whose neighbours are looked at
 TABULAR_PROBES = 4000  # more, as state ids need no search
-MOST_VALUES = 1 << 24  # of the rows that neighbours are sought among
-MOST_ROWS = 50_000
 # So many neighbours that uniform logging would hardly ever miss an action among them.
 NEIGHBOURS_PER_ACTION = 8
 NEIGHBOURS_PER_ACTION_DIMENSION = 40
@@ -22,40 +20,47 @@ NEAR_ACTION = 0.1  # of an action's range
 NEAR_HIGHEST = 0.02  # of the range of possible values
 
 
-def faults(logged: Logged, value: float, is_settled: bool, unsupported: float) -> list[str]:
+def faults(logged: Logged, value: float, is_settled: bool, unsupported: float) -> list[Caution]:
     """Return the reasons why an estimate means nothing."""
     low, high = logged.value_bounds
     is_near_highest = 0 < high - low < np.inf and value >= high - NEAR_HIGHEST * (high - low)
     found = []
+    remedy = "Try a policy that keeps nearer to the data."
     if logged.is_impossible(value):
-        found.append(f"The estimate is impossible: the logged rewards allow only values from {low:.4g} to {high:.4g}.")
+        message = f"The estimate is impossible: the logged rewards allow only values from {low:.4g} to {high:.4g}."
+        found.append(Caution(code="impossible_estimate", message=message, remedy=remedy))
     elif is_near_highest and unsupported > MOST_UNSUPPORTED:
-        found.append("The estimate ran up to the highest possible value, on actions that the data lacks.")
+        message = "The estimate ran up to the highest possible value, on actions that the data lacks."
+        found.append(Caution(code="impossible_estimate", message=message, remedy=remedy))
     if not is_settled:
-        found.append("The estimate did not converge: the fitted value was still moving when training stopped.")
+        message = "The estimate did not converge: the fitted value was still moving when training stopped."
+        found.append(Caution(code="not_converged", message=message, remedy="Try a lower --gamma or --horizon."))
     return found
 
 
 class Support:
     """Knows which actions were logged in the states nearest to some random rows, the probes."""
 
-    def __init__(self, logged: Logged, rng: np.random.Generator) -> None:
+    def __init__(self, logged: Logged, points: Points) -> None:
         self._logged = logged
-        shuffled = rng.permutation(len(logged))
         # For discrete actions, `_nearby` says which were tried: (probes, action_count).
         # For continuous ones, it holds them: (probes, neighbours, dimensions).
         if logged.action_count and isinstance(logged.schema.observation_space, Discrete):
-            self._probes = shuffled[:TABULAR_PROBES]
+            self._probes = points.sample[:TABULAR_PROBES]
             self._nearby = _tried_in_same_state(logged, self._probes)
         else:
-            self._probes = shuffled[:PROBES]
-            self._nearby = logged.action[_neighbours(logged, shuffled)]
+            self._probes = points.sample[:PROBES]
+            self._nearby = logged.action[_neighbours(logged, points)]
             if logged.action_count:
-                self._nearby = (self._nearby[:, :, None] == np.arange(logged.action_count)).any(axis=1)
+                tried = np.zeros((len(self._probes), logged.action_count), bool)
+                np.put_along_axis(tried, self._nearby, True, axis=1)
+                self._nearby = tried
         self._masks = _read_states(logged, self._probes).get("action_mask")
 
     def unsupported_share(self, decisions: Decisions) -> float:
         """Return the share of states in which nothing like the policy's action was logged nearby."""
+        if decisions.is_logger:
+            return 0.0
         if self._logged.action_count:
             probabilities = decisions.probabilities(self._probes, self._masks, self._logged.action_count)
             return float(np.where(self._nearby, 0, probabilities).sum(axis=1).mean())
@@ -74,34 +79,20 @@ def _read_states(logged: Logged, rows: np.ndarray) -> spaces.Columns:
 
 def _tried_in_same_state(logged: Logged, probes: np.ndarray) -> np.ndarray:
     """Say, for each probe and each action, whether any row with the probe's state id has that action."""
-    assert logged.action_count
     ids = _read_states(logged, np.arange(len(logged)))["obs"]
-    distinct, state = np.unique(ids, return_inverse=True)
-    tried = np.zeros((len(distinct), logged.action_count), bool)
-    tried[state, logged.action] = True
-    return tried[state[probes]]
+    probed = np.unique(ids[probes])
+    is_probed = np.isin(ids, probed)
+    tried = np.zeros((len(probed), logged.codec.size), bool)
+    tried[np.searchsorted(probed, ids[is_probed]), logged.action[is_probed]] = True
+    return tried[np.searchsorted(probed, ids[probes])]
 
 
-def _neighbours(logged: Logged, shuffled: np.ndarray) -> np.ndarray:
-    """Find the nearest rows to each of the first `PROBES`, among as many as fit, by standardised features.
-
-    Columns of too many labels for one-hot vectors do not count, as hardly any two rows would agree in them.
-    """
-    space = logged.schema.observation_space
-    preprocess = Preprocess(space, 1, normalize=True, encoding=logged.schema.encoding)
-    width = sum(part[0].numel() for part in tensors_of(preprocess.example()))
-    rows = shuffled[: min(max(MOST_VALUES // width, PROBES), MOST_ROWS)]
-
-    columns = _read_states(logged, rows)
-    for name, normalizer in preprocess.normalizers():
-        normalizer.observe(columns[name])
-    tensors = {name: torch.from_numpy(part) for name, part in columns.items()}
-    obs = preprocess(spaces.unflatten(space, tensors, "obs"))
-    points = torch.cat([part.flatten(1) * part.is_floating_point() for part in tensors_of(obs)], dim=1).float()
-
+def _neighbours(logged: Logged, points: Points) -> np.ndarray:
+    """Find the nearest rows of the sample to each of its first `PROBES`."""
+    vectors = points(_read_states(logged, points.sample))
     if logged.action_count:
         count = NEIGHBOURS_PER_ACTION * logged.action_count
     else:
         count = NEIGHBOURS_PER_ACTION_DIMENSION * logged.action[0].size
-    nearest = torch.cdist(points[:PROBES], points).topk(min(count, len(rows)), largest=False)
-    return rows[nearest.indices.numpy()]
+    nearest = torch.cdist(vectors[:PROBES], vectors).topk(min(count, len(vectors)), largest=False)
+    return points.sample[nearest.indices.numpy()]

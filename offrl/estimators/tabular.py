@@ -9,9 +9,10 @@ from scipy.sparse import linalg
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.logged import Logged
 
-# Each action also counts this many rows of its state's average action. That fills in for one that was never tried,
-# and keeps one whose few rows all stayed in their state from looking like a trap.
+# An action that was never tried is valued as its state's average one. One whose few rows all stayed in their state
+# would look like a trap, so it also counts a little of that average. All others are valued by their rows alone.
 PRIOR_ROWS = 0.1
+FEW_ROWS = 5
 MOST_DENSE_STATES = 1500
 
 
@@ -33,78 +34,89 @@ def _solve(
 
 
 class TableFit:
-    """Fits a table of values by solving the Bellman equation. Its values are those of the last `fit`."""
+    """Fits a table of values by solving the Bellman equation. Its values are those of the last `fit`.
+
+    It holds only the *pairs* of a state and an action that were logged.
+    """
 
     REFITS = 200
 
     def __init__(self, logged: Logged) -> None:
-        assert logged.action_count
         self._logged = logged
-        self._action_count = logged.action_count
-
         # States are numbered from 0 among those that occur.
         rows = np.arange(len(logged))
         ids = [state["obs"] for at_next in (False, True) for _, state in logged.states(rows, at_next=at_next)]
         distinct, numbers = np.unique(np.concatenate(ids), return_inverse=True)
         self._state_count = len(distinct)
         self._state, self._next_state = numbers.reshape(2, -1)
+        self._leaves = logged.terminated | (self._state != self._next_state)
         self._decisions: Decisions | None = None
 
     def fit(self, decisions: Decisions, counts: np.ndarray, seed: int) -> bool:
         """Fit the policy's values to each episode taken `counts` times, and return whether they settled."""
         if decisions is not self._decisions:
-            self._decisions = decisions
-            self._policy = self._policy_of(decisions)
+            self._take_policy(decisions)
         logged = self._logged
         weight = counts[logged.episode]
-        pair = self._state * self._action_count + logged.action  # each row's place in a flat table
-        tried = self._sum_by_pair(pair, weight)
-        visits = tried.sum(axis=1)
-        visit_share = visits / visits.sum()
-        unseen = visits == 0
+        tried = np.bincount(self._pair, weight)
+        visits = np.bincount(self._state, weight, self._state_count)
+        is_doubtful = (tried < FEW_ROWS) & (np.bincount(self._pair, weight * self._leaves) == 0)
+        self._trust = tried / (tried + PRIOR_ROWS * is_doubtful)  # in a pair's own rows
+        self._share_of_pair = weight / np.maximum(tried, 1)[self._pair]
+        self._share_of_state = weight / np.maximum(visits, 1)[self._state]
+        self._visit_share = visits / visits.sum()
+        self._unseen = visits == 0
 
-        # A row counts towards its state's value through its own action, and through the prior of every action.
-        per_row = self._policy / (tried + PRIOR_ROWS)
-        through_prior = PRIOR_ROWS * per_row.sum(axis=1) / np.maximum(visits, 1)
-        share = weight * (per_row.ravel()[pair] + through_prior[self._state])
+        # A row counts towards its state's value through its own action, and through the state's average one.
+        trusted = self._policy * self._trust
+        rest = 1 - np.bincount(self._pair_state, trusted, self._state_count)
+        share = trusted[self._pair] * self._share_of_pair + rest[self._state] * self._share_of_state
         moves, reward = self._markov_chain(share)
-        self._value, is_solved = _solve(moves, reward, unseen, visit_share)
+        if not logged.horizon:
+            value, is_solved = _solve(moves, reward, self._unseen, self._visit_share)
+            self._value = value[None]
+            return is_solved
 
-        targets = weight * (logged.reward + logged.discount * self._value[self._next_state])
-        sums = self._sum_by_pair(pair, targets)
-        average = np.where(unseen, visit_share @ self._value, sums.sum(axis=1) / np.maximum(visits, 1))
-        self._q = (sums + PRIOR_ROWS * average[:, None]) / (tried + PRIOR_ROWS)
-        return is_solved
+        self._value = np.zeros((logged.horizon + 1, self._state_count))  # by the steps left
+        for left in range(1, logged.horizon + 1):
+            value = reward + moves @ self._value[left - 1]
+            self._value[left] = value + self._unseen * (self._visit_share @ value)
+        return True
 
-    def values(self, rows: np.ndarray, *, at_next: bool = False) -> np.ndarray:
-        """Return the policy's values, from these rows' states or from their successors."""
+    def values(self, rows: np.ndarray, left: np.ndarray, *, at_next: bool = False) -> np.ndarray:
+        """Return the policy's values, from these rows' states or from their successors, with so many steps `left`."""
         states = self._next_state if at_next else self._state
-        return self._value[states[rows]]
+        return self._value[left, states[rows]]
 
-    def logged_values(self, rows: np.ndarray) -> np.ndarray:
-        """Return the values of the logged actions, with the policy acting after them."""
-        return self._q[self._state[rows], self._logged.action[rows]]
-
-    def _policy_of(self, decisions: Decisions) -> np.ndarray:
-        """Return the probability of each action in each state, as a mean over the state's visits."""
+    def logged_values(self, left: np.ndarray) -> np.ndarray:
+        """Return the value of each row's logged action, with the policy acting after it."""
         logged = self._logged
-        total = np.zeros((self._state_count, self._action_count))
+        values = np.zeros(len(logged))
+        for steps in np.unique(left):
+            targets = logged.reward + logged.discount * self._value[max(steps - 1, 0), self._next_state]
+            average = np.bincount(self._state, self._share_of_state * targets, self._state_count)
+            average = np.where(self._unseen, self._value[steps], average)
+            own = np.bincount(self._pair, self._share_of_pair * targets)
+            by_pair = self._trust * own + (1 - self._trust) * average[self._pair_state]
+            values = np.where(left == steps, by_pair[self._pair], values)
+        return values
 
-        def add(rows: np.ndarray, states: np.ndarray, at_next: bool) -> None:
-            for block, state in logged.states(rows, at_next=at_next):
-                mask = state.get("action_mask")
-                probabilities = decisions.probabilities(block, mask, self._action_count, at_next=at_next)
-                np.add.at(total, states[block], probabilities)
+    def _take_policy(self, decisions: Decisions) -> None:
+        """List the pairs, and find the policy's probability of each as a mean over its state's visits."""
+        logged = self._logged
+        actions = logged.codec.size
+        keys, self._pair = np.unique(self._state * actions + decisions.logged_actions(logged), return_inverse=True)
+        self._pair_state, pair_action = np.divmod(keys, actions)
+        numbers = np.arange(1, len(keys) + 1)  # from 1, as a sparse array holds no 0
+        pairs = sparse.csr_array((numbers, (self._pair_state, pair_action)), (self._state_count, actions))
 
-        add(np.arange(len(logged)), self._state, at_next=False)
-        if not decisions.stops_at_cuts:
-            add(logged.cuts, self._next_state, at_next=True)
-        return total / np.maximum(total.sum(axis=1, keepdims=True), 1)
-
-    def _sum_by_pair(self, pair: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Add the rows' values up into a table of states by actions."""
-        sums = np.bincount(pair, values, self._state_count * self._action_count)
-        return sums.reshape(self._state_count, self._action_count)
+        total = np.zeros(len(keys))
+        for block, state in logged.states(np.arange(len(logged))):
+            probabilities = decisions.probabilities(block, state.get("action_mask"), actions)
+            offered = pairs[self._state[block]].tocoo()
+            np.add.at(total, offered.data - 1, probabilities[offered.row, offered.col])
+        self._policy = total / np.bincount(self._state)[self._pair_state]
+        self._decisions = decisions
 
     def _markov_chain(self, share: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
         """Return the discounted moves between states, and each state's reward, where each row has this `share`."""

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from offrl import files
 from offrl.data.edit import in_terms_of
 from offrl.data.schema.schema import Schema
 from offrl.data.store.reader import Store
 from offrl.errors import OffrlError, notify
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.logged import Logged
+from offrl.evaluation.rules import Rule, decisions_of_rule, import_rule
 from offrl.models.loading import load_model
 from offrl.models.matching import check_match
 from offrl.nets.preprocess import LABELS
@@ -30,15 +32,20 @@ class Candidate:
     """Names a policy to be estimated."""
 
     run: RunFolder | None
-    """None is the policy that picks a legal action uniformly."""
+    """With neither this nor a `rule`, it is the policy that picks a legal action uniformly."""
     checkpoint: int | None = None
+    rule: Rule | None = None
 
     @property
     def name(self) -> str:
+        if self.rule is not None:
+            return getattr(self.rule, "__name__", type(self.rule).__name__)
         return f"{self.run.address} at {self.checkpoint}" if self.run else "random"
 
     def decisions(self, logged: Logged, parts: Mapping[str, Any]) -> Decisions:
         """Load the policy, and run it on the logged states."""
+        if self.rule is not None:
+            return decisions_of_rule(self.rule, self.name, logged)
         if self.run is None:
             return Decisions()
         assert self.checkpoint is not None
@@ -60,23 +67,35 @@ class Candidate:
 
 def find_candidates(runs: Any, checkpoint: str | int | None) -> list[Candidate]:
     """Open the runs that `estimate` was given, and list the checkpoints that it asks for."""
-    given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    given = [runs] if isinstance(runs, str | os.PathLike) or callable(runs) else list(runs)
     if not given:
-        raise OffrlError("There is nothing to estimate. Name a run, or random.")
-    folders = [None if run in RANDOM_NAMES and not Path(run).exists() else open_folder(run) for run in given]
+        raise OffrlError("There is nothing to estimate. Name a run, a rule, or random.")
+    folders = [_without_run(run) or open_folder(run) for run in given]
     if checkpoint is None:
-        is_single_run = sum(folder is not None for folder in folders) == 1
+        is_single_run = sum(isinstance(folder, RunFolder) for folder in folders) == 1
         checkpoint = "all" if is_single_run else "last"
 
     candidates = []
     for folder in folders:
-        if folder is None:
-            candidates.append(Candidate(None))
+        if isinstance(folder, Candidate):
+            candidates.append(folder)
         elif checkpoint == "all":
             candidates += [Candidate(folder, number) for number in reversed(folder.checkpoints.numbers())]
         else:
             candidates.append(Candidate(folder, folder.checkpoints.find(checkpoint)))
     return candidates
+
+
+def _without_run(given: Any) -> Candidate | None:
+    """Return the candidate that is a rule or the uniform policy, if `given` names one. A folder of that name wins."""
+    if callable(given):
+        return Candidate(None, rule=given)
+    if not isinstance(given, str) or files.is_url(given) or Path(given).exists():
+        return None
+    if given in RANDOM_NAMES:
+        return Candidate(None)
+    _, colon, function = given.rpartition(":")
+    return Candidate(None, rule=import_rule(given)) if colon and function.isidentifier() else None
 
 
 def runs_of(candidates: Sequence[Candidate]) -> list[RunFolder]:

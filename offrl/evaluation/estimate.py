@@ -4,7 +4,6 @@ import json
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from offrl.estimators.logged import Logged
 from offrl.estimators.scoring import Score, Scorer
 from offrl.evaluation.candidates import Candidate, find_candidates, held_out_by, match_to_runs, runs_of, shared_gamma
 from offrl.evaluation.ranking import rank
+from offrl.evaluation.rules import Rule
 from offrl.files import PathLike
 from offrl.learners.fqe import FQE, FQESettings
 from offrl.models.threads import Threads, default_threads
@@ -33,13 +33,15 @@ from offrl.settings import declared
 
 FQE_SETTINGS = ("hidden", "lr", "batch_size", "tau", "weight_decay", "activation", "layer_norm")
 FEWEST_REFITS = 3
+LONGEST_HORIZON = 1000
 
 
 def estimate(
-    runs: Run | PathLike | Sequence[Run | PathLike],
+    runs: Run | PathLike | Rule | Sequence[Run | PathLike | Rule],
     data: Dataset | PathLike,
     *,
     gamma: float | None = None,
+    horizon: int | None = None,
     checkpoint: str | int | None = None,
     held_out: bool = False,
     refits: int | None = None,
@@ -48,14 +50,19 @@ def estimate(
     progress: bool = True,
     **parts: Any,
 ) -> dict[str, Any]:
-    """Estimate the discounted return of each run's greedy policy from `data`, with a 95% interval and warnings.
+    """Estimate from `data` each run's value and its lift over the logging policy, with 95% intervals and warnings.
 
-    `"random"` in place of a run is the uniform policy. `checkpoint` is `"last"`, `"best"`, `"all"` or a number; the
-    default is all of a single run and the last of several. `gamma` defaults to the runs'. With `held_out`, only the
+    In place of a run, `"random"` is the uniform policy. A function, or `"module:function"`, is a rule that takes a
+    DataFrame of the log's features and returns an action for each row. A value is the return discounted by `gamma`,
+    which defaults to the runs', or else the total over `horizon` decisions.
+
+    `checkpoint` is `"last"`, `"best"`, `"all"` or a number; the
+    default is all of a single run and the last of several. With `held_out`, only the
     episodes count that the runs held out. `fqe` has the fitted network's settings; `parts` are as for `load_policy`,
     and `algo` may be a list, from which each run of your own learners takes its class.
 
-    Return `estimates`, best first, and the logging policy's `behaviour`. An estimate that is not `usable` ranks last.
+    Return `estimates`, best first, the logging policy's estimate as `logged`, and what it was seen to earn as
+    `behaviour`. An estimate that is not `usable` ranks last.
     Each run's folder keeps its estimates, for `report`, unless the run was opened by URL.
     """
     candidates = find_candidates(runs, checkpoint)
@@ -66,7 +73,8 @@ def estimate(
     settings = _parse_fqe_settings(fqe or {})
     if refits is not None:
         refits = whole_number("refits", refits, FEWEST_REFITS)
-    gamma = shared_gamma(folders) if gamma is None else declared(FQESettings)["gamma"].parse(gamma)
+    gamma, horizon = parse_outlook(gamma, horizon)
+    gamma = shared_gamma(folders) if gamma is None else gamma
 
     store = open_store(data)
     _check_estimable(store, candidates)
@@ -76,17 +84,30 @@ def estimate(
 
     threads = default_threads(matched.header.schema, FQESettings(**settings))
     with Threads(threads), torch.random.fork_rng(devices=[]), announce_compiling(progress):
-        logged = Logged(map_store(matched), gamma, chosen)
+        logged = Logged(map_store(matched), gamma, chosen, horizon or 0)
         scorer = Scorer(logged, _propensities(matched, logged), seed, refits, settings)
         scores = _score_all(candidates, scorer, logged, parts, progress)
-        behaviour = scorer.behaviour()
+        headline = scorer.headline(scores)
 
-    entries = rank(candidates, scores, scorer, None if held_out else store)
-    about = {"data": store.address, "gamma": gamma, "episodes": logged.episodes}
-    context = about | {"fingerprint": store.header.fingerprint(), "behaviour": behaviour}
+    entries = rank(candidates, scores, scorer, headline, None if held_out else store)
+    about = {"data": store.address, "gamma": gamma, "horizon": horizon, "episodes": logged.episodes}
+    baselines = {"logged": scorer.logger.estimators[headline].to_json(), "behaviour": scorer.behaviour(headline)}
+    context = about | baselines | {"fingerprint": store.header.fingerprint()}
     for folder in folders:
         _save(folder, [entry | context for entry in entries if entry["run"] == folder.address])
-    return about | {"estimates": entries, "behaviour": behaviour}
+    return about | {"estimates": entries} | baselines
+
+
+def parse_outlook(gamma: float | None, horizon: int | None) -> tuple[float | None, int | None]:
+    """Check how far a value is to look ahead. With a horizon, gamma is 1."""
+    if horizon is None:
+        return None if gamma is None else declared(FQESettings)["gamma"].parse(gamma), None
+    if gamma is not None:
+        raise OffrlError("--gamma and --horizon both say how far to look ahead. Pass only one.")
+    horizon = whole_number("horizon", horizon)
+    if horizon > LONGEST_HORIZON:
+        raise OffrlError(f"horizon can be at most {LONGEST_HORIZON:,} decisions. Pass a shorter one, or --gamma.")
+    return 1.0, horizon
 
 
 def _parse_fqe_settings(given: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +120,7 @@ def _parse_fqe_settings(given: dict[str, Any]) -> dict[str, Any]:
 def _check_estimable(store: Store, candidates: list[Candidate]) -> None:
     if store.header.episodes < 2:
         raise OffrlError(f"{store.address} has fewer than 2 episodes, and intervals come from resampling episodes.")
-    has_random = any(candidate.run is None for candidate in candidates)
+    has_random = any(candidate == Candidate(None) for candidate in candidates)
     codec = find_codec(store.header.schema.action_space, FQE.ACTIONS)
     if has_random and (codec is None or codec.kind != "discrete"):
         raise OffrlError("The random policy can be estimated only for discrete actions. Leave it out.")
@@ -138,7 +159,10 @@ def _save(folder: RunFolder, entries: list[dict[str, Any]]) -> None:
         return
 
     path = folder.path / "estimates.json"
-    key = itemgetter("checkpoint", "fingerprint", "gamma")
+
+    def key(entry: dict[str, Any]) -> tuple[Any, ...]:
+        return entry["checkpoint"], entry["fingerprint"], entry["gamma"], entry.get("horizon")
+
     kept = {}
     with suppress(KeyError, OSError, TypeError, ValueError):  # a missing or damaged file is started anew
         kept = {key(entry): entry for entry in json.loads(path.read_bytes())["estimates"]}

@@ -13,14 +13,14 @@ CONTENT_SECURITY_POLICY = (
 )
 
 
-def page(subject: str, sections: Sequence[Section]) -> str:
+def page(title: str, sections: Sequence[Section]) -> str:
     """Return the whole HTML file, with its styles inline."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=CONTENT_SECURITY_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"offrl report: {subject}"),
+        tag("title", title),
         tag("style", Html(files(__package__).joinpath("style.css").read_text())),
     )
 
@@ -32,7 +32,7 @@ def page(subject: str, sections: Sequence[Section]) -> str:
         contents.append(tag("section", tag("h2", section.title), section.body, id=anchor))
     body = tag(
         "body",
-        tag("header", tag("h1", f"Report on {subject}"), tag("nav", *links) if len(links) > 1 else None),
+        tag("header", tag("h1", title), tag("nav", *links) if len(links) > 1 else None),
         *contents,
         tag("footer", f"Made by offrl {version('offrl')}"),
     )

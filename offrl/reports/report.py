@@ -12,7 +12,7 @@ from offrl.data.dataset import Dataset, store_of
 from offrl.data.location import Location
 from offrl.data.open import find_location, open_to_look
 from offrl.data.store.writer import check_outside_stores
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, in_words
 from offrl.files import PathLike
 from offrl.reports.datasets import dataset_section
 from offrl.reports.markup import Section, counted
@@ -35,7 +35,9 @@ def report(sources: Subject | Iterable[Subject], out: PathLike, *, overwrite: bo
 
     sections = _sections(runs, data.values())
     counts = [counted(len(found), noun) for found, noun in [(runs, "run"), (data, "dataset")] if found]
-    content = page(" and ".join(counts), sections).encode(errors="replace")  # a file's name need not be valid Unicode
+    content = page(f"Report on {' and '.join(counts)}", sections).encode(
+        errors="replace"
+    )  # a file's name need not be valid Unicode
 
     with files.sole_writer(out):
         _check_out(out, overwrite)  # again, as another process may have written it meanwhile
@@ -54,7 +56,7 @@ def _sections(runs: list[Location], data: Iterable[Subject]) -> list[Section]:
 
         sections += run_sections(runs, stores)
     for store, (_, knows_endings) in zip(stores, datasets, strict=True):
-        warnings = [warning["message"] for warning in check_store(store)["warnings"]]
+        warnings = list(map(in_words, check_store(store)["warnings"]))
         sections.append(dataset_section(store, warnings, knows_endings))
     return sections
 

@@ -121,7 +121,7 @@ def _count_near_ties(found: spaces.Columns, acted: Any, scores: np.ndarray, mode
         return ids, np.take_along_axis(scores, ids + np.cumsum([0, *levels[:-1]]), axis=1)
 
     found_ids, chosen = ids_and_scores(codec.to_learner(found))
-    acted_ids, best = ids_and_scores(given_actions(model, acted)[0])
+    acted_ids, best = ids_and_scores(given_actions(model.schema, codec, acted)[0])
     is_wrong = (np.abs(best - chosen) > TOLERANCE * np.maximum(np.abs(best), 1)).any(axis=1)
     if is_wrong.any():
         raise _disagreement(path, "action", rows, f"is another in {is_wrong.sum()} of the rows")

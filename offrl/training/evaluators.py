@@ -10,6 +10,7 @@ from offrl.errors import OffrlError, notify
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.fitted import ValueFitter
 from offrl.estimators.logged import Logged
+from offrl.estimators.points import Points
 from offrl.estimators.support import Support, faults
 from offrl.models.acting.actor import Actor
 from offrl.models.acting.playing import play
@@ -105,7 +106,8 @@ class Validation:
             self._model.check_keeps_no_state("best_by=estimate")
             self._logged = Logged(learning.table, needs.gamma, episodes)
             self._fitter = ValueFitter(self._logged, seed, REFITS)
-            self._support = Support(self._logged, np.random.default_rng(derive_seed(seed, "support")))
+            points = Points(self._logged, np.random.default_rng(derive_seed(seed, "support")))
+            self._support = Support(self._logged, points)
 
     def __call__(self) -> dict[str, float]:
         self._model.calls = 0

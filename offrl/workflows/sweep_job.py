@@ -76,10 +76,9 @@ def _estimate(run: Run, data_record: DataRecord, job: Job) -> Result:
     )
 
     (of_run,) = result["estimates"]
-    of_logging_policy = result["behaviour"]["continued"] or result["behaviour"]
     return {
         "score": of_run["value"] if of_run["usable"] else None,
-        "logged": of_logging_policy["value"],
+        "logged": result["logged"]["value"],
         "warnings": of_run["warnings"],
     }
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.checks.findings import find_warnings
+from offrl.data.checks.spoilers import UNSEEN, find_spoilers
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.open import open_to_look
 from offrl.data.schema.spaces import Columns
@@ -19,8 +20,9 @@ from offrl.files import PathLike
 def check(data: Dataset | PathLike) -> dict[str, Any]:
     """Verify every checksum, the episodes' structure and all values, and raise an `OffrlError` that names any damage.
 
-    Return `path`, `transitions`, `episodes` and `warnings`. A warning has a `kind`, a `message`, a `count`, and the
-    first thousand of the `rows`, `features` or `actions` that it is about. Rows are the dataset's, counted from 0.
+    Return `path`, `transitions`, `episodes` and `warnings`. A warning has a `code`, a `message`, a `remedy`, a `count`,
+    and the first thousand of any `rows`, `features` or `actions` that it is about. Rows are the dataset's, counted
+    from 0. A log is also checked for what spoils it as evidence, and `unseen` says what no check can find.
     """
     dataset, _ = open_to_look(data)
     return check_store(store_of(dataset))
@@ -33,7 +35,8 @@ def check_store(store: Store) -> dict[str, Any]:
         "path": store.address,
         "transitions": store.header.rows,
         "episodes": store.header.episodes,
-        "warnings": find_warnings(store, _checked_blocks(store)),
+        "warnings": find_warnings(store, _checked_blocks(store)) + find_spoilers(store),
+        "unseen": None if store.header.env else UNSEEN,
     }
 
 

@@ -24,6 +24,11 @@ MOST_WATCHED_FEATURES = 4096  # in a column
 Finding: TypeAlias = dict[str, Any]
 
 
+def finding(code: str, message: str, remedy: str, count: int = 1, **subjects: Any) -> Finding:
+    """Make a warning. It is a `Caution`, with the `subjects` that it is about, and its code also as its `kind`."""
+    return {"code": code, "kind": code, "message": message, "remedy": remedy, "count": count, **subjects}
+
+
 class _Detector(Protocol):
     """Looks for one kind of likely mistake, a block of rows at a time."""
 
@@ -72,8 +77,8 @@ class _RowTally:
     def __str__(self) -> str:
         return f"row {self.rows[0]}" if self.count == 1 else f"{self.count:,} rows ({_listed(self.rows, self.count)})"
 
-    def finding(self, kind: str, message: str) -> Finding:
-        return {"kind": kind, "message": message, "count": self.count, "rows": self.rows}
+    def finding(self, code: str, message: str, remedy: str, **subjects: Any) -> Finding:
+        return finding(code, message, remedy, self.count, rows=self.rows, **subjects)
 
 
 class _ConstantFeatures:
@@ -111,9 +116,9 @@ class _ConstantFeatures:
         if count:
             shown = _listed([f"{name} (always {value})" for name, value in constant], count)
             subject = "A feature never changes" if count == 1 else f"{count:,} features never change"
-            message = f"{subject}: {shown}. Nothing can be learned from that; check that it was logged properly."
+            message = f"{subject}: {shown}. Nothing can be learned from that."
             features = [name for name, _ in constant]
-            yield {"kind": "constant_features", "message": message, "count": count, "features": features}
+            yield finding("constant_features", message, "Check that it was logged properly.", count, features=features)
 
 
 class _WildValues:
@@ -145,10 +150,13 @@ class _WildValues:
         if self._wild.count:
             message = (
                 f"A value is far from all usual ones in {self._wild}: "
-                f"{_listed(list(self._examples.values()), len(self._examples))}. If that is an error, or a code for "
-                '"unknown", correct it. Training with normalize_obs tames a wild feature, but never a wild reward.'
+                f"{_listed(list(self._examples.values()), len(self._examples))}."
             )
-            yield self._wild.finding("wild_values", message) | {"features": list(self._examples)[:MOST_LISTED]}
+            remedy = (
+                'If that is an error, or a code for "unknown", correct it. '
+                "Training with normalize_obs tames a wild feature, but never a wild reward."
+            )
+            yield self._wild.finding("wild_values", message, remedy, features=list(self._examples)[:MOST_LISTED])
 
 
 def _holds_few_amounts(leaf: spaces.Leaf) -> bool:
@@ -194,11 +202,9 @@ class _ActionsOutOfBounds:
 
     def findings(self) -> Iterator[Finding]:
         if self._outside.count:
-            message = (
-                f"The action is out of bounds in {self._outside}: {self._example}. "
-                "A policy keeps to the bounds, so clip the actions if the environment did, or widen the space."
-            )
-            yield self._outside.finding("actions_out_of_bounds", message)
+            message = f"The action is out of bounds in {self._outside}: {self._example}."
+            remedy = "A policy keeps to the bounds, so clip the actions if the environment did, or widen the space."
+            yield self._outside.finding("actions_out_of_bounds", message, remedy)
 
 
 class _TakenIds(NamedTuple):
@@ -251,11 +257,9 @@ class _ActionsNeverTaken:
                 actions.append(self._describe(name, index, value))
         if count:
             subject = "An action is" if count == 1 else f"{count:,} actions are"
-            message = (
-                f"{subject} never taken: {_listed(actions, count)}. The data cannot tell what that would bring, "
-                "so use a learner that keeps to the data, such as cql or bcq."
-            )
-            yield {"kind": "actions_never_taken", "message": message, "count": count, "actions": actions}
+            message = f"{subject} never taken: {_listed(actions, count)}. The data cannot tell what that would bring."
+            remedy = "Use a learner that keeps to the data, such as cql or bcq."
+            yield finding("actions_never_taken", message, remedy, count, actions=actions)
 
 
 class _MaskedActionsTaken:
@@ -273,11 +277,9 @@ class _MaskedActionsTaken:
 
     def findings(self) -> Iterator[Finding]:
         if self._forbidden.count:
-            message = (
-                f"The action taken is one that its own mask forbids in {self._forbidden}. "
-                "Check that 1 means legal, and that each mask belongs to its row's observation, not to the next."
-            )
-            yield self._forbidden.finding("masked_actions_taken", message)
+            message = f"The action taken is one that its own mask forbids in {self._forbidden}."
+            remedy = "Check that 1 means legal, and that each mask belongs to its row's observation, not to the next."
+            yield self._forbidden.finding("masked_actions_taken", message, remedy)
 
 
 def _misplaced_flags(store: Store) -> Iterator[Finding]:
@@ -289,20 +291,20 @@ def _misplaced_flags(store: Store) -> Iterator[Finding]:
         return
 
     rows = np.array(jumps.rows)
-    episodes, starts, ends = _episodes_of(store, rows)
+    episodes, starts, ends = episodes_of(store, rows)
     # How far the flag before a jump is early, and the one after it late. No flag comes before the first episode.
     early = np.where(starts > 0, rows + 1 - starts, store.header.rows)
     late = np.maximum(ends - 1 - rows, 1)
     cause, guess = _likeliest_cause(early, late)
     message = (
         f"The observation jumps inside an episode after {jumps}, first in episode "
-        f"{episodes[0]} after step {rows[0] - starts[0]}. {guess}. Ignore this if the state can truly jump, as an "
-        "angle that wraps does."
+        f"{episodes[0]} after step {rows[0] - starts[0]}. {guess}."
     )
-    yield jumps.finding("jumps", message) | {"flags": cause}
+    remedy = "Check the flags, or ignore this if the state can truly jump, as an angle that wraps does."
+    yield jumps.finding("jumps", message, remedy, flags=cause)
 
 
-def _episodes_of(store: Store, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def episodes_of(store: Store, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Find the number, the first row and the after-last row of the episode that each of `rows` is in.
 
     It reads the episodes' ends a chunk at a time, so that memory does not grow with the store.

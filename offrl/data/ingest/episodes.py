@@ -10,6 +10,7 @@ from offrl.data.ingest.incoming import Incoming, Reading
 from offrl.data.ingest.tagging import EpisodeTags
 from offrl.data.schema import limits
 from offrl.data.schema.spaces import Columns
+from offrl.data.store.lost_rows import LAST_ROW, ONLY_ROW
 from offrl.errors import OffrlError
 
 FLAGS = ("terminated", "truncated", "done")
@@ -123,9 +124,8 @@ class Assembler:
 
         boundaries = Boundaries(starts, terminated, truncated, has_next, final_follows)
         no_successor, alone = boundaries.without_successor()
-        what = "the last row of a cut-off episode has no successor, and became its final observation"
-        reading.notes.remark(what, numbers[no_successor & ~alone], dropped=True)
-        reading.notes.remark("a cut-off episode's only row, with no successor", numbers[alone], dropped=True)
+        reading.notes.remark(LAST_ROW, numbers[no_successor & ~alone], dropped=True)
+        reading.notes.remark(ONLY_ROW, numbers[alone], dropped=True)
         tag_names = [tag.array for tag in self._incoming.tags]
         rows, finals = split_finals(self._incoming.schema, block, usable, boundaries, tag_names)
         return rows, finals | self._episode_tags(rows)

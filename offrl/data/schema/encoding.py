@@ -36,6 +36,7 @@ class Field:
     labels: tuple[str, ...] | None = None
     has_gaps: bool = False
     has_decimal_comma: bool = False  # whether its numbers were text with one
+    is_flag: bool = False  # whether its numbers were true and false
     unseen: tuple[int, ...] = ()  # only in a run: the ids of the labels that were in none of its training rows
 
     @property
@@ -53,6 +54,7 @@ class Field:
     def to_json(self) -> dict[str, Any]:
         content = {"name": self.name, "width": self.width, "labels": self.labels}
         optional = {"has_gaps": self.has_gaps, "has_decimal_comma": self.has_decimal_comma, "unseen": self.unseen}
+        optional["is_flag"] = self.is_flag
         return content | {key: value for key, value in optional.items() if value}
 
     @staticmethod
@@ -63,6 +65,7 @@ class Field:
             labels=None if content["labels"] is None else tuple(content["labels"]),
             has_gaps=content.get("has_gaps", False),
             has_decimal_comma=content.get("has_decimal_comma", False),
+            is_flag=content.get("is_flag", False),
             unseen=tuple(content.get("unseen", ())),
         )
 

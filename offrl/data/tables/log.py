@@ -86,7 +86,7 @@ def _fields(readers: list[tuple[str, Reader]]) -> tuple[Field, ...]:
     return tuple(
         Field(name, labels=tuple(sorted(reader.ids)))
         if isinstance(reader, Vocabulary)
-        else Field(name, reader.width, has_decimal_comma=reader.decimal == ",")
+        else Field(name, reader.width, has_decimal_comma=reader.decimal == ",", is_flag=reader.spellings.has_truths)
         for name, reader in readers
     )
 

@@ -67,15 +67,12 @@ def _plain_columns(block: Columns, field: str) -> Table:
     return table
 
 
-def _feature_columns(encoding: Encoding, block: Columns, field: str) -> Table:
+def _feature_columns(encoding: Encoding, block: Columns, field: str, prefix: str = "") -> Table:
     """Return the field "obs" or "next_obs" as the columns of the log that it came from."""
-    rows = len(block["reward"])
-    parts = {path: values.reshape(rows, -1) for path, values in _leaves(block, field).items()}
+    parts = {path: values.reshape(len(values), -1) for path, values in _leaves(block, field).items()}
+    rows = len(next(iter(parts.values())))
     ids = parts.pop(f"{field}/labels") if encoding.texts else np.zeros((rows, 0))
     numbers = np.concatenate(list(parts.values()), axis=1) if parts else np.zeros((rows, 0))
-    prefix = field.removesuffix("obs")
-    if _would_be_misread(encoding.features):
-        prefix += "obs."
 
     table = {}
     id_columns = iter(ids.T)
@@ -90,6 +87,11 @@ def _feature_columns(encoding: Encoding, block: Columns, field: str) -> Table:
             table[prefix + feature.name] = _as_lists(part) if feature.width else pa.array(part[:, 0], from_pandas=True)
         start += feature.size
     return table
+
+
+def feature_table(schema: Schema, state: Columns) -> Table:
+    """Return observations as the columns of their log, or without one as `Dataset.to_pandas` names them."""
+    return _feature_columns(schema.encoding, state, "obs") if schema.encoding else _plain_columns(state, "obs")
 
 
 def _would_be_misread(features: Iterable[Field]) -> bool:
@@ -117,7 +119,8 @@ def _columns_by_role(schema: Schema, block: Columns) -> dict[str, Table]:
         return roles
 
     for role in ("obs", "next_obs"):
-        roles[role] = _feature_columns(encoding, block, role)
+        prefix = role.removesuffix("obs") + ("obs." if _would_be_misread(encoding.features) else "")
+        roles[role] = _feature_columns(encoding, block, role, prefix)
     if encoding.choices:
         parts = [pa.array(values).take(block["action"]) for values in zip(*encoding.choices, strict=True)]
         roles["action"] = {f"action_{index}" if len(parts) > 1 else "action": part for index, part in enumerate(parts)}

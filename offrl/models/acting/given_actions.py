@@ -7,14 +7,14 @@ import numpy as np
 
 from offrl.data.schema import spaces
 from offrl.data.schema.encoding import Encoding
+from offrl.data.schema.schema import Schema
 from offrl.data.schema.values import BadValueError, as_numbers, checked
 from offrl.errors import OffrlError, unknown
-from offrl.models.model import Model
+from offrl.nets.actions import Codec
 
 
-def given_actions(model: Model, action: Any) -> tuple[np.ndarray, bool]:
+def given_actions(schema: Schema, codec: Codec, action: Any) -> tuple[np.ndarray, bool]:
     """Check one action or a batch, and return a batch of the learner's. Also say whether it was a single one."""
-    schema = model.schema
     if schema.encoding:
         action = _stored(schema.encoding, action)
 
@@ -34,11 +34,11 @@ def given_actions(model: Model, action: Any) -> tuple[np.ndarray, bool]:
         columns = checked(schema, columns, np.arange(len(columns[name])))
     except BadValueError as error:
         raise OffrlError(f'"{error.column}" {error.problem}.') from None
-    for name, part in model.actions.ids.items():
+    for name, part in codec.ids.items():
         if not part.holds(columns[name]):
             raise OffrlError(f'"{name}" is outside the bounds of {part.leaf}, and has no value there.')
-    actions = model.actions.to_learner(columns)
-    return actions.astype(np.float32 if model.actions.amounts else np.int64), batch_sizes == {None}
+    actions = codec.to_learner(columns)
+    return actions.astype(np.float32 if codec.amounts else np.int64), batch_sizes == {None}
 
 
 def _stored(encoding: Encoding, action: Any) -> Any:

@@ -107,7 +107,7 @@ class Policy:
         if model.chunk > 1:
             raise OffrlError(f"This policy's critic values chunks of {model.chunk} actions, and never a single one.")
         seen, is_one_obs = self._seen(obs, model.settings.frame_stack)
-        actions, is_one_action = given_actions(model, action)
+        actions, is_one_action = given_actions(model.schema, model.actions, action)
         obs_rows = len(next(iter(seen.values())))
         if is_one_action:
             actions = actions.repeat(obs_rows, axis=0)

@@ -15,11 +15,14 @@ class Spellings:
 
     def __init__(self) -> None:
         self._examples: dict[str, str] = {}  # by a currency's sign, "%", "plain" or "long"
+        self.has_truths = False  # such as true, or no
 
     def add(self, column: pa.Array, values: np.ndarray, *, has_signs: bool) -> None:
         """Look at cells and the `values` that they were read as. Without `has_signs`, all are known to be plain."""
+        self.has_truths |= pa.types.is_boolean(column.type)
         is_signed = np.zeros(len(values), bool)
         if has_signs:
+            self.has_truths |= bool(pc.any(pc.utf8_is_alpha(column)).as_py())
             for sign in f"{CURRENCIES}%":
                 has_sign = as_bools(pc.match_substring(column, sign))
                 self._keep(sign, column, has_sign)
