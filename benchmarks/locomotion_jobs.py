@@ -36,11 +36,11 @@ def trained(algo, name, seed, updates):
 
 
 def locomotion(algo, name, seed, updates):
-    """Score each checkpoint, and list the kinds of the run's warnings."""
+    """Score each checkpoint, and list the codes of the run's warnings."""
     run = trained(algo, name, seed, updates)
     clocks = range(PLAYED_EVERY, updates + 1, PLAYED_EVERY)
     returns = [score(run, lambda: gym.make(env_of(name)), checkpoint=clock) for clock in clocks]
-    warnings = [warning["kind"] for warning in run.summary()["warnings"]]
+    warnings = [warning["code"] for warning in run.summary()["warnings"]]
     return {"scores": [normalised(name, value) for value in returns], "warnings": warnings}
 
 

@@ -8,6 +8,7 @@ import click
 
 import offrl
 from offrl.cli import options
+from offrl.errors import in_words
 from offrl.cli.options import number, table
 
 _LONGEST_BAR = 40  # characters
@@ -109,14 +110,17 @@ def info(data: str) -> dict[str, Any]:
 
 def _describe_check(result: dict[str, Any]) -> str:
     verdict = f"{result['path']} is intact: {result['transitions']:,} transitions in {result['episodes']:,} episodes."
-    return "\n".join([verdict, *(f"Warning: {warning['message']}" for warning in result["warnings"])])
+    lines = [verdict, *(f"Warning: {in_words(warning)} ({warning['code']})" for warning in result["warnings"])]
+    if result["unseen"]:
+        lines.append(result["unseen"])
+    return "\n".join(lines)
 
 
 @click.command(epilog="Example: offrl check data.zarr")
 @click.argument("data")
 @options.prints(_describe_check)
 def check(data: str) -> dict[str, Any]:
-    """Verify a dataset's checksums and structure, and warn of values that look wrong."""
+    """Verify a dataset's checksums and structure, and warn of what looks wrong or spoils it as evidence."""
     return offrl.check(data)
 
 

@@ -21,7 +21,7 @@ def _describe(result: dict[str, Any]) -> str:
     if result["played"]:
         rows.append(("played", f"a mean return of {options.number(result['played']['return_mean'])}"))
     rows += [("run", result["run"]), ("report", result["report"])]
-    warnings = [f"Warning ({caution['code']}): {in_words(caution)}" for caution in result["warnings"]]
+    warnings = [f"Warning: {in_words(caution)} ({caution['code']})" for caution in result["warnings"]]
     return "\n".join([result["summary"], "", options.table(rows), *warnings])
 
 

@@ -8,6 +8,7 @@ import click
 
 import offrl
 from offrl.cli import options
+from offrl.errors import in_words
 from offrl.cli.options import EXIT_ERROR, EXIT_INTERRUPTED, number, table
 from offrl.settings import as_typed
 
@@ -61,7 +62,7 @@ def _describe_run(run: dict[str, Any]) -> str:
             ("last success", None if run["eval_success"] is None else f"{run['eval_success']:.0%}"),
             ("best estimate", at_best_checkpoint(run["best_estimate"])),
             ("best return", at_best_checkpoint(run["best_return"])),
-            *(("warning", warning["message"]) for warning in run["warnings"]),
+            *(("warning", in_words(warning)) for warning in run["warnings"]),
         ]
     )
 

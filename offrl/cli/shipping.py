@@ -29,6 +29,7 @@ def _describe_tensor(tensor: dict[str, Any]) -> str:
 @click.argument("out")
 @options.algo
 @options.checkpoint
+@click.option("--raw", is_flag=True, help="Take the log's own columns and labels, and flag unfamiliar rows. ONNX only.")
 @options.overwrite
 @options.prints(_describe_export)
 def export(**arguments: Any) -> dict[str, Any]:

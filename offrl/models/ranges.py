@@ -48,6 +48,11 @@ class Ranges:
     most_distance: float = 0.0  # a greater Mahalanobis distance is far
     usual: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))  # each feature's `UsualRange`
 
+    @property
+    def margin(self) -> np.ndarray:
+        """How far beyond its range each feature may lie, and still be familiar."""
+        return np.maximum(self.std, 1e-6 * np.abs(self.mean) + 1e-12)  # a constant may be rounded differently
+
     def usual_where_wild(self) -> np.ndarray:
         """Return the usual range of each feature that has wild values, and NaN for the others: (2, features)."""
         if not self.usual.size:  # saved by an early run
@@ -67,8 +72,7 @@ class Ranges:
         A missing number is never far, and a row that has one is judged only feature by feature.
         """
         values = np.concatenate([_flat(columns[name]) for name in self.leaves], axis=1, dtype=np.float64)
-        margin = np.maximum(self.std, 1e-6 * np.abs(self.mean) + 1e-12)  # a constant may be rounded differently
-        excess = np.fmax(np.maximum(self.low - values, values - self.high) / margin, 0)
+        excess = np.fmax(np.maximum(self.low - values, values - self.high) / self.margin, 0)
         for place, ids in self.seen.items():
             excess[:, place] = np.where(np.isin(values[:, place], ids), 0, np.inf)
         alone = np.where(excess.max(axis=1) > 1, excess.argmax(axis=1), -1)

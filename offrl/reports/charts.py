@@ -6,12 +6,12 @@ has a font for any script.
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -48,13 +48,20 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def chart(draw: Callable[[Axes], None], size: tuple[float, float], left: float = 0.6) -> Html:
-    """Return what `draw` puts on new axes. `size` and the `left` margin are in inches."""
-    width, height = size
-    svg = io.StringIO()
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw in offrl's style, whatever the caller's is."""
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
+        yield
+
+
+def chart(draw: Callable[[Figure], object], size: tuple[float, float], left: float = 0.6) -> Html:
+    """Return what `draw` puts on a new figure. `size` and the `left` margin are in inches."""
+    width, height = size
+    svg = io.StringIO()
+    with styled():
         figure = Figure(size)
         figure.subplots_adjust(
             left=left / width,
@@ -62,7 +69,7 @@ def chart(draw: Callable[[Axes], None], size: tuple[float, float], left: float =
             right=1 - RIGHT_MARGIN / width,
             top=1 - TOP_MARGIN / height,
         )
-        draw(figure.add_subplot())
+        draw(figure)
         figure.savefig(svg, format="svg", transparent=True)
 
     # The page has its own styles and fonts, and needs no header and no ids on groups.
@@ -85,7 +92,8 @@ def histogram(values: np.ndarray) -> Html:
     counts, _ = np.histogram(values, edges)
     heights = np.where(counts > 0, np.maximum(counts, LEAST_BIN_HEIGHT * counts.max()), 0)
 
-    def draw(axes: Axes) -> None:
+    def draw(figure: Figure) -> None:
+        axes = figure.add_subplot()
         axes.stairs(heights, edges, fill=True, color=COLOURS[0])
         axes.set_yticks([])
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=is_whole))

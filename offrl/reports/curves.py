@@ -1,17 +1,21 @@
 """Plots metrics over the course of training, across the seeds of each group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
+from offrl.reports.history import AXES, History
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from offrl.reports.charts import COLOURS, GREY, chart
 from offrl.reports.groups import Group
 from offrl.reports.markup import Html, card, counted, join, note, number, tag
 
+RETURN = "eval_return"
 MOST_POINTS = 500
 FEWEST_POINTS_WITHOUT_MARKERS = 3
 # Columns of metrics.csv that get no chart among the training curves.
@@ -40,17 +44,14 @@ def across_seeds(curves: Sequence[pd.Series]) -> pd.DataFrame:
 def learning_curves(groups: Sequence[Group], data_returns: Mapping[str, float]) -> Html:
     """Plot the evaluated returns of at most as many groups as there are colours, and mark the datasets' returns."""
 
-    def draw(axes: Axes) -> None:
-        _draw_metric(axes, groups, "eval_return", with_source=True)
-        axes.set_ylabel("return")
-        for value in data_returns.values():
-            axes.axhline(value, color=GREY, linestyle="--", linewidth=1.2)
+    def draw(figure: Figure) -> None:
+        panels = draw_metric(figure, groups, RETURN)
+        panels[0].set_ylabel("return")
+        mark_data(panels, data_returns.values())
 
     legend = _group_legend(groups)
     for name, value in data_returns.items():
         legend.append(_legend_entry(GREY, "dashed", f"mean return in {name}: {number(value)}"))
-    if _boundaries(groups):
-        legend.append(_legend_entry(GREY, "dotted", "from offline to online"))
     caption = note("A line is the mean over the runs that got that far, and its band goes from the worst to the best.")
     return tag("div.beside", chart(draw, (5.2, 3.0), left=0.8), tag("div", tag("ul.legend", *legend), caption))
 
@@ -68,7 +69,7 @@ def training_curves(groups: Sequence[Group]) -> Html:
     cards = []
     for name in validated + others:
         title = name if name in logged else f"val_{name}"
-        cards.append(card(title, chart(partial(_draw_metric, groups=groups, name=name), (3.6, 2.3))))
+        cards.append(card(title, chart(partial(draw_metric, groups=groups, name=name), (3.6, 2.3))))
 
     legend = _group_legend(groups)
     if validated:
@@ -76,46 +77,50 @@ def training_curves(groups: Sequence[Group]) -> Html:
     return join([tag("ul.legend.row", *legend), tag("div.cards.large", *cards)])
 
 
-def _draw_metric(axes: Axes, groups: Sequence[Group], name: str, with_source: bool = False) -> None:
+def draw_metric(figure: FigureBase, groups: Sequence[Group], name: str) -> list[Axes]:
+    """Draw a metric by offline updates, and beside that by environment steps, as far as the runs have each."""
+    runs = [run for group in groups for run in group.runs]
+    columns = (name, f"val_{name}")
+    labels = [axis for axis in AXES if any(len(_stretch(run, column, axis)) for run in runs for column in columns)]
+    panels = list(figure.subplots(1, len(labels), sharey=True, squeeze=False)[0])
+    for axes, axis in zip(panels, labels, strict=True):
+        _draw_panel(axes, groups, name, axis)
+    return panels
+
+
+def _stretch(run: History, name: str, axis: str) -> pd.Series:
+    """Only a return means the same in a run and in its source, whose learner may be another."""
+    return run.stretch(name, name == RETURN, axis)
+
+
+def _draw_panel(axes: Axes, groups: Sequence[Group], name: str, axis: str) -> None:
     """Draw each group's mean and range of a metric, and dashed those of its validation."""
     for index, (group, colour) in enumerate(zip(groups, COLOURS, strict=False)):
         # A fine-tuned run repeats its source's curve, which must not be hidden. Otherwise earlier groups are on top.
         layer = (2 if group.runs[0].start else 3) - index / 100
         for column, style in [(name, "-"), (f"val_{name}", "--")]:
-            points = across_seeds([run.curve(column, with_source) for run in group.runs])
+            points = across_seeds([_stretch(run, column, axis) for run in group.runs])
             if points.empty:
                 continue
             marker = "o" if len(points) < FEWEST_POINTS_WITHOUT_MARKERS else ""
             axes.plot(points["mean"], linestyle=style, marker=marker, color=colour, linewidth=1.7, zorder=layer)
             axes.fill_between(points.index, points["min"], points["max"], color=colour, alpha=0.14, linewidth=0)
 
-    boundaries = _boundaries(groups)
-    for boundary in boundaries:
-        axes.axvline(boundary, color=GREY, linestyle=":", linewidth=1.2)
-    if len(boundaries) == 1 and with_source:
-        top = (min(boundaries), 1)
-        for text, side, gap in [("offline", "right", -5), ("online", "left", 5)]:
-            axes.annotate(text, top, (gap, 2), ("data", "axes fraction"), "offset points", ha=side, color=GREY)
-
-    axes.set_xlabel(_clock_label(groups))
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    axes.set_xlabel(axis)
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid(axis="y")
 
 
-def _clock_label(groups: Sequence[Group]) -> str:
-    modes = {run.record.mode for group in groups for run in group.runs}
-    if modes == {"offline"}:
-        return "updates"
-    if modes <= {"online", "agent"} and not _boundaries(groups):
-        return "steps"
-    return "offline updates, then steps"
+def mark_data(panels: Sequence[Axes], returns: Iterable[float]) -> None:
+    for axes, value in product(panels, returns):
+        axes.axhline(value, color=GREY, linestyle="--", linewidth=1.2)
 
 
-def _boundaries(groups: Sequence[Group]) -> set[int]:
-    """Return the clocks at which any of the runs went from offline to online."""
-    return {run.boundary for group in groups for run in group.runs if run.boundary}
+def by_chart(groups: Sequence[Group]) -> list[Sequence[Group]]:
+    """Split the groups so that no chart needs more colours than there are."""
+    return [groups[start : start + len(COLOURS)] for start in range(0, len(groups), len(COLOURS))]
 
 
 def _group_legend(groups: Sequence[Group]) -> list[Html]:

@@ -6,18 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from offrl.reports.charts import COLOURS, GREY
+from offrl.reports.estimates import METHODS
 from offrl.reports.intervals import IntervalRow, interval_rows
 from offrl.reports.markup import Html, Section, folded, join, note, number, table, tag
 from offrl.reports.page import page
 
 FEW_EXAMPLES = 200  # rows
 THINNEST_SHOWN = 3
-METHODS = {
-    "fqe": "Fitted Q evaluation",
-    "is": "Importance sampling",
-    "dr": "Doubly robust",
-    "mdr": "Marginalised doubly robust",
-}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,9 +11,14 @@ from offrl.data.location import Location
 from offrl.errors import OffrlError
 from offrl.reports.charts import COLOURS, GREY
 from offrl.reports.intervals import IntervalRow, interval_rows
-from offrl.reports.markup import Html, Section, join, note, tag
+from offrl.reports.markup import Html, Section, join, note, number, tag
 
-HEADLINE_LABELS = {"fqe": "fitted Q evaluation", "dr": "doubly robust"}  # any other is shown by its key
+METHODS = {  # any other is shown by its key
+    "fqe": "fitted Q evaluation",
+    "is": "importance sampling",
+    "dr": "doubly robust",
+    "mdr": "marginalised doubly robust",
+}
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Estimate:
 
     data: str
     fingerprint: str
-    gamma: float
+    outlook: str
     policy: IntervalRow
     behaviour: IntervalRow
     warnings: list[str]
@@ -29,16 +35,23 @@ class Estimate:
 
 def estimate_sections(runs: Sequence[Location]) -> list[Section]:
     """Return one section, or none if no run has an estimate."""
-    comparable: dict[tuple[str, float, float | None], list[Estimate]] = {}
-    for run in runs:
-        for estimate in _read(run):
+    comparable: dict[tuple[str, str, float | None], list[Estimate]] = {}
+    for run, name in zip(runs, _short_names(runs), strict=True):
+        for estimate in _read(run, name):
             # Different episodes of one dataset, such as those that two runs held out, have different baselines.
-            key = (estimate.fingerprint, estimate.gamma, estimate.behaviour.value)
+            key = (estimate.fingerprint, estimate.outlook, estimate.behaviour.value)
             comparable.setdefault(key, []).append(estimate)
     if not comparable:
         return []
-    caption = "Discounted value, estimated from logged data, with a 95% interval. The dashed line is the log's own."
+    caption = "Values estimated from logged data, with 95% intervals. The dashed line is the logging policy's."
     return [Section("Estimates", join([note(caption), *map(_ranking, comparable.values())]))]
+
+
+def _short_names(runs: Sequence[Location]) -> list[str]:
+    """Leave out the folders that all the runs' addresses begin with."""
+    folders = [run.address.rpartition("/")[0] + "/" for run in runs]
+    shared, slash, _ = os.path.commonprefix(folders).rpartition("/")
+    return [run.address.removeprefix(shared + slash) for run in runs]
 
 
 def _ranking(estimates: list[Estimate]) -> Html:
@@ -54,7 +67,7 @@ def _ranking(estimates: list[Estimate]) -> Html:
     rows = [first.behaviour, *(_with_footnotes(estimate, warnings) for estimate in ranked)]
     return join(
         [
-            tag("h3", f"On {first.data}, with gamma {first.gamma:g}"),
+            tag("h3", f"On {first.data}, {first.outlook}"),
             interval_rows(rows, first.behaviour.value),
             tag("ol.caution", *(tag("li", warning) for warning in warnings)) if warnings else None,
         ]
@@ -71,32 +84,42 @@ def _with_footnotes(estimate: Estimate, warnings: list[str]) -> IntervalRow:
     return replace(row, detail=f"{row.detail}, see {noun} {', '.join(numbers)}")
 
 
-def _read(run: Location) -> list[Estimate]:
+def _read(run: Location, name: str) -> list[Estimate]:
     path = run.path / "estimates.json"
     if not path.exists():
         return []
     try:
-        return [_parse(entry, run.address) for entry in json.loads(path.read_bytes())["estimates"]]
+        return [_parse(entry, name) for entry in json.loads(path.read_bytes())["estimates"]]
     except (KeyError, TypeError, ValueError) as error:
         raise OffrlError(f"{path} is damaged ({error!r}). Delete it, and run `offrl estimate` again.") from error
 
 
 def _parse(entry: dict[str, Any], run_name: str) -> Estimate:
     usable = bool(entry["usable"])
-    estimator = HEADLINE_LABELS.get(entry["estimator"], entry["estimator"])
+    estimator = METHODS.get(entry["estimator"], entry["estimator"])
     detail = f"checkpoint {entry['checkpoint']}, {estimator}"
+    if usable and entry.get("lift_low") is not None:
+        detail = f"lift {number(entry['lift'])} ({number(entry['lift_low'])} to {number(entry['lift_high'])}), {detail}"
     if usable:
         policy = IntervalRow(run_name, detail, COLOURS[0], *_value_low_high(entry))
     else:
         policy = IntervalRow(run_name, f"not usable: {detail}", GREY, *_value_low_high(entry), is_trusted=False)
+    horizon = entry.get("horizon")
     return Estimate(
         data=str(entry["data"]),
         fingerprint=str(entry["fingerprint"]),
-        gamma=float(entry["gamma"]),
+        outlook=f"over {horizon:,} decisions" if horizon else f"with gamma {entry['gamma']:g}",
         policy=policy,
-        behaviour=IntervalRow("The logging policy", "observed in the data", GREY, *_value_low_high(entry["behaviour"])),
+        behaviour=_baseline(entry),
         warnings=[str(warning) for warning in entry["warnings"]],
     )
+
+
+def _baseline(entry: dict[str, Any]) -> IntervalRow:
+    """Return the logging policy's value over the same horizon. The first release estimated it only for cut-off logs."""
+    estimated = entry.get("logged") or entry["behaviour"].get("continued")
+    detail = "estimated in the same way" if estimated else "observed in the data"
+    return IntervalRow("The logging policy", detail, GREY, *_value_low_high(estimated or entry["behaviour"]))
 
 
 def _value_low_high(entry: dict[str, Any]) -> tuple[float | None, float | None, float | None]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from offrl.reports.history import History, Trait, data_name, env_name
 
+LONGEST_LABEL = 48  # characters
+
 
 @dataclass(frozen=True)
 class Group:
@@ -39,19 +41,28 @@ def _task(run: History) -> Trait:
     return Trait("an unnamed environment", repr((schema.observation_space, schema.action_space)))
 
 
+def _algo_name(run: History) -> str:
+    return f"{run.record.algo} after {run.source.record.algo}" if run.source else run.record.algo
+
+
 def _labelled(groups: list[list[History]]) -> list[Group]:
     """Name each group by its algorithm, and by the traits that tell it from other groups of that algorithm."""
     all_traits = [members[0].traits() for members in groups]
-    labelled = []
-    for traits, members in zip(all_traits, groups, strict=True):
-        algo = traits["algo"].text
-        source = members[0].source
-        if source:
-            algo += f" after {source.record.algo}"
-        names = _distinguishing([other for other in all_traits if other["algo"] == traits["algo"]])
+    algos = [_algo_name(members[0]) for members in groups]
+    labelled: list[Group] = []
+    for algo, traits, members in zip(algos, all_traits, groups, strict=True):
+        names = _distinguishing([other for other, name in zip(all_traits, algos, strict=True) if name == algo])
         settings = [f"{name}={traits[name].text}" for name in names if name in traits]
-        labelled.append(Group(", ".join([algo, *settings]), traits, members))
+        label = _shortened([algo, *settings])
+        namesakes = sum(group.label.partition(" #")[0] == label for group in labelled)
+        labelled.append(Group(f"{label} #{namesakes + 1}" if namesakes else label, traits, members))
     return labelled
+
+
+def _shortened(parts: list[str]) -> str:
+    """Join as much as fits in a legend. The table of settings has the rest."""
+    label = ", ".join(parts)
+    return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL - 1].rstrip(', ')}…"
 
 
 def _distinguishing(all_traits: list[dict[str, Trait]]) -> list[str]:

@@ -19,6 +19,9 @@ from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.record import DataRecord, Record, SourceRecord
 
 SHOWN_FINGERPRINT = 6  # characters
+UPDATES = "offline updates"
+STEPS = "environment steps"
+AXES = (UPDATES, STEPS)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,18 @@ class History:
         before = self.source.curve(name, with_source)
         before = before[before.index < self.start]
         return pd.concat([before, own]) if len(before) and len(own) else own
+
+    def stretch(self, name: str, with_source: bool, axis: str) -> pd.Series:
+        """Return the part of a curve that belongs on one of `AXES`. Steps count from the switch to online."""
+        curve = self.curve(name, with_source)
+        boundary = self.boundary
+        if boundary is None:
+            own_axis = UPDATES if self.record.mode == "offline" else STEPS
+            return curve if axis == own_axis else curve.iloc[:0]
+        if axis == UPDATES:
+            return curve[curve.index <= boundary] if (curve.index < boundary).any() else curve.iloc[:0]
+        online = curve[curve.index >= boundary]
+        return online.set_axis(online.index - boundary)
 
     def traits(self) -> dict[str, Trait]:
         """Return all that shapes the result, but for the seed. Labels prefer the traits that come first."""

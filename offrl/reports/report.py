@@ -1,7 +1,8 @@
-"""Sorts the sources into runs and datasets, and writes the page."""
+"""Sorts the sources into runs and datasets, and writes the page or the figure."""
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
@@ -15,30 +16,43 @@ from offrl.data.store.writer import check_outside_stores
 from offrl.errors import OffrlError, in_words
 from offrl.files import PathLike
 from offrl.reports.datasets import dataset_section
-from offrl.reports.markup import Section, counted
+from offrl.reports.markup import counted
 from offrl.reports.page import page
+from offrl.reports.sweeps import sweep_section
 
 Subject: TypeAlias = Dataset | PathLike
+PAGES = (".html", ".htm")
+FIGURES = (".png", ".svg", ".pdf")
 
 
-def report(sources: Subject | Iterable[Subject], out: PathLike, *, overwrite: bool = False) -> Path:
+@dataclass
+class _Sources:
+    """Holds each source by its resolved path, so that what is named twice counts once."""
+
+    runs: dict[Path, Location] = field(default_factory=dict)
+    sweeps: dict[Path, Location] = field(default_factory=dict)
+    data: dict[Path, Subject] = field(default_factory=dict)
+
+
+def report(
+    sources: Subject | Iterable[Subject], out: PathLike, *, metric: str | None = None, overwrite: bool = False
+) -> Path:
     """Write one HTML file that needs no network and no script, and return its path.
 
-    A source is a run, a dataset, or a folder, which stands for all runs under it. Each can be a URL.
+    A source is a run, a dataset, or a folder, which stands for all runs and sweeps under it. Each can be a URL.
+    If `out` ends in `.png`, `.svg` or `.pdf`, it gets a figure of the runs' learning curves, or of another `metric`.
     """
     files.check_writable(out)
     out = Path(out)
     _check_out(out, overwrite)
-    runs, data = _runs_and_data(sources)
-    for path in data:
+    is_figure = out.suffix.lower() in FIGURES
+    if metric is not None and not is_figure:
+        raise OffrlError("A page shows every metric. Leave out --metric, or write a .png, .svg or .pdf file.")
+    found = _sort_sources(sources)
+    for path in found.data:
         files.check_apart(out, path)
 
-    sections = _sections(runs, data.values())
-    counts = [counted(len(found), noun) for found, noun in [(runs, "run"), (data, "dataset")] if found]
-    content = page(f"Report on {' and '.join(counts)}", sections).encode(
-        errors="replace"
-    )  # a file's name need not be valid Unicode
-
+    content = _figure(found, metric, out.suffix.lower()[1:]) if is_figure else _page(found)
     with files.sole_writer(out):
         _check_out(out, overwrite)  # again, as another process may have written it meanwhile
         with files.drafting(out) as draft:
@@ -46,50 +60,59 @@ def report(sources: Subject | Iterable[Subject], out: PathLike, *, overwrite: bo
     return out
 
 
-def _sections(runs: list[Location], data: Iterable[Subject]) -> list[Section]:
-    """Open the datasets, and return the sections about the runs and then those about the datasets."""
-    datasets = [open_to_look(source) for source in data]
-    stores = [store_of(dataset) for dataset, _ in datasets]
-    sections: list[Section] = []
-    if runs:
-        from offrl.reports.runs import run_sections  # imports torch, which datasets do not need
+def _figure(found: _Sources, metric: str | None, kind: str) -> bytes:
+    from offrl.reports.figure import figure_bytes  # imports torch, which datasets do not need
 
-        sections += run_sections(runs, stores)
+    stores = [store_of(open_to_look(source)[0]) for source in found.data.values()]
+    return figure_bytes(list(found.runs.values()), stores, metric, kind)
+
+
+def _page(found: _Sources) -> bytes:
+    datasets = [open_to_look(source) for source in found.data.values()]
+    stores = [store_of(dataset) for dataset, _ in datasets]
+    sections = [sweep_section(sweep.path) for sweep in found.sweeps.values()]
+    if found.runs:
+        from offrl.reports.runs import run_sections  # as above
+
+        sections += run_sections(list(found.runs.values()), stores)
     for store, (_, knows_endings) in zip(stores, datasets, strict=True):
         warnings = list(map(in_words, check_store(store)["warnings"]))
         sections.append(dataset_section(store, warnings, knows_endings))
-    return sections
+
+    kinds = {"sweep": found.sweeps, "run": found.runs, "dataset": found.data}
+    counts = [counted(len(sources), noun) for noun, sources in kinds.items() if sources]
+    document = page(f"Report on {' and '.join(counts)}", sections)
+    return document.encode(errors="replace")  # a file's name need not be valid Unicode
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise OffrlError(f"A report is an HTML file, so it cannot be {out}. Pass a file name that ends in .html.")
+    if out.suffix.lower() not in PAGES + FIGURES or out.is_dir():
+        raise OffrlError(f"A report cannot be {out}. Pass a file name that ends in .html, .png, .svg or .pdf.")
     check_outside_stores(out)
     files.check_free(out, overwrite)
 
 
-def _runs_and_data(sources: Subject | Iterable[Subject]) -> tuple[list[Location], dict[Path, Subject]]:
-    """Return the run folders, and the datasets by their paths. What is named twice counts once."""
-    runs: dict[Path, Location] = {}
-    data: dict[Path, Subject] = {}
+def _sort_sources(sources: Subject | Iterable[Subject]) -> _Sources:
+    found = _Sources()
     given = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
     for source in chain.from_iterable(map(_expand_url, given)):
         if isinstance(source, Dataset):
-            data[source.path.resolve()] = source
+            found.data[source.path.resolve()] = source
             continue
         location = _find(source)
         path = location.path
-        found = list(_runs_under(path))
-        if found:
-            for run in found:
-                runs[run.resolve()] = location if run == path else Location(run, hold=location.hold)
+        folders = list(_folders_under(path))
+        if folders:
+            for folder in folders:
+                kind = found.runs if (folder / "run.json").is_file() else found.sweeps
+                kind[folder.resolve()] = location if folder == path else Location(folder, hold=location.hold)
         elif path.is_dir() and not any(entry.is_file() for entry in path.rglob("*")):
             raise OffrlError(f"{path} holds no runs and no data. Pass the --out of `offrl train`, or a dataset.")
         else:
-            data[path.resolve()] = location
-    if not runs and not data:
+            found.data[path.resolve()] = location
+    if not (found.runs or found.sweeps or found.data):
         raise OffrlError("There is nothing to report on. Pass at least one run or dataset.")
-    return list(runs.values()), data
+    return found
 
 
 def _find(source: object) -> Location:
@@ -111,15 +134,17 @@ def _expand_url(source: Subject) -> list[Subject]:
     return [*runs_under(source)] or [source]
 
 
-def _runs_under(path: Path) -> Iterator[Path]:
-    """Yield the run folders at or under a path.
+def _folders_under(path: Path) -> Iterator[Path]:
+    """Yield the folders of runs and of sweeps at or under a path.
 
     Hidden folders are drafts and replaced runs, and are skipped. A link is followed only if it leads straight to a run.
     """
     if (path / "run.json").is_file():
         yield path
     elif path.is_dir() and not (path / "zarr.json").exists():
+        if (path / "sweep.json").is_file():
+            yield path
         for child in sorted(path.iterdir()):
             is_other_link = child.is_symlink() and not (child / "run.json").is_file()
             if not child.name.startswith(".") and not is_other_link:
-                yield from _runs_under(child)
+                yield from _folders_under(child)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from offrl.data.location import Location
 from offrl.data.store.reader import Store
-from offrl.reports.charts import COLOURS
-from offrl.reports.curves import learning_curves, training_curves
+from offrl.reports.curves import by_chart, learning_curves, training_curves
 from offrl.reports.estimates import estimate_sections
 from offrl.reports.groups import Group, groups_by_task
 from offrl.reports.history import History, read_history
@@ -31,11 +30,11 @@ def _task_body(groups: list[Group], stores: Sequence[Store]) -> Html:
         parts += _evaluations(evaluated, stores)
     if others:
         parts += [tag("h3", "Training curves"), note("These runs have no evaluation in an environment.")]
-        parts += map(training_curves, _by_chart(others))
+        parts += map(training_curves, by_chart(others))
     if differing:
         parts += [tag("h3", "Settings that differ"), _settings_table(groups, differing)]
     if evaluated:
-        parts.append(folded("Losses and other metrics", *map(training_curves, _by_chart(evaluated))))
+        parts.append(folded("Losses and other metrics", *map(training_curves, by_chart(evaluated))))
     parts.append(folded("All settings", _settings_table(groups, names)))
     parts.append(_run_list(groups))
     return join(parts)
@@ -54,13 +53,8 @@ def _evaluations(groups: list[Group], stores: Sequence[Store]) -> list[Html]:
         for run in group.runs
         if run.start and not run.source
     ]
-    curves = [learning_curves(some, returns) for some in _by_chart(groups)]
+    curves = [learning_curves(some, returns) for some in by_chart(groups)]
     return [tag("h3", "Learning curves"), *curves, cautions(remarks), tag("h3", "Final return"), final_returns(groups)]
-
-
-def _by_chart(groups: list[Group]) -> list[list[Group]]:
-    """Split the groups so that no chart needs more colours than there are."""
-    return [groups[start : start + len(COLOURS)] for start in range(0, len(groups), len(COLOURS))]
 
 
 def _settings_table(groups: list[Group], names: list[str]) -> Html:

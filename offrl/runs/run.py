@@ -53,7 +53,7 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """Return what was run and how far it got, as of the last checkpoint. `updates` counts all, online ones too.
 
-        Each of `warnings` has a `kind` and a `message`, and says why that checkpoint's policy may not be trusted.
+        Each of `warnings` has a `code`, a `message` and a `remedy`, and says why that checkpoint may not be trusted.
         """
         checkpoints = self._folder.checkpoints
         index = checkpoints.index()

@@ -20,6 +20,7 @@ from offrl.shipping.draws import Draw, GivenDraws
 from offrl.shipping.formats import Runner
 from offrl.shipping.graph import Graph
 
+EXAMPLE_ROWS = 3  # torch.export would take a batch size of 0 or 1 for a constant
 BATCH_SIZES = (1, 2, 7, 64)
 GAP_SHARE = 0.1  # of the made-up values, for a policy from a log
 TOLERANCE = 1e-4  # as a share of an output's size; float32 sums in another order differ by about 1e-6
@@ -57,7 +58,7 @@ def check(exported: Runner, model: Model, path: PathLike) -> dict[str, Any]:
         expected = graph.answer(state)
         for name, values in found.items():
             if values.shape != expected[name].shape:
-                raise _disagreement(path, name, rows, f"has the shape {values.shape}, not {expected[name].shape}")
+                raise disagreement(path, name, rows, f"has the shape {values.shape}, not {expected[name].shape}")
 
         acted, scores = _acted(graph, state)
         if codec.ids:
@@ -72,7 +73,7 @@ def check(exported: Runner, model: Model, path: PathLike) -> dict[str, Any]:
 
         for name in filter(errors.__contains__, graph.outputs):
             if not errors[name] <= TOLERANCE:  # NaN fails too
-                raise _disagreement(path, name, rows, f"is off by {errors[name]:.2g} of its size")
+                raise disagreement(path, name, rows, f"is off by {errors[name]:.2g} of its size")
             largest_error = max(largest_error, errors[name])
     return {"rows": sum(BATCH_SIZES), "near_ties": near_ties, "largest_error": largest_error}
 
@@ -112,7 +113,7 @@ def _count_near_ties(found: spaces.Columns, acted: Any, scores: np.ndarray, mode
     rows = len(scores)
     for name, part in codec.ids.items():
         if not part.holds(found[name]):
-            raise _disagreement(path, name, rows, "is outside the action space")
+            raise disagreement(path, name, rows, "is outside the action space")
 
     def ids_and_scores(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the id of each part of a learner's actions, and its score."""
@@ -124,11 +125,11 @@ def _count_near_ties(found: spaces.Columns, acted: Any, scores: np.ndarray, mode
     acted_ids, best = ids_and_scores(given_actions(model.schema, codec, acted)[0])
     is_wrong = (np.abs(best - chosen) > TOLERANCE * np.maximum(np.abs(best), 1)).any(axis=1)
     if is_wrong.any():
-        raise _disagreement(path, "action", rows, f"is another in {is_wrong.sum()} of the rows")
+        raise disagreement(path, "action", rows, f"is another in {is_wrong.sum()} of the rows")
     return int((found_ids != acted_ids).any(axis=1).sum())
 
 
-def _disagreement(path: PathLike, output: str, rows: int, problem: str) -> OffrlError:
+def disagreement(path: PathLike, output: str, rows: int, problem: str) -> OffrlError:
     return OffrlError(
         f'{path} was not written, as it disagrees with the policy: in a batch of {rows}, "{output}" {problem}. '
         "Try the other format, and check that modules of your own draw only by torch, and keep state by keep_state."

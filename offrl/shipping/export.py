@@ -18,17 +18,18 @@ from offrl.errors import OffrlError
 from offrl.files import PathLike
 from offrl.models.gaps import Gaps
 from offrl.models.loading import load_model
+from offrl.models.ranges import load_ranges
+from offrl.shipping.predict import check_takes_rows
 from offrl.runs.folder import RunFolder
 from offrl.runs.run import Run, open_folder
 from offrl.shipping import agreement, formats
 from offrl.shipping.graph import Graph
 
-EXAMPLE_ROWS = 3  # torch.export would take a batch size of 0 or 1 for a constant
 MOST_CAUSE_CHARACTERS = 200
 
 
 def export(
-    run: Run | PathLike, out: PathLike, *, checkpoint: str | int = "last", overwrite: bool = False, **parts: Any
+    run: Run | PathLike, out: PathLike, *, checkpoint: str | int = "last", raw: bool = False, overwrite: bool = False, **parts: Any,
 ) -> dict[str, Any]:
     """Write a run's greedy policy as ONNX (`.onnx`), a `torch.export` program (`.pt2`), or both into any other `out`.
 
@@ -36,11 +37,17 @@ def export(
     or probabilities where the learner has them. A policy's state goes in as `state.NAME`, and comes back as
     `next_state.NAME`. Random numbers that it draws go in as `draw.N`. Nothing is written unless each file agrees
     with the policy.
+
+    With `raw`, an ONNX file takes the log's own columns, labels and gaps, answers in its labels, and also says which
+    rows are `unfamiliar`.
+
     Return the `inputs`, the `outputs`, and under `files` how closely each agreed. `parts` are as for `load_policy`.
     """
     files.check_writable(out)
     folder = open_folder(run)
     out = Path(out)
+    if raw and out.suffix.lower() != ".onnx":
+        raise OffrlError(f"Only ONNX can take text, so with --raw the output cannot be {out}. End its name in .onnx.")
     is_folder = out.suffix.lower() not in formats.WRITERS
     paths = [out / f"policy{suffix}" for suffix in formats.WRITERS] if is_folder else [out]
     _check_out(out, paths, overwrite)
@@ -49,9 +56,11 @@ def export(
 
     number = folder.checkpoints.find(checkpoint)
     reference = load_model(folder, number, parts)
+    if raw:
+        check_takes_rows(reference, folder, "export --raw")
     graph = Graph(load_model(folder, number, parts))  # a second copy, as `drop_unused` alters it
     graph.lift_draws()
-    state = agreement.random_state(reference, EXAMPLE_ROWS, graph.draws)
+    state = agreement.random_state(reference, agreement.EXAMPLE_ROWS, graph.draws)
     example = tuple(torch.tensor(state[name]) for name in graph.inputs)
     description = _description(graph, state, number)
 
@@ -64,6 +73,11 @@ def export(
             write = formats.WRITERS[path.suffix.lower()]
             contents[path], exported = write(program, description)
             closeness = agreement.check(exported, reference, path)
+            if raw:
+                from offrl.shipping.raw import with_raw_columns  # imports onnx, which is optional
+
+                ranges = load_ranges(folder.path, reference)
+                contents[path], description = with_raw_columns(contents[path], description, graph, ranges, path)
             checks.append({"path": str(path), "bytes": len(contents[path]), **closeness})
 
     with files.sole_writer(out):

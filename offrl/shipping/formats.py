@@ -18,7 +18,6 @@ import torch
 from torch.export import ExportedProgram
 
 from offrl.errors import OffrlError, missing_extra
-from offrl.shipping.graph import Graph
 
 if TYPE_CHECKING:
     import onnx
@@ -47,7 +46,7 @@ def quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def trace(graph: Graph, example: tuple[torch.Tensor, ...]) -> ExportedProgram:
+def trace(graph: torch.nn.Module, example: tuple[torch.Tensor, ...]) -> ExportedProgram:
     """Trace the graph for batches of any size."""
     batch = torch.export.Dim("batch", min=1)
     program = torch.export.export(graph, example, dynamic_shapes=(tuple({0: batch} for _ in example),))
@@ -77,24 +76,38 @@ def to_pt2(program: ExportedProgram, description: dict[str, Any]) -> tuple[bytes
 
 def to_onnx(program: ExportedProgram, description: dict[str, Any]) -> tuple[bytes, Runner]:
     """Convert the program to ONNX, with the description as its metadata entry `offrl`."""
-    import onnx
-    import onnxruntime
-
     inputs = [entry["name"] for entry in description["inputs"]]
     outputs = [entry["name"] for entry in description["outputs"]]
+    content = onnx_bytes(onnx_model(program, inputs, outputs), description)
+    return content, onnx_runner(content)
+
+
+def onnx_model(program: ExportedProgram, inputs: list[str], outputs: list[str]) -> "onnx.ModelProto":
     exported = torch.onnx.export(program, input_names=inputs, output_names=outputs, opset_version=OPSET, verbose=False)
     assert exported is not None
     proto = exported.model_proto
     _tidy_onnx(proto.graph)
+    return proto
+
+
+def onnx_bytes(proto: "onnx.ModelProto", description: dict[str, Any]) -> bytes:
+    import onnx
+
     onnx.helper.set_model_props(proto, {"offrl": json.dumps(description)})
     content = proto.SerializeToString()
     onnx.checker.check_model(content)
+    return content
+
+
+def onnx_runner(content: bytes) -> Runner:
+    import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ONLY_FATAL
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    return content, lambda arrays: session.run(outputs, dict(zip(inputs, arrays, strict=True)))
+    inputs = [value.name for value in session.get_inputs()]
+    return lambda arrays: session.run(None, dict(zip(inputs, arrays, strict=True)))
 
 
 def _tidy_onnx(graph: "onnx.GraphProto") -> None:

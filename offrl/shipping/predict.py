@@ -86,8 +86,7 @@ def predict(
 
     number = folder.checkpoints.find(checkpoint)
     model = load_model(folder, number, parts)
-    model.check_keeps_no_state("predict")
-    _check_not_stacked(model, folder)
+    check_takes_rows(model, folder, "predict")
     ranges = load_ranges(folder.path, model)
 
     def read(reading: Reading) -> Iterator[Rows]:
@@ -148,12 +147,14 @@ def _find_table(source: object) -> Location | pd.DataFrame:
     return found
 
 
-def _check_not_stacked(model: Model, folder: RunFolder) -> None:
+def check_takes_rows(model: Model, folder: RunFolder, command: str) -> None:
+    """Raise unless the policy decides from one row alone."""
+    model.check_keeps_no_state(command)
     frames = model.settings.frame_stack
     if frames > 1:
         raise OffrlError(
-            f"{folder.path} decides from the last {frames} observations (frame_stack), and predict takes each row "
-            "alone. Pass the stacked observations to load_policy(run).act, or export the policy."
+            f"{folder.path} decides from the last {frames} observations (frame_stack), and {command} takes each row "
+            "alone. Pass the stacked observations to load_policy(run).act, or use a plain export."
         )
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TypedDict
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from offrl.data.schema import spaces
-from offrl.errors import notify
+from offrl.errors import Caution, notify
 from offrl.learners.registry import Algorithm
 from offrl.models.model import Model
 from offrl.models.rewards import RewardRange
@@ -36,14 +35,9 @@ MOST_UNCOVERED = 0.25  # of the states, more than for the logged actions themsel
 PLAINLY_LARGER = 20  # times
 
 
-class Concern(TypedDict):
-    kind: str
-    message: str
-
-
 def impossible_values(
     model: Model, means: dict[str, float], rewards: RewardRange, is_online: bool = False
-) -> Iterator[Concern]:
+) -> Iterator[Caution]:
     """Yield a concern if the mean Q is well outside what such rewards can add up to."""
     if "q_mean" not in means:
         return
@@ -54,12 +48,13 @@ def impossible_values(
     slack = max(VALUE_SLACK * (highest - lowest), LEAST_VALUE_SLACK / scaling.scale)
     if not lowest - slack <= means["q_mean"] <= highest + slack:
         remedy = "Train again with a lower lr or gamma" if is_online else _remedy(model.algorithm, "a lower gamma")
-        yield Concern(
-            kind="impossible_values",
+        yield Caution(
+            code="impossible_values",
             message=(
                 f"Mean Q is {means['q_mean']:.4g}, and the rewards allow only {low:.4g} to {high:.4g}, so the policy "
-                f"follows the errors of its critic. {remedy}."
+                "follows the errors of its critic."
             ),
+            remedy=f"{remedy}.",
         )
 
 
@@ -71,7 +66,7 @@ class Coverage:
         self._table = table
         self._episodes = episodes
 
-    def concerns(self) -> Iterator[Concern]:
+    def concerns(self) -> Iterator[Caution]:
         if not self._can_judge():
             return
         model = self._model.eval()
@@ -85,12 +80,13 @@ class Coverage:
         uncovered = float((self._least_gaps(chosen, nearby) > near).float().mean())
         if uncovered - float((logged_gaps > near).float().mean()) > MOST_UNCOVERED:
             remedy = _remedy(model.algorithm, "flow, which keeps apart different ways of acting")
-            yield Concern(
-                kind="policy_left_data",
+            yield Caution(
+                code="policy_left_data",
                 message=(
                     f"In {uncovered:.0%} of the logged states, the policy does something unlike all that was logged in "
-                    f"similar ones, so the data cannot tell what that brings. {remedy}."
+                    "similar ones, so the data cannot tell what that brings."
                 ),
+                remedy=f"{remedy}.",
             )
 
     def _can_judge(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from offrl.errors import Caution, in_words
 from offrl.envs.choice import wrapper_options
 from offrl.errors import DivergedError, notify
 from offrl.interrupts import deferred_interrupts
@@ -18,7 +19,6 @@ from offrl.runs.checkpoints import Checkpoints
 from offrl.runs.creating import drop_previous
 from offrl.runs.metrics import Gauges, MetricsFile
 from offrl.training.build import Learning
-from offrl.training.concerns import Concern
 from offrl.training.evaluators import Evaluator
 from offrl.training.phases import Phase
 from offrl.training.schedule import Due, make_schedule
@@ -55,8 +55,8 @@ class Loop:
         self._gauges = Gauges(self._model.device)
         self._scheduled: list[int] = []  # the clock at each checkpoint that the schedule asked for
         self._latest: dict[str, Any] = {}  # each metric's last value
-        self._concerns: list[Concern] = []  # at the latest pause
-        self._kinds_told: set[str] = set()
+        self._concerns: list[Caution] = []  # at the latest pause
+        self._codes_told: set[str] = set()
         self._is_finished = False
 
     @property
@@ -123,9 +123,9 @@ class Loop:
 
     def _tell_new_concerns(self) -> None:
         for concern in self._concerns:
-            if concern["kind"] not in self._kinds_told:
-                self._kinds_told.add(concern["kind"])
-                notify(f"After {self._updater.updates:,} updates: {concern['message']}")
+            if concern["code"] not in self._codes_told:
+                self._codes_told.add(concern["code"])
+                notify(f"After {self._updater.updates:,} updates: {in_words(concern)}")
 
     def _evaluate(self) -> tuple[dict[str, float], dict[str, float]]:
         """Return every evaluator's metrics, and their scores by criterion."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from offrl.errors import Caution
 from offrl.data.store.reader import Store
 from offrl.data.store.writer import Writer
 from offrl.envs.history import History
@@ -22,7 +23,7 @@ from offrl.replay.stream import Stream
 from offrl.runs.record import SavedDataRecord
 from offrl.seeds import derive_seed
 from offrl.training.build import Learning
-from offrl.training.concerns import Concern, Coverage, impossible_values
+from offrl.training.concerns import Coverage, impossible_values
 
 FIRST_JUDGED_UPDATE = 1000  # or step. Before it, a model is too young for concerns.
 
@@ -50,7 +51,7 @@ class Phase(Protocol):
     def metrics(self) -> dict[str, float]:
         """Return what it adds to a row of metrics."""
 
-    def concerns(self, means: dict[str, float]) -> list[Concern]:
+    def concerns(self, means: dict[str, float]) -> list[Caution]:
         """Return what speaks against the model as it is now, whose latest updates had these mean metrics."""
 
     def finish(self) -> None:
@@ -95,7 +96,7 @@ class Offline:
     def metrics(self) -> dict[str, float]:
         return {}
 
-    def concerns(self, means: dict[str, float]) -> list[Concern]:
+    def concerns(self, means: dict[str, float]) -> list[Caution]:
         if self.done < FIRST_JUDGED_UPDATE:
             return []
         return [*impossible_values(self._model, means, self._rewards), *self._coverage.concerns()]
@@ -188,7 +189,7 @@ class Online:
             self._returns = []
         return metrics
 
-    def concerns(self, means: dict[str, float]) -> list[Concern]:
+    def concerns(self, means: dict[str, float]) -> list[Caution]:
         if self.done < FIRST_JUDGED_UPDATE or not self.largest_reward:
             return []
         reach = [-self.largest_reward, self.largest_reward]

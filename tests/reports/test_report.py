@@ -17,6 +17,7 @@ from offrl.reports.curves import across_seeds
 from offrl.reports.history import read_history
 from offrl.reports.returns import bootstrap_interval, interquartile_mean
 from offrl.runs.record import Record
+from offrl.workflows.sweep_table import rank_points
 from tests.toys import SMALL, Walk, one_step_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::offrl.OffrlWarning")
@@ -99,7 +100,9 @@ def test_a_fine_tuned_run_goes_on_from_its_source_s_curve_and_data(trained, tmp_
     assert history.boundary == 20
     assert list(history.curve("eval_return", with_source=True).index) == [*range(0, 20, 2), *range(20, 31)]
     text = Page(trained / "tuned", out=tmp_path).text
-    assert "|offline|online|" in text
+    assert re.search(r"\|offline updates\|.*\|environment steps\|", text)
+    assert list(history.stretch("eval_return", True, "environment steps").index) == list(range(11))
+    assert list(history.stretch("eval_return", True, "offline updates").index) == list(range(0, 21, 2))
     assert re.search(r"mean return in data.h5 \(\w+\): 1.25\|", text)
 
 
@@ -109,7 +112,7 @@ def test_runs_outlive_their_data_and_their_source(trained, tmp_path):
     source = {"run": str(tmp_path / "gone"), "checkpoint": 20}
     run = copy(trained / "tuned", tmp_path / "run", data=record, source=source)
     text = Page(run, out=tmp_path).text
-    assert "its return is not marked" in text and "fine-tuned from is gone" in text and "|offline|online|" in text
+    assert "its return is not marked" in text and "fine-tuned from is gone" in text
     assert "): 1.25|" in Page(run, trained / "data.h5", out=tmp_path).text
     recorded = copy(run, tmp_path / "recorded", data=record | {"return_mean": 3.5})
     assert "): 3.5|" in Page(recorded, out=tmp_path).text
@@ -197,3 +200,43 @@ def test_the_command_writes_only_what_it_may(trained, tmp_path, capsys):
     ]:
         with pytest.raises(offrl.OffrlError, match=message):
             offrl.report(sources, target)
+
+
+def test_an_estimate_stands_beside_a_value_that_also_goes_on_past_the_log(trained, tmp_path):
+    run = copy(trained / "run", tmp_path / "run")
+    continued = {"value": 4, "low": 3, "high": 5}
+    released = estimate(5, behaviour={"value": 0.8, "low": 0.7, "high": 0.9, "continued": continued})
+    lift = {"lift": 1, "lift_low": 0.5, "lift_high": 1.5, "logged": continued, "horizon": 12}
+    (run / "estimates.json").write_text(json.dumps({"estimates": [released, estimate(5, **lift)]}))
+    text = Page(run, out=tmp_path).text
+    assert text.count("|The logging policy|estimated in the same way|4|") == 2
+    assert "|On log.h5, over 12 decisions|" in text and "|run|lift 1 (0.5 to 1.5), checkpoint 20" in text
+
+
+def test_labels_are_short_and_distinct(trained, tmp_path):
+    runs = [copy(trained / "run", tmp_path / str(i), settings={"loss": "x" * 80 + str(i)}) for i in range(2)]
+    label = f"cql, loss={'x' * 37}…"
+    assert f"|{label} (1 run)|{label} #2 (1 run)|" in Page(*runs, out=tmp_path).text
+
+
+def test_a_sweep_shows_its_table_and_its_failures_even_with_no_run(tmp_path):
+    runs = [{"settings": {"lr": 0.1}, "score": score, "error": None, "seed": 0} for score in (1, 3)]
+    runs.append({"settings": {"lr": 9}, "score": None, "error": f"It diverged {HOSTILE}", "seed": 4})
+    runs = [run | {"logged": None, "by": "return", "warnings": []} for run in runs]
+    (tmp_path / "sweep").mkdir()
+    (tmp_path / "sweep/sweep.json").write_text("{}")
+    assert "no table yet" in Page(tmp_path / "sweep", out=tmp_path).text
+    rank_points([{"lr": 9}, {"lr": 0.1}], runs).to_csv(tmp_path / "sweep/results.csv", index=False)
+    text = Page(tmp_path / "sweep", out=tmp_path).text
+    assert "|0.1|2|-10.7 to 14.7|2 of 2|9.0|none|0 of 1|" in text
+    assert f"|Failures|lr=9,seed=*. Seed 4: It diverged {HOSTILE}|" in text
+
+
+@pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("pdf", b"%PDF"), ("svg", b"<?xml")])
+def test_curves_are_saved_as_a_figure(trained, tmp_path, suffix, start):
+    content = offrl.report(trained, tmp_path / f"curves.{suffix}").read_bytes()
+    assert content.startswith(start)
+    if suffix == "svg":
+        assert {"environment steps", "cql", "cql after cql"} <= set(re.findall(">([^<>]*)</text>", content.decode()))
+        with pytest.raises(offrl.OffrlError, match='Did you mean "loss"'):
+            offrl.report(trained, tmp_path / "loss.svg", metric="los")

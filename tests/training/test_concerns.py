@@ -24,8 +24,8 @@ def test_an_unrestrained_learner_is_told_while_it_trains_and_in_its_summary(narr
     with pytest.warns(offrl.OffrlWarning) as told:
         run = offrl.train("td3", data=narrow, out=tmp_path / "run", tau=0.1, gamma=0.9, lr=0.003, **QUICK)
     warnings = run.summary()["warnings"]
-    assert [warning["kind"] for warning in warnings] == ["impossible_values", "policy_left_data"]
-    assert all("Train rebrac" in warning["message"] for warning in warnings)
+    assert [warning["code"] for warning in warnings] == ["impossible_values", "policy_left_data"]
+    assert all("Train rebrac" in warning["remedy"] for warning in warnings)
     assert sum("Train rebrac" in str(warning.message) for warning in told) == 2
 
 

@@ -189,6 +189,6 @@ def spread(space: Space, numbers: np.ndarray, name: str) -> spaces.Columns:
     for path, leaf in spaces.leaves(space, name).items():
         shape = spaces.shape_of(leaf)
         stop = start + math.prod(shape)
-        columns[path] = numbers[:, start:stop].reshape(len(numbers), *shape)
+        columns[path] = numbers[:, start:stop].reshape(numbers.shape[0], *shape)
         start = stop
     return columns

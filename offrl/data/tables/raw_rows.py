@@ -44,7 +44,8 @@ def _table_fields(leaves: Mapping[str, spaces.Leaf], names: Container[str] = ())
     return tuple(fields)
 
 
-def _encoding_of(schema: Schema, names: Container[str] = ()) -> Encoding:
+def encoding_of(schema: Schema, names: Container[str] = ()) -> Encoding:
+    """Return the columns of a schema's log, or without one those of `Dataset.to_pandas`."""
     return schema.encoding or Encoding(_table_fields(spaces.leaves(schema.observation_space, "obs"), names), ())
 
 
@@ -58,9 +59,14 @@ def _mask_spellings(schema: Schema, names: Container[str]) -> Iterator[tuple[Fie
     yield _table_fields({"action_mask": schema.observed()["action_mask"]}, names)
 
 
+def mask_fields(schema: Schema) -> tuple[Field, ...]:
+    """Return the columns of the action mask, if there is one."""
+    return next(filter(None, _mask_spellings(schema, ())), ())
+
+
 def expected_names(schema: Schema) -> list[str]:
     """Return the names of the columns that an observation is made from."""
-    return [field.name for field in _encoding_of(schema).features]
+    return [field.name for field in encoding_of(schema).features]
 
 
 def had_decimal_commas(schema: Schema) -> bool:
@@ -132,7 +138,7 @@ class RowEncoder:
         self._is_strict = strict
         self._novel_rows = 0
         self._first_novelty = ""
-        self._encoding = _encoding_of(schema, sample.names)
+        self._encoding = encoding_of(schema, sample.names)
         self._reading = reading
         spelled = {name_key(name): name for name in sample.names} | {name: name for name in sample.names}
 
