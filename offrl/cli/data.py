@@ -8,8 +8,8 @@ import click
 
 import offrl
 from offrl.cli import options
-from offrl.errors import in_words
 from offrl.cli.options import number, table
+from offrl.errors import in_words
 
 _LONGEST_BAR = 40  # characters
 

@@ -8,8 +8,8 @@ import click
 
 import offrl
 from offrl.cli import options
-from offrl.errors import in_words
 from offrl.cli.options import EXIT_ERROR, EXIT_INTERRUPTED, number, table
+from offrl.errors import in_words
 from offrl.settings import as_typed
 
 # Of train and sweep.

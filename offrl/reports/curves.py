@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
-from offrl.reports.history import AXES, History
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from offrl.reports.charts import COLOURS, GREY, chart
 from offrl.reports.groups import Group
+from offrl.reports.history import AXES, History
 from offrl.reports.markup import Html, card, counted, join, note, number, tag
 
 RETURN = "eval_return"

@@ -19,17 +19,23 @@ from offrl.files import PathLike
 from offrl.models.gaps import Gaps
 from offrl.models.loading import load_model
 from offrl.models.ranges import load_ranges
-from offrl.shipping.predict import check_takes_rows
 from offrl.runs.folder import RunFolder
 from offrl.runs.run import Run, open_folder
 from offrl.shipping import agreement, formats
 from offrl.shipping.graph import Graph
+from offrl.shipping.predict import check_takes_rows
 
 MOST_CAUSE_CHARACTERS = 200
 
 
 def export(
-    run: Run | PathLike, out: PathLike, *, checkpoint: str | int = "last", raw: bool = False, overwrite: bool = False, **parts: Any,
+    run: Run | PathLike,
+    out: PathLike,
+    *,
+    checkpoint: str | int = "last",
+    raw: bool = False,
+    overwrite: bool = False,
+    **parts: Any,
 ) -> dict[str, Any]:
     """Write a run's greedy policy as ONNX (`.onnx`), a `torch.export` program (`.pt2`), or both into any other `out`.
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from offrl.errors import Caution, in_words
 from offrl.envs.choice import wrapper_options
-from offrl.errors import DivergedError, notify
+from offrl.errors import Caution, DivergedError, in_words, notify
 from offrl.interrupts import deferred_interrupts
 from offrl.models.loading import algo_options
 from offrl.progress import show_progress

@@ -8,14 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from offrl.errors import Caution
 from offrl.data.store.reader import Store
 from offrl.data.store.writer import Writer
 from offrl.envs.history import History
 from offrl.envs.make import Envs
 from offrl.envs.recorder import Recorder
 from offrl.envs.steppers import SerialStepper, Stepper, VectorStepper, limit_to_budget
-from offrl.errors import OffrlError, notify
+from offrl.errors import Caution, OffrlError, notify
 from offrl.learners.learner import Progress
 from offrl.models.rewards import RewardRange
 from offrl.models.settings import ReplaySettings, RolloutSettings

@@ -62,7 +62,7 @@ def test_every_estimator_finds_the_value_and_policies_are_ranked(always, tmp_pat
     for entry, truth in zip(result["estimates"], [2.8, 1.4, 0], strict=True):
         assert (entry["estimator"], entry["warnings"], entry["usable"]) == (headline, [], True)
         assert entry["low"] < truth < entry["high"] < entry["low"] + 0.2
-        assert [figure["value"] for figure in entry["estimators"].values()] == pytest.approx([truth] * 3, abs=0.08)
+        assert [figure["value"] for figure in entry["estimators"].values()] == pytest.approx([truth] * 4, abs=0.08)
     assert result["behaviour"]["value"] == pytest.approx(1.4, abs=0.08)
     assert (
         json.loads((good.path / "estimates.json").read_text())["estimates"][0]["value"]
@@ -76,7 +76,7 @@ def test_a_time_limit_is_no_ending(tmp_path, obs):
     data = offrl.from_arrays(tmp_path / "d.h5", obs=obs, next_obs=obs, truncated=np.arange(100) % 5 == 4, **rows)
     result = estimate("random", data, gamma=0.9)
     assert [figure["value"] for figure in result["estimates"][0]["estimators"].values()] == pytest.approx(
-        [10] * 3, rel=0.01
+        [10] * 4, rel=0.01
     )
     assert (result["behaviour"]["value"], result["behaviour"]["continued"]["value"]) == pytest.approx(
         (4.0951, 10), rel=0.01
@@ -209,5 +209,5 @@ def test_a_log_of_episodes_that_were_cut_short_rests_on_the_fit(tmp_path):
         tmp_path / "d.h5", obs=obs, next_obs=obs, terminated=[0] * 800, truncated=[0, 1] * 400, **rows
     )
     (entry,) = estimate("random", data, gamma=0.9)["estimates"]
-    assert entry["estimator"] == "fqe"
+    assert entry["estimator"] == "mdr"
     assert entry["estimators"]["dr"]["high"] - entry["estimators"]["dr"]["low"] > 0.4
