@@ -125,7 +125,7 @@ def snapshot_estimates(body):
     """Estimate TRPO's snapshots from the replay data, and play each to see its discounted return."""
     recipe = runpy.run_path(ROOT / "datasets" / "locomotion.py")
     about = recipe["BODIES"][body]
-    path = recipe["find"](Path(os.environ.get("POLICIES", SAMPLES)), about.snapshots)
+    path = recipe["find"](Path(os.environ.get("POLICIES", SAMPLES / "public" / "locomotion_policies")), about.snapshots)
     policies = {str(number): recipe["snapshot"](path, number, Mean()) for number in SNAPSHOTS[body]}
     rules = [as_rule(name, policy) for name, policy in policies.items()]
     result = offrl.estimate(rules, dataset(f"{body}-replay"), gamma=SNAPSHOT_GAMMA, refits=3, progress=False)

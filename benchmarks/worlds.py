@@ -1,9 +1,11 @@
 """Made-up businesses with known answers. Each writes a log as a company would keep it, and can value any policy.
 
-A policy is a function from a DataFrame of features to an action for each row.
+A policy is a function from a DataFrame of features to an action for each row. Run as a script, this writes
+datasets/orders.csv.
 """
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -169,3 +171,10 @@ class Banner(World):
 
     def value(self, policy, episodes=200_000):
         return super().value(policy, episodes)
+
+
+if __name__ == "__main__":
+    names = {"episode": "shop", "step": "week", "action": "order_size", "reward": "profit"}
+    orders = Inventory().log(seed=0).query("episode < 500").rename(columns=names).sort_values(["shop", "week"])
+    orders = orders[["shop", "week", "usual_sales", "forecast", "stock", "on_order", "order_size", "profit"]]
+    orders.to_csv(Path(__file__).parents[1] / "datasets" / "orders.csv", index=False, float_format="%g")

@@ -1,11 +1,13 @@
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import offrl
 from offrl.envs import recorder
+from offrl.workflows.improve import candidates
 from tests.s3_server import bucket, s3_server  # noqa: F401
 from tests.toys import SMALL, one_step_data
 
@@ -63,3 +65,13 @@ def wait_until():
             time.sleep(0.05)
 
     return wait
+
+
+@pytest.fixture(scope="module")
+def brief_improve():
+    """`improve` takes the same steps, sooner."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(candidates, "DISCRETE", [replace(recipe, updates=400) for recipe in candidates.DISCRETE[:2]])
+        patch.setattr("offrl.workflows.improve.steps.JUDGING_REFITS", 3)
+        patch.setattr("offrl.estimators.network.FEWEST_UPDATES", 300)
+        yield

@@ -25,6 +25,7 @@ def cluster():
         yield cluster
 
 
+@pytest.mark.usefixtures("brief_improve")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)

@@ -78,7 +78,8 @@ class ValueFitter:
         else:
             value = np.mean(draws)  # the noise of one network's training is about as large as the data's own
         is_settled = bool(np.mean(settled) >= 0.5)
-        rows = [means.result() for means in row_means] or [None]
+        rows: list[RowValues | None] = [means.result() for means in row_means]
+        rows = rows or [None]
         return Fitted(float(value), np.array(draws), is_settled, rows[0], rows[-1])
 
     def _fit_for(self, frame_stack: int) -> NetworkFit | TableFit:

@@ -59,7 +59,7 @@ def _verdict(result: dict[str, Any]) -> Html:
     return join(parts)
 
 
-def _lift(figure: dict[str, Any]) -> tuple[float | None, ...]:
+def _lift(figure: dict[str, Any]) -> tuple[float | None, float | None, float | None]:
     return figure.get("lift"), figure.get("lift_low"), figure.get("lift_high")
 
 

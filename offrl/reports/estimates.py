@@ -2,9 +2,9 @@
 
 import json
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from offrl.data.location import Location
@@ -49,9 +49,10 @@ def estimate_sections(runs: Sequence[Location]) -> list[Section]:
 
 def _short_names(runs: Sequence[Location]) -> list[str]:
     """Leave out the folders that all the runs' addresses begin with."""
-    folders = [run.address.rpartition("/")[0] + "/" for run in runs]
-    shared, slash, _ = os.path.commonprefix(folders).rpartition("/")
-    return [run.address.removeprefix(shared + slash) for run in runs]
+    paths = [run.address.split("/") for run in runs]
+    levels = zip(*(path[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    return ["/".join(path[shared:]) for path in paths]
 
 
 def _ranking(estimates: list[Estimate]) -> Html:

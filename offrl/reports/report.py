@@ -79,8 +79,8 @@ def _page(found: _Sources) -> bytes:
         warnings = list(map(in_words, check_store(store)["warnings"]))
         sections.append(dataset_section(store, warnings, knows_endings))
 
-    kinds = {"sweep": found.sweeps, "run": found.runs, "dataset": found.data}
-    counts = [counted(len(sources), noun) for noun, sources in kinds.items() if sources]
+    sizes = {"sweep": len(found.sweeps), "run": len(found.runs), "dataset": len(found.data)}
+    counts = [counted(size, noun) for noun, size in sizes.items() if size]
     document = page(f"Report on {' and '.join(counts)}", sections)
     return document.encode(errors="replace")  # a file's name need not be valid Unicode
 

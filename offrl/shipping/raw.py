@@ -142,6 +142,8 @@ def _check(content: bytes, plain: bytes, graph: Graph, intake: Intake, path: Pat
     rows = max(agreement.BATCH_SIZES)
     state = agreement.random_state(graph.model, rows, graph.draws)
     state = {name: state[name].astype(dtype) for name, dtype in graph.dtypes.items()}
+    if schema.has_mask:
+        state["action_mask"][:, 0] |= ~state["action_mask"].any(axis=1)  # the two files differ where none is allowed
     expected = formats.onnx_runner(plain)(list(state.values()))
     columns = _as_columns(schema, state, intake.fields)
     *found, _ = formats.onnx_runner(content)([*columns, *(state[name] for name in graph.draws)])

@@ -41,8 +41,8 @@ def test_labels_gaps_masks_and_far_rows_are_answered_as_by_predict(log, log_run,
 @pytest.mark.parametrize(
     ("actions", "options"),
     [
-        ({"dose": [0.5, 1.25, 7.5, 3.1]}, {"action_type": "continuous"}),
-        ({"kind": ["a", "b", "a", "b"], "size": [5, 5, 20, 20]}, {"action_type": "multi-discrete"}),
+        ({"dose": [0.5, 1.25, 7.5, 3.1]}, {"actions": "continuous"}),
+        ({"kind": ["a", "b", "a", "b"], "size": [5, 5, 20, 20]}, {"actions": "multi-discrete"}),
     ],
 )
 def test_usual_gaps_large_numbers_and_clashing_names(train, tmp_path, actions, options):

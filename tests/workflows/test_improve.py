@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,9 +9,13 @@ import pytest
 
 import offrl
 from offrl.cli import main
-from offrl.workflows.improve import candidates, verdict
+from offrl.workflows.improve import verdict
 
-pytestmark = [pytest.mark.filterwarnings("ignore::offrl.OffrlWarning"), pytest.mark.xdist_group("improve")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::offrl.OffrlWarning"),
+    pytest.mark.xdist_group("improve"),
+    pytest.mark.usefixtures("brief_improve"),
+]
 OPTIONS = {"action": "offer", "reward": "spend", "one_step": True, "workers": 1, "progress": False}
 
 
@@ -24,13 +27,6 @@ def make_log(rows=3000):
     return pd.DataFrame({"kind": kind, "age": rng.integers(20, 70, rows), "offer": offer, "spend": spend})
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _brief_training():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(candidates, "DISCRETE", [replace(recipe, updates=400) for recipe in candidates.DISCRETE[:2]])
-        yield
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("improve")
@@ -39,7 +35,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def result(folder):
+def result(folder, brief_improve):
     return offrl.improve(folder / "log.csv", out=folder / "out", **OPTIONS)
 
 

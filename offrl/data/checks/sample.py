@@ -22,7 +22,7 @@ class Sample:
         self.schema = header.schema
         names = list(self.schema.row_types())
         row_bytes = sum(header.columns[name].row_bytes for name in names)
-        size = min(header.rows, MOST_ROWS, 4 * limits.block_rows(row_bytes)) // STRETCHES
+        size = min(header.rows, MOST_ROWS, limits.block_rows(row_bytes)) // STRETCHES
         starts = np.linspace(0, header.rows - size, STRETCHES).astype(np.int64)
         self.rows = (starts[:, None] + np.arange(size)).ravel()
         self.columns = {name: np.concatenate([store.read(name, at, at + size) for at in starts]) for name in names}

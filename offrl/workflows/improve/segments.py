@@ -44,7 +44,7 @@ def find_segments(logged: Logged, decisions: Decisions) -> list[Segment]:
     segments = []
     for leaf in np.unique(leaves):
         inside = leaves == leaf
-        conditions = list(_conditions(tree, leaf, binned, variables, values[inside]))
+        conditions = dict.fromkeys(_conditions(tree, leaf, binned, variables, values[inside]))
         segments.append(
             Segment(
                 who=" and ".join(conditions) or "everyone",
@@ -71,7 +71,10 @@ def _conditions(tree: Tree, leaf: int, binned: Binned, variables: list[Variable]
         name, label = variables[place]
         edges = binned.edges[place]
         if label is not None:
-            yield f"{name} is {'' if low > 0 else 'not '}{label}"
+            held = [
+                other.label for other, has in zip(variables, inside.T, strict=True) if other.name == name and has.all()
+            ]
+            yield f"{name} is {held[0]}" if held else f"{name} is not {label}"
         elif high == 0:
             yield f"{name} is missing"
         else:

@@ -200,8 +200,8 @@ def _train(work: _Work, data: Dataset, is_discrete: bool) -> list[str]:
     failures = {run: result["error"] for run, result in zip(runs, results, strict=True) if "error" in result}
     if len(failures) == len(runs):
         raise OffrlError(f"No candidate could be trained. {failures[runs[0]]}")
-    for run, error in failures.items():
-        notify(f"{run} is left out. {error}")
+    for failed, error in failures.items():
+        notify(f"{failed} is left out. {error}")
     return [run for run in runs if run not in failures]
 
 
