@@ -34,8 +34,8 @@ CLI = """\
 """
 COMMON_FLAGS = ("--json", "--quiet", "--overwrite", "--seed")
 COMMANDS = (
-    "demo collect convert info check merge split filter train finetune resume sweep settings evaluate estimate report "
-    "predict export publish cache"
+    "demo collect convert info check merge split filter train finetune resume sweep settings evaluate estimate "
+    "improve report predict export publish cache"
 )
 
 API = """\
@@ -50,7 +50,7 @@ GROUPS = {
     "publish cache",
     "Batches": "Loader Batch RingBuffer",
     "Training": "train finetune resume sweep Sweep list_settings open_run Run Agent demo",
-    "Policies": "load_policy Policy evaluate estimate report predict export",
+    "Policies": "load_policy Policy evaluate estimate improve report predict export",
     "Your own learners": "Learner LearnerSettings setting Target TanhGaussian",
     "Errors": "OffrlError DivergedError OffrlWarning",
 }
