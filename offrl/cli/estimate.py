@@ -76,6 +76,9 @@ def _value(entry: dict[str, Any]) -> str:
 @click.option("--checkpoint", metavar="last|best|all|N", help="Default: all of one run, or the last of several.")
 @click.option("--held-out", is_flag=True, help="Use only the episodes that the runs held out.")
 @click.option(
+    "--group", metavar="COL", help="Episodes that share its value, such as a customer's, are not independent."
+)
+@click.option(
     "--refits",
     type=int,
     help="Fits behind an FQE interval, at least 3. Fewer widen it. Default: 10, or 200 for a table.",

@@ -35,7 +35,7 @@ class _EpisodeValues(NamedTuple):
 def first_part(store: Store, fraction: float, seed: int, by: str | None, group: str | None) -> np.ndarray:
     """Return a mask of the episodes for the first store. The arguments are those of `split`."""
     count = store.header.episodes
-    groups = np.arange(count) if group is None else _groups(store, group)
+    groups = np.arange(count) if group is None else groups_of(store, group)
     group_count = int(groups.max()) + 1
     if by is None:
         ranks = np.random.default_rng(seed).permutation(group_count)[groups]
@@ -57,7 +57,7 @@ def first_part(store: Store, fraction: float, seed: int, by: str | None, group: 
     return ranks <= levels[nearest]
 
 
-def _groups(store: Store, name: str) -> np.ndarray:
+def groups_of(store: Store, name: str) -> np.ndarray:
     """Return the group of each episode, as a number from 0."""
     source = _find(store, name, "--group")
     if isinstance(source, Tag):

@@ -59,6 +59,8 @@ def of_evidence(logged: Logged) -> Iterator[Caution]:
     informative = squares.sum() ** 2 / ((squares**2).sum() or 1)  # with k rare rewards it is k
     if len(returns) < AMPLE_EPISODES:
         cause = f"there are only {len(returns)} episodes"
+    elif logged.group_count < AMPLE_EPISODES:
+        cause = f"the episodes fall into only {logged.group_count} groups"
     elif informative < min(AMPLE_EPISODES, len(returns) / 10):
         cause = f"about {informative:.0f} of the {len(returns):,} episodes differ much in return"
     else:

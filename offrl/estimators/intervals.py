@@ -47,16 +47,13 @@ class Interval:
     def minus(self, other: "Interval", model_error: float = 0.0) -> "Interval":
         """Return the difference from an estimate on the same resamples, which may be off by `model_error` of itself."""
         difference = self.value - other.value
-        return Interval(difference, self.draws - other.draws, model_error * abs(difference))
+        shared = min(len(self.draws), len(other.draws))  # a table has more refits than a network, after the same ones
+        return Interval(difference, self.draws[:shared] - other.draws[:shared], model_error * abs(difference))
 
     def exceeds(self, other: "Interval") -> bool:
-        """Say whether it is clearly higher, going by the differences on the same resamples where there are such."""
-        if len(self.draws) == len(other.draws):
-            least_difference, _ = self.minus(other).bounds
-            return least_difference > 0
-        low, _ = self.bounds
-        _, other_high = other.bounds
-        return low > other_high
+        """Say whether it is clearly higher, going by the differences on the same resamples."""
+        least_difference, _ = self.minus(other).bounds
+        return least_difference > 0
 
     def to_json(self, names: tuple[str, str, str] = ("value", "low", "high")) -> dict[str, float | None]:
         numbers = dict(zip(names, (self.value, *self.bounds), strict=True))

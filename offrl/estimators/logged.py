@@ -36,9 +36,17 @@ class Logged:
     """Holds all episodes of a table, or the `chosen` ones. Rows are numbered from 0 among those, in order.
 
     A value is a sum of rewards, discounted by `gamma`. With a `horizon`, it has only so many.
+    `groups` has a number for each of the table's episodes. Those that share one are resampled together.
     """
 
-    def __init__(self, table: Table, gamma: float, chosen: np.ndarray | None = None, horizon: int = 0) -> None:
+    def __init__(
+        self,
+        table: Table,
+        gamma: float,
+        chosen: np.ndarray | None = None,
+        horizon: int = 0,
+        groups: np.ndarray | None = None,
+    ) -> None:
         self.name = table.store.origin.path if table.store else "The data"
         check_has_reward(table.schema, self.name, "estimating a value")
         self.table = table
@@ -58,6 +66,9 @@ class Logged:
         # An entry for each episode.
         starts, self.lengths = self._extents(chosen)
         self.episodes = len(self.lengths)
+        own_groups = starts if groups is None else groups[np.searchsorted(table.ends, starts, side="right")]
+        self._group = np.unique(own_groups, return_inverse=True)[1]
+        self.group_count = int(self._group.max()) + 1
         self.lasts = self.lengths.cumsum() - 1
         self.firsts = self.lasts + 1 - self.lengths
 
@@ -122,8 +133,9 @@ class Logged:
         return np.add.reduceat(values, self.firsts)
 
     def resample(self, rng: np.random.Generator) -> np.ndarray:
-        """Draw as many episodes as there are, with replacement, and return how often each was drawn."""
-        return np.bincount(rng.integers(self.episodes, size=self.episodes), minlength=self.episodes)
+        """Draw as many groups as there are, with replacement, and return how often each episode was drawn."""
+        count = self.group_count
+        return np.bincount(rng.integers(count, size=count), minlength=count)[self._group]
 
     def step_weights(self, steps: np.ndarray) -> np.ndarray:
         """Return what the rewards of these steps, counted from 0, count in an episode's value."""

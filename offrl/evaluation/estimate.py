@@ -14,6 +14,7 @@ from offrl import files
 from offrl.compiling import announce_compiling
 from offrl.data.dataset import Dataset
 from offrl.data.open import open_store
+from offrl.data.splitting import groups_of
 from offrl.data.store.reader import Store
 from offrl.errors import OffrlError, notify, unknown, whole_number
 from offrl.estimators.logged import Logged
@@ -44,6 +45,7 @@ def estimate(
     horizon: int | None = None,
     checkpoint: str | int | None = None,
     held_out: bool = False,
+    group: str | None = None,
     refits: int | None = None,
     fqe: dict[str, Any] | None = None,
     seed: int = 0,
@@ -56,10 +58,12 @@ def estimate(
     DataFrame of the log's features and returns an action for each row. A value is the return discounted by `gamma`,
     which defaults to the runs', or else the total over `horizon` decisions.
 
-    `checkpoint` is `"last"`, `"best"`, `"all"` or a number; the
-    default is all of a single run and the last of several. With `held_out`, only the
-    episodes count that the runs held out. `fqe` has the fitted network's settings; `parts` are as for `load_policy`,
-    and `algo` may be a list, from which each run of your own learners takes its class.
+    `checkpoint` is `"last"`, `"best"`, `"all"` or a number; the default is all of a single run and the last of several.
+    With `held_out`, only the episodes count that the runs held out. Episodes that share a value in the column `group`,
+    such as a customer's, are not taken as independent.
+
+    `fqe` has the fitted network's settings; `parts` are as for `load_policy`, and `algo` may be a list, from which
+    each run of your own learners takes its class.
 
     Return `estimates`, best first, the logging policy's estimate as `logged`, and what it was seen to earn as
     `behaviour`. An estimate that is not `usable` ranks last.
@@ -79,18 +83,20 @@ def estimate(
     store = open_store(data)
     _check_estimable(store, candidates)
     chosen = held_out_by(folders, store) if held_out else None
+    groups = None if group is None else groups_of(store, group)
     with tempfile.TemporaryDirectory() as scratch:  # a copy stays readable while it is open
         matched = match_to_runs(store, folders, Path(scratch))
 
     threads = default_threads(matched.header.schema, FQESettings(**settings))
     with Threads(threads), torch.random.fork_rng(devices=[]), announce_compiling(progress):
-        logged = Logged(map_store(matched), gamma, chosen, horizon or 0)
+        logged = Logged(map_store(matched), gamma, chosen, horizon or 0, groups)
         scorer = Scorer(logged, _propensities(matched, logged), seed, refits, settings)
         scores = _score_all(candidates, scorer, logged, parts, progress)
         headline = scorer.headline(scores)
 
     entries = rank(candidates, scores, scorer, headline, None if held_out else store)
     about = {"data": store.address, "gamma": gamma, "horizon": horizon, "episodes": logged.episodes}
+    about["groups"] = logged.group_count
     baselines = {"logged": scorer.logger.estimators[headline].to_json(), "behaviour": scorer.behaviour(headline)}
     context = about | baselines | {"fingerprint": store.header.fingerprint()}
     for folder in folders:

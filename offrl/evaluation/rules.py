@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
+from offrl.data.tables.raw_rows import mask_columns, mask_fields
 from offrl.data.tables.writing import feature_table
 from offrl.errors import OffrlError
 from offrl.estimators.decisions import Decisions
@@ -45,9 +46,18 @@ def decisions_of_rule(rule: Rule, name: str, logged: Logged) -> Decisions:
             raise OffrlError(f"{name} returned something that is no action of {logged.name}. {error}") from None
         if is_single or len(actions) != count:
             raise OffrlError(f"{name} got {count:,} rows, and must return an action for each.")
+        if schema.has_mask:
+            _check_allowed(actions, state["action_mask"], name, schema)
         return actions
 
     return Decisions.of_function(choose, logged, origins={})
+
+
+def _check_allowed(actions: np.ndarray, mask: np.ndarray, name: str, schema: Schema) -> None:
+    is_allowed = mask[np.arange(len(mask)), actions.astype(np.int64)] | ~mask.any(axis=1)
+    if not is_allowed.all():
+        column = mask_fields(schema)[0].name
+        raise OffrlError(f'{name} chose actions that the mask forbids. It must heed the columns such as "{column}".')
 
 
 def _as_logged(schema: Schema, state: spaces.Columns) -> "pd.DataFrame":
@@ -60,6 +70,7 @@ def _as_logged(schema: Schema, state: spaces.Columns) -> "pd.DataFrame":
         column = columns[field.name]
         if field.is_flag and not field.has_gaps and not field.width and np.isin(column, (0, 1)).all():
             columns[field.name] = column.cast(pa.bool_())
+    columns |= {name: pa.array(part.tolist()) for name, part in mask_columns(schema, state).items()}
     return pa.table(columns).to_pandas()
 
 

@@ -70,7 +70,9 @@ def _differences(segments: Sequence[Segment]) -> Html:
         [
             tag("p", f"The new policy would have acted otherwise in {changed:.0%} of the logged decisions."),
             table(["Where", "Decisions", "Today", "New policy", "Changed"], rows),
-            note("This is a summary: the policy uses every feature. An amount is a mean, and a small change is none."),
+            note(
+                "This is a summary: the policy uses every feature. Amounts are shown as means, and count as changed only if by much."
+            ),
         ]
     )
 
@@ -121,12 +123,18 @@ def _test(result: dict[str, Any]) -> Html:
     return join([tag("p", " ".join(sentences)), note("This is for a two-sided test at 5%, if returns vary as logged.")])
 
 
+def _standing(is_headline: bool, is_trusted: bool) -> str:
+    if is_headline:
+        return "used for the verdict"
+    return "" if is_trusted else "rests on too few rows"
+
+
 def _method(result: dict[str, Any]) -> Html:
     counts = result["episodes"]
     estimators = [
         IntervalRow(
             METHODS.get(name, name),
-            "used for the verdict" if name == result["estimator"] else "" if found["trusted"] else "too few like rows",
+            _standing(name == result["estimator"], found["trusted"]),
             COLOURS[0] if name == result["estimator"] else GREY,
             *_lift(found),
             is_trusted=found["trusted"],

@@ -11,7 +11,7 @@ from onnx import TensorProto, compose, helper, numpy_helper
 from offrl.data.schema import spaces
 from offrl.data.schema.encoding import NO_LABEL, Field
 from offrl.data.schema.schema import Schema
-from offrl.data.tables.raw_rows import mask_fields
+from offrl.data.tables.raw_rows import mask_columns
 from offrl.data.tables.writing import feature_table
 from offrl.files import PathLike
 from offrl.models.ranges import Ranges
@@ -156,10 +156,7 @@ def _check(content: bytes, plain: bytes, graph: Graph, intake: Intake, path: Pat
 
 def _as_columns(schema: Schema, state: spaces.Columns, fields: list[Field]) -> Iterator[np.ndarray]:
     cells = {name: column.to_pylist() for name, column in feature_table(schema, state).items()}
-    start = 0
-    for field in mask_fields(schema):
-        cells[field.name] = state["action_mask"][:, start : start + field.size].reshape(-1, *_row_shape(field))
-        start += field.size
+    cells |= mask_columns(schema, state)
     for field in fields:
         values = cells[field.name]
         yield np.array(values, float) if field.size else np.array([value or "" for value in values], object)

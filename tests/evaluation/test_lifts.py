@@ -95,3 +95,30 @@ def test_the_command_takes_a_rule_from_a_file_and_shows_every_estimator(tmp_path
     main(["estimate", f"{tmp_path}/rules.py:today", "--data", str(data.path), "--horizon", "2", "--refits", "3"])
     words = capsys.readouterr().out.split()
     assert {"today", "lift", "fqe", "is", "dr", "mdr"} <= set(words)
+
+
+def test_a_rule_sees_the_mask_and_must_heed_it(tmp_path):
+    log = pd.DataFrame({"x": 1.5, "mask_a": 1, "mask_b": [0, 1, 1] * 20, "action": ["a", "a", "b"] * 20})
+    data = offrl.convert(log.assign(reward=log["action"] == "b"), tmp_path / "d.h5", one_step=True)
+    (entry,) = offrl.estimate(lambda rows: np.where(rows["mask_b"], "b", "a"), data, **QUICK)["estimates"]
+    assert entry["value"] == pytest.approx(2 / 3, abs=0.15)
+    with pytest.raises(offrl.OffrlError, match="the mask forbids"):
+        offrl.estimate(always_b, data, **QUICK)
+
+
+def test_episodes_of_one_group_count_as_one_piece_of_evidence(tmp_path):
+    """What "b" brings varies by site with a deviation of 1, so the lift over a coin has an error of 0.5 / sqrt(40)."""
+    site, action = np.arange(4000) // 100, np.tile(["a", "b"], 2000)
+    reward = (action == "b") * np.where(site % 2, 1.0, -1.0)
+    log = pd.DataFrame({"site": site, "x": 1.5, "action": action, "propensity": 0.5, "reward": reward})
+    data = offrl.convert(log, tmp_path / "d.h5", one_step=True, obs="x", group="site")
+    (entry,) = offrl.estimate(always_b, data, group="site", **QUICK)["estimates"]
+    assert entry["lift_high"] - entry["lift_low"] == pytest.approx(2 * 1.96 * 0.5 / 40**0.5, rel=0.2)
+
+
+def test_a_network_s_value_is_set_against_a_table_s(tmp_path):
+    step = np.tile([0, 1], 50)
+    data = offrl.from_arrays(tmp_path / "d.h5", obs=step, action=step, reward=np.ones(100), terminated=step)
+    run = offrl.train("bc", data=data, out=tmp_path / "run", frame_stack=2, updates=1, engine="eager", progress=False)
+    (entry,) = offrl.estimate(run, data, checkpoint="last", fqe=QUICK["fqe"], progress=False)["estimates"]
+    assert entry["lift_low"] <= entry["lift"] <= entry["lift_high"]

@@ -88,7 +88,33 @@ def test_a_log_that_never_tried_anything_else_cannot_tell(tmp_path):
     [(0.1, 5, "better"), (-1, 5, "unclear"), (-5, 0.5, "not-better"), (None, None, "cannot-tell")],
 )
 def test_the_verdict_follows_the_interval(low, high, expected):
-    assert verdict.decide({"lift_low": low, "lift_high": high}, logged=-100, has_obstacles=False) == expected
+    entry = {"lift_low": low, "lift_high": high, "estimators": {}}
+    assert verdict.decide(entry, logged=-100, has_obstacles=False) == expected
+
+
+@pytest.mark.parametrize(("is_trusted", "expected"), [(True, "unclear"), (False, "better")])
+def test_a_trusted_estimator_that_finds_a_loss_casts_doubt_on_a_gain(is_trusted, expected):
+    gain = {"lift_low": 1, "lift_high": 2, "trusted": True}
+    estimators = {"dr": gain, "fqe": {"lift_low": -2, "lift_high": -1, "trusted": is_trusted}}
+    assert verdict.decide(gain | {"estimators": estimators}, logged=10, has_obstacles=False) == expected
+
+
+def test_the_groups_of_a_store_stay_together_and_are_what_counts(tmp_path):
+    log = make_log(600).assign(site=np.arange(600) % 10)
+    roles = {"obs": "kind,age", "action": "offer", "reward": "spend", "one_step": True}
+    data = offrl.convert(log, tmp_path / "d.h5", **roles, group="site", progress=False)
+    found = offrl.improve(data, out=tmp_path / "out", workers=1, progress=False)
+    assert found["verdict"] == "cannot-tell" and "30 groups of episodes to judge on, and has 4" in found["summary"]
+    assert "not_checked" in [warning["code"] for warning in found["warnings"]]
+
+
+def test_a_mistake_loses_nothing(result, folder):
+    (folder / "mapping.toml").write_text("mine")
+    with pytest.raises(offrl.OffrlError, match="spnd"):
+        offrl.improve(folder / "log.csv", out=folder / "out", overwrite=True, **OPTIONS | {"reward": "spnd"})
+    with pytest.raises(offrl.OffrlError, match="mapping.toml exists"):
+        offrl.improve(folder / "log.csv", out=folder / "other", save_mapping=folder / "mapping.toml", **OPTIONS)
+    assert offrl.open_run(result["run"]).summary()["finished"] and (folder / "out/report.html").exists()
 
 
 def test_the_size_of_an_ab_test_is_the_textbook_s():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.checks.findings import find_warnings
-from offrl.data.checks.spoilers import UNSEEN, find_spoilers
+from offrl.data.checks.spoilers import UNSEEN, find_spoilers, is_log, not_checked
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.open import open_to_look
 from offrl.data.schema.spaces import Columns
@@ -36,7 +36,7 @@ def check_store(store: Store) -> dict[str, Any]:
         "transitions": store.header.rows,
         "episodes": store.header.episodes,
         "warnings": find_warnings(store, _checked_blocks(store)) + find_spoilers(store),
-        "unseen": None if store.header.env else UNSEEN,
+        "unseen": " ".join([*(found["message"] for found in not_checked(store)), UNSEEN]) if is_log(store) else None,
     }
 
 

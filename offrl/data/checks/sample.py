@@ -6,12 +6,24 @@ import numpy as np
 
 from offrl.data.checks.trees import Binned, predictions
 from offrl.data.checks.variables import variables_of
-from offrl.data.schema import limits
+from offrl.data.schema import limits, spaces
 from offrl.data.store.reader import Store
 
 MOST_ROWS = 32_000
 STRETCHES = 16  # of consecutive rows, spread evenly over the store
 OUTLIERS = 0.001  # of the rewards at each side, which are clipped
+
+
+def _names(store: Store) -> list[str]:
+    schema = store.header.schema
+    images = [name for name, leaf in schema.observed().items() if spaces.is_image(leaf)]
+    return [name for name in schema.row_types() if name not in images]
+
+
+def sample_rows(store: Store) -> int:
+    """Return how many rows a sample of the store has. Wide ones are fewer."""
+    row_bytes = sum(store.header.columns[name].row_bytes for name in _names(store))
+    return min(store.header.rows, MOST_ROWS, limits.block_rows(row_bytes))
 
 
 class Sample:
@@ -20,9 +32,8 @@ class Sample:
     def __init__(self, store: Store) -> None:
         header = store.header
         self.schema = header.schema
-        names = list(self.schema.row_types())
-        row_bytes = sum(header.columns[name].row_bytes for name in names)
-        size = min(header.rows, MOST_ROWS, limits.block_rows(row_bytes)) // STRETCHES
+        names = _names(store)
+        size = sample_rows(store) // STRETCHES
         starts = np.linspace(0, header.rows - size, STRETCHES).astype(np.int64)
         self.rows = (starts[:, None] + np.arange(size)).ravel()
         self.columns = {name: np.concatenate([store.read(name, at, at + size) for at in starts]) for name in names}
@@ -37,6 +48,7 @@ class Sample:
         self.features, self.variables = variables_of(self.schema, "obs", self.columns)
         self.actions, actions = variables_of(self.schema, "action", self.columns)
         self.is_one_choice = len({action.name for action in actions}) == 1 and actions[0].label is not None
+        self.has_listed_action = self.actions.any(axis=1)  # of one choice among many, only the commonest are listed
         self.feature_bins = Binned.of(self.features).bins
         self.action_bins = Binned.of(self.actions).bins
 

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from offrl.data.checks.findings import Finding, episodes_of, finding
-from offrl.data.checks.sample import Sample
+from offrl.data.checks.sample import Sample, sample_rows
 from offrl.data.checks.trees import Binned, group_means
+from offrl.data.checks.variables import MOST_VALUES
+from offrl.data.schema.encoding import size_of
 from offrl.data.store.reader import Store
+from offrl.errors import Caution
 
 UNSEEN = (
     "No check can rule out that something unlogged swayed both decisions and outcomes, that a feature was filled in "
@@ -22,16 +25,39 @@ LEAST_FREE_VARIANCE = 0.02  # of a continuous action, given the features
 MOST_IMPLIED = 1.15  # times the number of rows, that the propensities of one action imply
 LEAST_IMPLIED = 0.75
 LEAK_SHARE = 0.25  # of what all else leaves unexplained, that one feature alone does
+LEAK_MARGIN = 0.1  # of the outcome's variance, which all else must leave unexplained in any case
+LEAST_ACTION_SHARE = 0.05  # of what the features leave unexplained
+NEXT_TO_NOTHING = 1e-3  # of the outcome's variance
 LEAST_DRIFT = 0.2  # standard deviations of an outcome
 LEAST_FREE_PROPENSITY = 0.05  # of its variance, given the features and the action
 LEAST_LINK_TO_PROPENSITY = 0.04  # a correlation
 LEAST_LINK_TO_PAST = 0.1
 
 
-def find_spoilers(store: Store) -> list[Finding]:
-    """List the warnings about a log. Data from an environment gets none, as its policies can be played."""
+def is_log(store: Store) -> bool:
+    """Say whether the data came from a table, or from anything else but a known environment, and has rewards."""
     header = store.header
-    if header.env or not header.schema.has_reward or header.rows < FEWEST_ROWS or header.episodes < FEWEST_EPISODES:
+    return header.schema.has_reward and (header.schema.encoding is not None or not header.env)
+
+
+def _is_checkable(store: Store) -> bool:
+    return sample_rows(store) >= FEWEST_ROWS and store.header.episodes >= FEWEST_EPISODES
+
+
+def not_checked(store: Store) -> list[Caution]:
+    """Say what `find_spoilers` leaves out of this log."""
+    if not _is_checkable(store):
+        message = "The data is too small, or its rows too wide, to be checked for leaks, drift and the like."
+    elif size_of(store.header.schema.observation_space) > MOST_VALUES:
+        message = f"Only the first {MOST_VALUES} features, and no images, are checked for leaks, drift and the like."
+    else:
+        return []
+    return [Caution(code="not_checked", message=message, remedy="Make sure that each feature was known beforehand.")]
+
+
+def find_spoilers(store: Store) -> list[Finding]:
+    """List the warnings about a log."""
+    if not is_log(store) or not _is_checkable(store):
         return []
     sample = Sample(store)
     if not sample.variables or sample.episode[-1] < FEWEST_EPISODES:
@@ -48,8 +74,8 @@ def find_spoilers(store: Store) -> list[Finding]:
 
 def _poor_overlap(sample: Sample) -> Iterator[Finding]:
     if sample.is_one_choice:
-        chances = (sample.actions - sample.action_errors)[sample.tested].max(axis=1)
-        fixed = np.mean(chances > FIXED_CHANCE)
+        chances = (sample.actions - sample.action_errors)[sample.tested & sample.has_listed_action].max(axis=1)
+        fixed = np.sum(chances > FIXED_CHANCE) / (len(chances) or 1)
         if fixed < MOST_FIXED_ROWS:
             return
         cause = f"In {fixed:.0%} of the rows, the features all but fix the action"
@@ -70,7 +96,7 @@ def _propensities(sample: Sample) -> np.ndarray | None:
 def _wrong_propensities(sample: Sample) -> Iterator[Finding]:
     """Test that rows with one action, each counted 1 / propensity times, are as many as all rows.
 
-    They may be fewer where that action was not on offer, but each row's likeliest action always was.
+    They may be fewer where that action was not on offer, but the likeliest of all actions always was, unless masked.
     """
     propensity = _propensities(sample)
     if propensity is None:
@@ -79,7 +105,8 @@ def _wrong_propensities(sample: Sample) -> Iterator[Finding]:
     took_likeliest = sample.actions[np.arange(len(likeliest)), likeliest]
     implied = [sample.mean_and_error(took / propensity) for took in (took_likeliest, *sample.actions.T)]
     odd = [mean for mean, error in implied if mean - SURE * error > MOST_IMPLIED]
-    odd += [mean for mean, error in implied[:1] if mean + SURE * error < LEAST_IMPLIED]
+    if sample.has_listed_action.all() and not sample.schema.has_mask:
+        odd += [mean for mean, error in implied[:1] if mean + SURE * error < LEAST_IMPLIED]
     if odd:
         yield finding(
             "wrong_propensities",
@@ -100,9 +127,9 @@ def _leaks(sample: Sample) -> Iterator[Finding]:
             continue
         name = sample.variables[best].name
         others = bins[:, [variable.name != name for variable in sample.variables]]
-        if alone[best] < LEAK_SHARE * (
-            sample.unexplained(sample.errors(values, others, before, *context), values) - 0.1
-        ):
+        without_it = sample.unexplained(sample.errors(values, others, before, *context), values)
+        stands_out = alone[best] < LEAK_SHARE * (without_it - LEAK_MARGIN)
+        if stands_out and not _action_still_matters(sample, outcome):
             yield finding(
                 "possible_leak",
                 f'"{name}" alone explains {1 - alone[best]:.0%} of {outcome}, and nothing else comes near. If it was '
@@ -111,6 +138,14 @@ def _leaks(sample: Sample) -> Iterator[Finding]:
                 features=[name],
             )
             return
+
+
+def _action_still_matters(sample: Sample, outcome: str) -> bool:
+    """Say whether the action adds to what the features tell. One that has the outcome in it leaves nothing to add."""
+    values = sample.outcomes[outcome]
+    without_action = sample.unexplained(sample.errors(values, sample.feature_bins), values)
+    with_action = sample.unexplained(sample.outcome_errors[outcome][:, None], values)
+    return without_action > NEXT_TO_NOTHING and with_action < (1 - LEAST_ACTION_SHARE) * without_action
 
 
 def _drift(sample: Sample, store: Store) -> Iterator[Finding]:

@@ -28,7 +28,7 @@ def variables_of(schema: Schema, part: str, columns: spaces.Columns) -> tuple[np
         if not spaces.is_image(leaf)
         for index in range(min(columns[name][0].size, MOST_VALUES))
     ]
-    rows = len(columns[next(iter(names.leaves))])
+    rows = len(next(iter(columns.values())))
     matrix = [np.zeros((rows, 0))]
     variables = []
     for name, index in places[:MOST_VALUES]:

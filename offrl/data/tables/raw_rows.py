@@ -64,6 +64,17 @@ def mask_fields(schema: Schema) -> tuple[Field, ...]:
     return next(filter(None, _mask_spellings(schema, ())), ())
 
 
+def mask_columns(schema: Schema, state: Columns) -> Columns:
+    """Divide the states' action masks among `mask_fields`."""
+    columns = {}
+    start = 0
+    for field in mask_fields(schema):
+        part = state["action_mask"][:, start : start + field.size]
+        columns[field.name] = part if field.width else part[:, 0]
+        start += field.size
+    return columns
+
+
 def expected_names(schema: Schema) -> list[str]:
     """Return the names of the columns that an observation is made from."""
     return [field.name for field in encoding_of(schema).features]

@@ -8,7 +8,7 @@ from offrl.runs.checkpoints import Checkpoints
 from offrl.training.resume import resume
 from offrl.training.train import train
 from offrl.workers.jobs import Job, Result
-from offrl.workflows.improve.verdict import MOST_UNSUPPORTED
+from offrl.workflows.improve.verdict import DECISIVE_UNSUPPORTED
 
 HOLDOUT = 0.2  # of the training episodes, to pick on
 
@@ -55,10 +55,14 @@ def pick(estimates: list[dict[str, Any]], preferred: list[str]) -> str:
 
     def is_credible(entry: dict[str, Any]) -> bool:
         has_check = sum(found["trusted"] for found in entry["estimators"].values()) > 1
-        return entry["usable"] and entry["unsupported"] <= MOST_UNSUPPORTED and has_check
+        return entry["usable"] and entry["unsupported"] <= DECISIVE_UNSUPPORTED and has_check
 
     credible = list(filter(is_credible, estimates))
     if not credible:
         return min(estimates, key=lambda entry: (not entry["usable"], entry["unsupported"]))["run"]
-    tied = [entry["run"] for entry in credible if any(caution["code"] == "tied" for caution in entry["cautions"])]
-    return min([credible[0]["run"], *tied], key=preferred.index)
+    best, *others = credible
+    if best is estimates[0]:  # only it has been compared with the others on the same resamples
+        tied = [entry for entry in others if any(caution["code"] == "tied" for caution in entry["cautions"])]
+    else:
+        tied = [entry for entry in others if entry["high"] >= best["value"]]
+    return min((entry["run"] for entry in (best, *tied)), key=preferred.index)

@@ -12,23 +12,26 @@ from offrl.errors import OffrlError, printable
 
 REQUEST = "improve.json"
 FORMAT_VERSION = 1
+PRODUCTS = ("result.json", "report.html", "candidates", "test.h5", "train.h5", "data.h5")
 
 
-def claim_folder(out: Path, overwrite: bool) -> None:
-    """Make `out` a folder of `improve`, unless it holds anything else. With `overwrite`, it starts empty."""
+def claim_folder(out: Path) -> None:
+    """Make `out` a folder of `improve`, unless it holds anything else."""
     is_ours = (out / REQUEST).is_file()
     if not is_ours and out.exists() and (out.is_file() or any(out.iterdir())):
         raise OffrlError(f"{out} exists and is not a folder of `offrl improve`. Choose another --out.")
-    if is_ours and overwrite:
-        files.discard(out)
     if not (out / REQUEST).exists():
         out.mkdir(parents=True, exist_ok=True)
         files.write_json(out / REQUEST, {"format_version": FORMAT_VERSION})
 
 
-def record_request(out: Path, request: Mapping[str, Any]) -> None:
-    """Write down what the folder is for. What is in it already counts, so that must have been for the same."""
+def record_request(out: Path, request: Mapping[str, Any], overwrite: bool) -> None:
+    """Write down what the folder is for. What is in it must have been for the same, unless that is to be removed."""
     path = out / REQUEST
+    if overwrite:
+        for name in PRODUCTS:
+            files.discard(out / name)
+        files.write_json(path, {"format_version": FORMAT_VERSION})
     try:
         earlier = dict(json.loads(path.read_bytes()).get("request", request))
     except (AttributeError, TypeError, ValueError):

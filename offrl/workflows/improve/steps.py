@@ -1,6 +1,5 @@
 """Takes a log through every step to a verdict."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from offrl import files
 from offrl.data.checks.check import check
-from offrl.data.checks.spoilers import UNSEEN
+from offrl.data.checks.spoilers import UNSEEN, not_checked
 from offrl.data.dataset import Dataset, store_of
 from offrl.data.edit import split
 from offrl.data.open import find_location, is_store
+from offrl.data.store.reader import Store
+from offrl.data.tables.columns.names import listed
 from offrl.envs.choice import EnvLike, Names
 from offrl.errors import Caution, OffrlError, notify, unknown, whole_number
 from offrl.estimators.decisions import Decisions
@@ -40,7 +41,6 @@ TRAINING_SHARE = 0.6  # of the episodes. The others are for the verdict alone.
 FEWEST_EPISODES = 20
 PICKING_REFITS = 3
 JUDGING_REFITS = 8
-TESTED_SHARE = 0.95  # of the discounted future, that an A/B test should cover
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class _Work:
     horizon: int | None
     seed: int
     workers: int | None
+    overwrite: bool
     progress: bool
     commands: Commands
 
@@ -85,8 +86,12 @@ def improve(
     """
     files.check_writable(out)
     gamma, horizon = parse_outlook(gamma, horizon)
-    gamma = None if horizon else DEFAULT_GAMMA if gamma is None else gamma
-    work = _Work(Path(out), gamma, horizon, whole_number("seed", seed, 0), workers, progress, Commands(progress))
+    if horizon:
+        gamma = None
+    elif gamma is None:
+        gamma = DEFAULT_GAMMA
+    seed = whole_number("seed", seed, 0)
+    work = _Work(Path(out), gamma, horizon, seed, workers, overwrite, progress, Commands(progress))
     accepted = [accept] if isinstance(accept, str) else list(accept)
     for code in accepted:
         if code not in verdict.DECISIVE:
@@ -95,16 +100,16 @@ def improve(
     files.check_apart(work.out, data.path if isinstance(data, Dataset) else _as_path(data))
 
     with files.sole_writer(work.out):
-        claim_folder(work.out, overwrite)
-        dataset = _dataset(work, data, environment, options)
+        claim_folder(work.out)
+        dataset, group = _dataset(work, data, environment, options)
         findings = _check(work, dataset)
-        training, judging = _split(work, dataset, options.get("group"))
+        training, judging = _split(work, dataset, group)
         logged = Logged(map_store(store_of(judging)), gamma or 0, horizon=horizon or 0)
 
         runs = _train(work, training, is_discrete=bool(logged.action_count))
         tried = _estimate(work, runs, training, held_out=True, refits=PICKING_REFITS)
         run = candidates.pick(tried["estimates"], runs)
-        judged = _estimate(work, [run], judging, held_out=False, refits=JUDGING_REFITS)
+        judged = _estimate(work, [run], judging, group=group, refits=JUDGING_REFITS)
 
         result = _conclude(work, judged, findings, accepted)
         result["played"] = None if env is None else _play(work, run, environment)
@@ -127,8 +132,13 @@ def _only(content: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: content[name] for name in names}
 
 
-def _dataset(work: _Work, data: Any, environment: dict[str, Any], options: dict[str, Any]) -> Dataset:
-    """Open a store, or convert anything else. That is done each time, as nothing less shows that it is the same."""
+def _dataset(
+    work: _Work, data: Any, environment: dict[str, Any], options: dict[str, Any]
+) -> tuple[Dataset, str | None]:
+    """Open a store, or convert anything else. Also return the column that groups its episodes, if there is one.
+
+    Converting is done each time, as nothing less shows that the data is the same.
+    """
     given = {name: value for name, value in options.items() if value is not None}
     path = _as_path(data)
     is_stored = isinstance(data, Dataset) or (path is not None and is_store(find_location(data).path))
@@ -137,35 +147,47 @@ def _dataset(work: _Work, data: Any, environment: dict[str, Any], options: dict[
     else:
         work.commands.add("convert", data if path else "LOG", work.out / "data.h5", **given, **environment)
         copy = work.out / ".incoming.h5"
-        dataset = convert(data, copy, overwrite=True, progress=work.progress, **given, **environment)
+        files.remove(copy)
+        is_repeat = (work.out / "data.h5").exists() and not work.overwrite
+        if is_repeat and Path(given.get("save_mapping", copy)).exists():
+            del given["save_mapping"]
+        dataset = convert(data, copy, overwrite=work.overwrite, progress=work.progress, **given, **environment)
 
     episodes = store_of(dataset).header.episodes
     if episodes < FEWEST_EPISODES:
         raise OffrlError(
             f"The data has {episodes} episodes, and learning, picking and judging need at least {FEWEST_EPISODES}. "
-            "Cut long ones into stretches, as with a column for the week in --episode."
+            + verdict.MORE_EPISODES
         )
     request = {"dataset": dataset.fingerprint, "gamma": work.gamma, "horizon": work.horizon, "seed": work.seed}
-    record_request(work.out, request | {"group": str(given.get("group"))})
+    group = _group_column(store_of(dataset), given.get("group"))
+    record_request(work.out, request | {"group": group}, work.overwrite)
     if is_stored:
-        return dataset
+        return dataset, group
     files.publish(copy, work.out / "data.h5")
-    return Dataset(work.out / "data.h5")
+    return Dataset(work.out / "data.h5"), group
 
 
-def _check(work: _Work, dataset: Dataset) -> list[dict[str, Any]]:
+def _group_column(store: Store, given: str | Sequence[str] | None) -> str | None:
+    """Return the first column that was named as a group, now or when the store was converted."""
+    account = store.header.reading()
+    names = listed(given or (account["mapping"].get("group") if account else None))
+    return names[0] if names else None
+
+
+def _check(work: _Work, dataset: Dataset) -> list[Any]:
     """Return the warnings about the data. Where a log names its episodes, a jump is no sign of a missing end."""
     store = store_of(dataset)
     work.commands.add("check", store.address)
     names_episodes = any(tag.kind == "group" for tag in store.header.tags)
-    return [found for found in check(dataset)["warnings"] if not (names_episodes and found["code"] == "jumps")]
+    findings = [found for found in check(dataset)["warnings"] if not (names_episodes and found["code"] == "jumps")]
+    return findings + not_checked(store)
 
 
-def _split(work: _Work, dataset: Dataset, groups: str | Sequence[str] | None) -> tuple[Dataset, Dataset]:
-    """Set aside the episodes to judge on. Those that share the first of any `groups` stay together."""
+def _split(work: _Work, dataset: Dataset, group: str | None) -> tuple[Dataset, Dataset]:
+    """Set aside the episodes to judge on. Those of one `group` stay together."""
     paths = work.out / "train.h5", work.out / "test.h5"
-    names = groups.split(",") if isinstance(groups, str) else groups
-    options: dict[str, Any] = {"fraction": TRAINING_SHARE, "seed": work.seed, "group": names[0] if names else None}
+    options: dict[str, Any] = {"fraction": TRAINING_SHARE, "seed": work.seed, "group": group}
     work.commands.add("split", store_of(dataset).address, *paths, **options)
     if all(path.exists() for path in paths):
         return Dataset(paths[0]), Dataset(paths[1])
@@ -220,7 +242,12 @@ def _conclude(work: _Work, judged: dict[str, Any], findings: list[Any], accepted
     """Return the verdict, and all that it rests on."""
     (entry,) = judged["estimates"]
     behaviour = judged["behaviour"]
-    found = [*findings, *entry["cautions"], *behaviour["cautions"], *verdict.of_episodes(judged["episodes"])]
+    found = [
+        *findings,
+        *entry["cautions"],
+        *behaviour["cautions"],
+        *verdict.of_episodes(judged["episodes"], judged["groups"]),
+    ]
     by_code: dict[str, Caution] = {}
     for each in found:
         by_code.setdefault(each["code"], Caution(code=each["code"], message=each["message"], remedy=each["remedy"]))
@@ -230,7 +257,6 @@ def _conclude(work: _Work, judged: dict[str, Any], findings: list[Any], accepted
     obstacles = verdict.obstacles(entry, cautions, accepted)
     logged = judged["logged"]["value"]
     decision = verdict.decide(entry, logged, bool(obstacles))
-    steps = work.horizon or math.ceil(math.log(1 - TESTED_SHARE) / math.log(min(max(work.gamma or 0, 1e-9), 0.999)))
     return {
         "verdict": decision,
         "summary": verdict.in_a_sentence(decision, entry, logged, obstacles),
@@ -247,6 +273,6 @@ def _conclude(work: _Work, judged: dict[str, Any], findings: list[Any], accepted
         "ab_test": {
             "episodes": verdict.episodes_to_confirm(entry["lift"], behaviour),
             "episodes_at_low": verdict.episodes_to_confirm(entry["lift_low"], behaviour),
-            "steps": steps,
+            "steps": work.horizon or verdict.steps_to_confirm(work.gamma or 0),
         },
     }

@@ -18,24 +18,30 @@ DECISIVE = (
     "possible_leak",
     "unlogged_influence",
 )
-FEWEST_EPISODES = 30  # to judge on; resampling fewer gives intervals that are too narrow
-MOST_UNSUPPORTED = 0.2  # of the states; up to here, it is only a warning
+FEWEST_JUDGED = 30  # episodes, or groups of them; resampling fewer gives intervals that are too narrow
+DECISIVE_UNSUPPORTED = 0.2  # of the states; up to here, it is only a warning
 NEGLIGIBLE = 0.01  # of the logging policy's value
 ERRORS_TO_CONFIRM = 1.96 + 0.84  # for a two-sided test at 5% to find a difference 80% of the time
+SMALLEST_ARM = 30  # episodes of an A/B test; with fewer, its means are not normal enough
+TESTED_SHARE = 0.95  # of the discounted future, that an A/B test should cover
+MORE_EPISODES = (
+    "Log more. If little carries over from one week to the next, you can also add a column for the week to --episode."
+)
 
 
-def of_episodes(episodes: int) -> list[Caution]:
-    if episodes >= FEWEST_EPISODES:
+def of_episodes(episodes: int, groups: int) -> list[Caution]:
+    if groups >= FEWEST_JUDGED:
         return []
-    message = f"Only {episodes} episodes were left to judge on, and a verdict needs {FEWEST_EPISODES}."
-    remedy = "Log more, or cut long episodes into stretches, as with a column for the week in --episode."
+    noun = "episodes" if groups == episodes else "groups of episodes"
+    message = f"A verdict needs {FEWEST_JUDGED} {noun} to judge on, and has {groups}."
+    remedy = MORE_EPISODES if groups == episodes else "Log more groups, or name smaller ones."
     return [Caution(code="too_few_episodes", message=message, remedy=remedy)]
 
 
 def obstacles(entry: dict[str, Any], cautions: Sequence[Caution], accepted: Collection[str]) -> list[Caution]:
     """Return the cautions that rule out a verdict on the estimate `entry`."""
     harmless = set(accepted)
-    if entry["unsupported"] <= MOST_UNSUPPORTED:
+    if entry["unsupported"] <= DECISIVE_UNSUPPORTED:
         harmless.add("unsupported_actions")
     is_weighted = entry["effective_episodes"] is not None and entry["estimator"] != "fqe"
     if is_weighted and all(caution["code"] != "fitted_propensities" for caution in cautions):
@@ -43,9 +49,19 @@ def obstacles(entry: dict[str, Any], cautions: Sequence[Caution], accepted: Coll
     return [caution for caution in cautions if caution["code"] in DECISIVE and caution["code"] not in harmless]
 
 
+def _is_contradicted(entry: dict[str, Any]) -> bool:
+    """Say whether one trusted estimator is sure of a gain, and another of a loss."""
+    trusted = [
+        found for found in entry["estimators"].values() if found["trusted"] and found.get("lift_low") is not None
+    ]
+    return any(found["lift_low"] > 0 for found in trusted) and any(found["lift_high"] < 0 for found in trusted)
+
+
 def decide(entry: dict[str, Any], logged: float | None, has_obstacles: bool) -> str:
     if has_obstacles or entry["lift_low"] is None or logged is None:
         return "cannot-tell"
+    if _is_contradicted(entry):
+        return "unclear"
     if entry["lift_low"] > 0:
         return "better"
     return "not-better" if entry["lift_high"] <= NEGLIGIBLE * abs(logged) else "unclear"
@@ -60,6 +76,8 @@ def in_a_sentence(verdict: str, entry: dict[str, Any], logged: float | None, fou
     extent = f"between {low:+.3g} and {high:+.3g}"
     if verdict == "not-better":
         return f"The new policy is no better than today's: it would change the value of an episode by {extent}."
+    if _is_contradicted(entry):
+        return "It is unclear whether the new policy is better: one estimator finds a gain, and another a loss."
     if verdict == "unclear":
         return f"It is unclear whether the new policy is better: it would change the value of an episode by {extent}."
     share = f", or {lift / abs(logged):.0%}" if logged and lift < 10 * abs(logged) else ""
@@ -71,4 +89,10 @@ def episodes_to_confirm(lift: float | None, behaviour: dict[str, Any]) -> int | 
     if lift is None or lift <= 0:
         return None
     spread = behaviour["std"] / max(1 - behaviour["beyond_cuts"], 0.01)  # the log shows only a part of each return
-    return max(math.ceil(2 * (ERRORS_TO_CONFIRM * spread / lift) ** 2), FEWEST_EPISODES)
+    return max(math.ceil(2 * (ERRORS_TO_CONFIRM * spread / lift) ** 2), SMALLEST_ARM)
+
+
+def steps_to_confirm(gamma: float) -> int:
+    """Return for how many decisions an A/B test must follow an episode."""
+    bounded = min(max(gamma, 1e-9), 0.999)
+    return math.ceil(math.log(1 - TESTED_SHARE) / math.log(bounded))

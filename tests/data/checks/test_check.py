@@ -11,7 +11,6 @@ import offrl
 from offrl import OffrlError
 from offrl.data.checks import jumps
 from offrl.data.checks.check import check
-from offrl.data.checks.spoilers import UNSEEN
 from offrl.data.schema import limits
 from offrl.data.schema.encoding import Encoding, Field
 from offrl.data.schema.schema import Schema
@@ -46,7 +45,9 @@ def by_kind(data):
 def test_sound_data_gives_its_counts_and_no_warning(store_path):
     offrl.from_arrays(store_path, **ROWS)
     counts = {"path": str(store_path), "transitions": 12, "episodes": 2}
-    assert check(store_path) == counts | {"warnings": [], "unseen": UNSEEN}
+    found = check(store_path)
+    assert found.pop("unseen").startswith("The data is too small")
+    assert found == counts | {"warnings": []}
 
 
 def test_an_empty_store_is_sound(store_path):

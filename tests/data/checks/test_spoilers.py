@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from gymnasium.spaces import Box
 
 import offrl
 from offrl.cli import main
@@ -44,3 +45,44 @@ def test_the_command_gives_the_code_the_remedy_and_what_it_cannot_see(tmp_path, 
     main(["check", str(data.path)])
     said = capsys.readouterr().out
     assert all(part in said for part in ['"other" alone', "--ignore", "(possible_leak)", "No check can rule out"])
+
+
+def codes(log, folder, **options):
+    data = offrl.convert(log, folder / "d.h5", progress=False, **options)
+    return [warning["code"] for warning in offrl.check(data)["warnings"]]
+
+
+def test_a_log_is_checked_even_if_it_names_an_environment(tmp_path):
+    log = make_log("possible_leak").assign(a=0.1, b=0.2, action=lambda log: (log["action"] == "offer") * 1)
+    assert "possible_leak" in codes(log, tmp_path, env="CartPole-v1")
+
+
+@pytest.mark.parametrize(("choices", "expected"), [(1, ["poor_overlap"]), (2, [])])
+def test_many_actions_of_which_each_segment_gets_few(tmp_path, choices, expected):
+    rng = np.random.default_rng(0)
+    segment = rng.integers(12, size=ROWS)
+    action = choices * segment + rng.integers(choices, size=ROWS)
+    log = pd.DataFrame({"x": segment, "action": action, "propensity": 1 / choices, "reward": rng.random(ROWS)})
+    assert codes(log, tmp_path, one_step=True, actions="discrete") == expected
+
+
+def test_propensities_under_a_mask_are_right(tmp_path):
+    rng = np.random.default_rng(0)
+    masks = rng.random((ROWS, 4)).argsort(axis=1) < 2
+    log = pd.DataFrame(masks * 1).add_prefix("mask_").assign(x=rng.random(ROWS), reward=rng.random(ROWS))
+    log = log.assign(action=(masks * rng.random((ROWS, 4))).argmax(axis=1), propensity=0.5)
+    assert codes(log, tmp_path, one_step=True) == []
+
+
+def test_a_strong_feature_is_no_leak_if_the_action_adds_to_it(tmp_path):
+    size, noise, coin = np.random.default_rng(0).normal(size=(3, ROWS))
+    log = pd.DataFrame({"size": size, "action": (coin > 0) * 1, "reward": 5 * size + (coin > 0) + noise})
+    assert codes(log, tmp_path, one_step=True) == []
+
+
+@pytest.mark.parametrize("space", [Box(0, 255, (3, 20, 20), np.uint8), Box(0, 255, (1200,))])
+def test_wide_rows_are_passed_over_and_that_is_said(tmp_path, monkeypatch, space):
+    monkeypatch.setattr("offrl.data.schema.limits.BLOCK_BYTES", 1 << 15)
+    rows = {"obs": np.zeros((1000, *space.shape), space.dtype), "action": np.arange(1000) % 2, "reward": np.ones(1000)}
+    data = offrl.from_arrays(tmp_path / "d.h5", **rows, terminated=np.ones(1000, bool), observation_space=space)
+    assert "checked for leaks" in offrl.check(data)["unseen"]
