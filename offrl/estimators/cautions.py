@@ -74,10 +74,11 @@ def of_propensities(logged: Logged, known: np.ndarray) -> Iterator[Caution]:
         return
     missing = int(np.isnan(known).sum())
     if missing:
+        share = "all" if missing == len(known) else f"{missing:,}"
         yield Caution(
             code="fitted_propensities",
-            message=f"{missing:,} of {len(known):,} rows lack a propensity, and get that of a fitted logging policy.",
-            remedy="Log the chance with which each action was taken.",
+            message=f"In {share} of the rows, the chance of the logged action is unknown, and is a fitted logging policy's.",
+            remedy="Log that chance, the propensity, for estimates that assume less.",
         )
         return
 
@@ -93,6 +94,11 @@ def of_propensities(logged: Logged, known: np.ndarray) -> Iterator[Caution]:
 
 
 def of_cuts(logged: Logged) -> Caution:
+    if logged.gamma == 1 and not logged.horizon:
+        message = (
+            f"With gamma 1 a value lasts to an episode's end, and {logged.beyond_cuts:.0%} were cut off before it."
+        )
+        return Caution(code="cut_off", message=message, remedy="For a plain total, pass --horizon.")
     return Caution(
         code="cut_off",
         message=f"Episodes were cut off with {logged.beyond_cuts:.0%} of the horizon to go.",

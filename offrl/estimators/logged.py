@@ -86,7 +86,9 @@ class Logged:
             self.action_count = codec.size
             self.action = self.action.astype(np.int64)
         if gamma == 1 and not horizon and not self.terminated.any():
-            raise OffrlError("No episode terminates, so with gamma 1 values have no bound. Pass a lower --gamma.")
+            raise OffrlError(
+                "No episode terminates, so with gamma 1 values have no bound. Pass a lower --gamma, or --horizon."
+            )
 
     def _extents(self, chosen: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Return each episode's first row in the table, and how many of its rows count."""

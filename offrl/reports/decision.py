@@ -70,9 +70,7 @@ def _differences(segments: Sequence[Segment]) -> Html:
         [
             tag("p", f"The new policy would have acted otherwise in {changed:.0%} of the logged decisions."),
             table(["Where", "Decisions", "Today", "New policy", "Changed"], rows),
-            note(
-                "This is a summary: the policy uses every feature. Amounts are shown as means, and count as changed only if by much."
-            ),
+            note("This is a summary: the policy uses every feature."),
         ]
     )
 
@@ -84,9 +82,9 @@ def _thin_data(result: dict[str, Any], segments: Sequence[Segment]) -> Html:
         [
             tag(
                 "p",
-                "The verdict rests on the logged decisions that happened to be what the new policy would do. In "
-                f"{result['unsupported']:.0%} of the situations, no similar one had such a decision. "
-                "These groups have the fewest:",
+                "The verdict rests on the logged decisions that happened to be what the new policy would do. "
+                f"The log has such a decision in or near {1 - result['unsupported']:.0%} of its situations. "
+                "Among the episodes that were judged, these groups have the fewest:",
             ),
             table(["Where", "Decisions like the new policy's", ""], rows),
         ]
@@ -126,7 +124,7 @@ def _test(result: dict[str, Any]) -> Html:
 def _standing(is_headline: bool, is_trusted: bool) -> str:
     if is_headline:
         return "used for the verdict"
-    return "" if is_trusted else "rests on too few rows"
+    return "" if is_trusted else "ignore it: it rests on too few rows"
 
 
 def _method(result: dict[str, Any]) -> Html:
@@ -150,7 +148,8 @@ def _method(result: dict[str, Any]) -> Html:
             tag(
                 "p",
                 f"{len(candidates)} candidates learned from {counts['training']:,} episodes. One was picked on "
-                f"{counts['picking']:,} others, and judged on a further {counts['judging']:,}.",
+                f"{counts['picking']:,} others, and judged on a further {counts['judging']:,}. Where candidates "
+                "cannot be told apart, the pick is the kind that usually does best, and not the highest figure.",
             ),
             folded("The lift by each estimator", interval_rows(estimators, reference=0)),
             folded("The candidates, on the episodes for picking", interval_rows(candidates, reference=0)),

@@ -28,7 +28,10 @@ def figure_bytes(runs: Sequence[Location], stores: Sequence[Store], metric: str 
     if not logged:
         raise OffrlError("A figure shows the metrics of runs, and there are none. For a dataset, write an .html file.")
     if metric not in logged:
-        raise unknown("metric", metric, logged, f"Pass --metric with one that the runs logged: {', '.join(logged)}.")
+        remedy = f"Pass --metric with one that the runs logged: {', '.join(logged)}."
+        if metric == RETURN:
+            raise OffrlError(f"These runs were never played in an environment, so they have no return. {remedy}")
+        raise unknown("metric", metric, logged, remedy)
     tasks = groups_by_task([run for run in histories if len(run.metric(metric))])
     rows = [(task, some) for task, groups in tasks.items() for some in by_chart(groups)]
     if len(rows) > MOST_ROWS:

@@ -144,6 +144,8 @@ def _from_json(content: dict[str, Any]) -> Record:
 
 
 def _not_a_run(folder: Path) -> OffrlError:
+    if (folder / "improve.json").is_file():
+        return OffrlError(f'{folder} is a folder of `offrl improve`. Name the "run" that its result.json gives.')
     if (folder / "sweep.json").is_file():
         return OffrlError(f"{folder} is a sweep. Name one of the runs in it; results.csv ranks them.")
     cause = "it has no run.json" if folder.exists() else "it does not exist"

@@ -119,3 +119,13 @@ def test_a_mistake_loses_nothing(result, folder):
 
 def test_the_size_of_an_ab_test_is_the_textbook_s():
     assert verdict.episodes_to_confirm(0.2, {"std": 1, "beyond_cuts": 0}) == pytest.approx(393, abs=1)
+
+
+def test_what_cannot_be_answered_is_refused_before_any_training(tmp_path):
+    log = make_log(400).assign(episode=np.arange(400) // 4)
+    options = {"out": tmp_path / "out", "action": "offer", "episode_end": "truncated", "progress": False}
+    with pytest.raises(offrl.OffrlError, match="--reward"):
+        offrl.improve(log, **options)
+    with pytest.raises(offrl.OffrlError, match="--horizon"):
+        offrl.improve(log, reward="spend", gamma=1, **options)
+    assert "request" not in (tmp_path / "out/improve.json").read_text()

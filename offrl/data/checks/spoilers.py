@@ -1,6 +1,7 @@
 """Looks for what spoils a log as evidence about other policies, though every value in it may be right."""
 
 from collections.abc import Iterator
+from itertools import chain, islice, product
 
 import numpy as np
 
@@ -25,6 +26,7 @@ LEAST_FREE_VARIANCE = 0.02  # of a continuous action, given the features
 MOST_IMPLIED = 1.15  # times the number of rows, that the propensities of one action imply
 LEAST_IMPLIED = 0.75
 LEAK_SHARE = 0.25  # of what all else leaves unexplained, that one feature alone does
+COPY_CORRELATION = 0.999
 LEAK_MARGIN = 0.1  # of the outcome's variance, which all else must leave unexplained in any case
 LEAST_ACTION_SHARE = 0.05  # of what the features leave unexplained
 NEXT_TO_NOTHING = 1e-3  # of the outcome's variance
@@ -66,7 +68,7 @@ def find_spoilers(store: Store) -> list[Finding]:
     return [
         *_poor_overlap(sample),
         *wrong,
-        *_leaks(sample),
+        *islice(chain(_copies(sample), _leaks(sample)), 1),
         *_drift(sample, store),
         *_unlogged_influence(sample, trusts_propensities=not wrong),
     ]
@@ -115,6 +117,28 @@ def _wrong_propensities(sample: Sample) -> Iterator[Finding]:
         )
 
 
+def _leak(name: str, sign: str) -> Finding:
+    return finding(
+        "possible_leak",
+        f'"{name}" {sign}. If it was recorded after the decision, a policy would lean on what it cannot know.',
+        "Check when it is known. If that is later, leave it out with --ignore, or log its earlier value.",
+        features=[name],
+    )
+
+
+def _copies(sample: Sample) -> Iterator[Finding]:
+    """Find a feature that is an outcome in other units, however well the others foretell that."""
+    for (outcome, values), (variable, feature) in product(
+        sample.outcomes.items(), zip(sample.variables, sample.features.T, strict=True)
+    ):
+        is_known = ~np.isnan(feature)
+        if is_known.mean() < 0.5:
+            continue
+        pair = np.stack([feature[is_known], values[is_known, 0]])
+        if np.ptp(pair, axis=1).all() and abs(np.corrcoef(pair)[0, 1]) > COPY_CORRELATION:
+            yield _leak(variable.name, f"moves exactly with {outcome}")
+
+
 def _leaks(sample: Sample) -> Iterator[Finding]:
     """Find a feature that alone foretells an outcome far better than all else that was known, the row before too."""
     bins = sample.feature_bins
@@ -130,14 +154,7 @@ def _leaks(sample: Sample) -> Iterator[Finding]:
         without_it = sample.unexplained(sample.errors(values, others, before, *context), values)
         stands_out = alone[best] < LEAK_SHARE * (without_it - LEAK_MARGIN)
         if stands_out and not _action_still_matters(sample, outcome):
-            yield finding(
-                "possible_leak",
-                f'"{name}" alone explains {1 - alone[best]:.0%} of {outcome}, and nothing else comes near. If it was '
-                "recorded after the decision, a policy would lean on what it cannot know.",
-                "Check when it is known. If that is later, leave it out with --ignore, or log its earlier value.",
-                features=[name],
-            )
-            return
+            yield _leak(name, f"alone explains {1 - alone[best]:.0%} of {outcome}, and nothing else comes near")
 
 
 def _action_still_matters(sample: Sample, outcome: str) -> bool:

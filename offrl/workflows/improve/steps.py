@@ -18,6 +18,7 @@ from offrl.envs.choice import EnvLike, Names
 from offrl.errors import Caution, OffrlError, notify, unknown, whole_number
 from offrl.estimators.decisions import Decisions
 from offrl.estimators.logged import Logged
+from offrl.estimators.scoring import MOST_BEYOND_CUTS
 from offrl.evaluation.estimate import estimate, parse_outlook
 from offrl.evaluation.evaluate import evaluate
 from offrl.files import PathLike
@@ -153,19 +154,30 @@ def _dataset(
             del given["save_mapping"]
         dataset = convert(data, copy, overwrite=work.overwrite, progress=work.progress, **given, **environment)
 
-    episodes = store_of(dataset).header.episodes
-    if episodes < FEWEST_EPISODES:
-        raise OffrlError(
-            f"The data has {episodes} episodes, and learning, picking and judging need at least {FEWEST_EPISODES}. "
-            + verdict.MORE_EPISODES
-        )
-    request = {"dataset": dataset.fingerprint, "gamma": work.gamma, "horizon": work.horizon, "seed": work.seed}
+    _check_usable(work, dataset)
+    request = {"dataset": dataset.fingerprint, "horizon": work.horizon, "gamma": work.gamma, "seed": work.seed}
     group = _group_column(store_of(dataset), given.get("group"))
     record_request(work.out, request | {"group": group}, work.overwrite)
     if is_stored:
         return dataset, group
     files.publish(copy, work.out / "data.h5")
     return Dataset(work.out / "data.h5"), group
+
+
+def _check_usable(work: _Work, dataset: Dataset) -> None:
+    header = store_of(dataset).header
+    if not header.schema.has_reward:
+        raise OffrlError("The data has no reward, so no policy is better than another. Name its column with --reward.")
+    if header.episodes < FEWEST_EPISODES:
+        raise OffrlError(
+            f"The data has {header.episodes} episodes, and learning, picking and judging need at least "
+            f"{FEWEST_EPISODES}. {verdict.MORE_EPISODES}"
+        )
+    if work.gamma == 1 and 1 - dataset.episodes["terminated"].mean() > MOST_BEYOND_CUTS:
+        raise OffrlError(
+            "With gamma 1 a value lasts to an episode's end, which the log does not show for those that were cut off. "
+            "For a plain total over so many decisions, pass --horizon."
+        )
 
 
 def _group_column(store: Store, given: str | Sequence[str] | None) -> str | None:

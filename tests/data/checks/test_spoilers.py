@@ -44,7 +44,7 @@ def test_the_command_gives_the_code_the_remedy_and_what_it_cannot_see(tmp_path, 
     data = offrl.convert(make_log("possible_leak"), tmp_path / "d.h5", progress=False)
     main(["check", str(data.path)])
     said = capsys.readouterr().out
-    assert all(part in said for part in ['"other" alone', "--ignore", "(possible_leak)", "No check can rule out"])
+    assert all(part in said for part in ['"other"', "--ignore", "(possible_leak)", "No check can rule out"])
 
 
 def codes(log, folder, **options):
@@ -86,3 +86,9 @@ def test_wide_rows_are_passed_over_and_that_is_said(tmp_path, monkeypatch, space
     rows = {"obs": np.zeros((1000, *space.shape), space.dtype), "action": np.arange(1000) % 2, "reward": np.ones(1000)}
     data = offrl.from_arrays(tmp_path / "d.h5", **rows, terminated=np.ones(1000, bool), observation_space=space)
     assert "checked for leaks" in offrl.check(data)["unseen"]
+
+
+def test_a_copy_of_the_reward_is_a_leak_even_if_the_other_features_foretell_it(tmp_path):
+    size, noise, coin = np.random.default_rng(0).normal(size=(3, ROWS))
+    log = pd.DataFrame({"size": size, "action": (coin > 0) * 1, "reward": 9 * size + noise})
+    assert codes(log.assign(cash=1.2 * log["reward"]), tmp_path, one_step=True) == ["possible_leak"]
