@@ -77,7 +77,7 @@ def of_propensities(logged: Logged, known: np.ndarray) -> Iterator[Caution]:
         share = "all" if missing == len(known) else f"{missing:,}"
         yield Caution(
             code="fitted_propensities",
-            message=f"In {share} of the rows, the chance of the logged action is unknown, and is a fitted logging policy's.",
+            message=f"In {share} of the rows, the chance of the logged action comes from a fitted logging policy.",
             remedy="Log that chance, the propensity, for estimates that assume less.",
         )
         return
