@@ -99,7 +99,12 @@ def as_dataset(data: Dataset | PathLike, env: EnvFacts | None = None) -> Dataset
     source = find_location(data)
     if is_store(source.path):
         return Dataset(source)
-    return _open_converted(source, ReadOptions(), env)
+    try:
+        return _open_converted(source, ReadOptions(), env)
+    except OffrlError as error:
+        if " --" in str(error) and "convert" not in str(error):
+            error.args = (f"{error} Such options are for `offrl convert`: make a store with it first.",)
+        raise
 
 
 def open_store(data: Dataset | PathLike, env: EnvFacts | None = None) -> Store:

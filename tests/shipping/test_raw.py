@@ -35,7 +35,7 @@ def test_labels_gaps_masks_and_far_rows_are_answered_as_by_predict(log, log_run,
     assert served["unfamiliar"].tolist() == predicted["unfamiliar"].tolist() == [True] * 5 + [False] * 35
     assert served["action"].tolist() == predicted["action"].tolist()
     assert served["action"][6:10].tolist() == ["=high"] * 4
-    assert served["q_values"] == pytest.approx(predicted[["q_=high", "q_low"]].to_numpy(), abs=1e-5)
+    assert served["q_values"] == pytest.approx(predicted[["q_low", "q_=high"]].to_numpy(), abs=1e-5)
 
 
 @pytest.mark.parametrize(
