@@ -56,4 +56,4 @@ def test_every_setting_has_a_meaning_and_a_default_within_its_limits():
     listed = offrl.list_settings("cql")
     defaults = {name: entry["default"] for name, entry in listed.items()}
     assert all(entry["meaning"] for entry in listed.values())
-    assert resolved(**defaults) == defaults
+    assert resolve(find_algorithm("cql"), defaults).flat() == defaults
