@@ -4,6 +4,7 @@ import offrl
 from offrl.learners.registry import find_algorithm
 from offrl.models.settings import resolve
 from offrl.settings import read_config
+from tests.toys import one_step_data
 
 
 def resolved(**given):
@@ -52,8 +53,12 @@ def test_tau_alone_means_polyak_at_every_update_and_an_interval_alone_means_copi
     assert resolved(tau=0.01, target_interval=50).items() >= {"tau": 0.01, "target_interval": 50}.items()
 
 
-def test_every_setting_has_a_meaning_and_a_default_within_its_limits():
+def test_every_setting_has_a_meaning_and_a_default_that_can_be_passed_back(train, tmp_path):
     listed = offrl.list_settings("cql")
     defaults = {name: entry["default"] for name, entry in listed.items()}
     assert all(entry["meaning"] for entry in listed.values())
-    assert resolve(find_algorithm("cql"), defaults).flat() == defaults
+    assert resolve(find_algorithm("cql"), defaults).flat().items() < defaults.items()
+    data = one_step_data(tmp_path / "d.h5")
+    assert train(algo="cql", data=data, updates=1, **defaults).summary()["finished"]
+    with pytest.raises(offrl.OffrlError, match="only for continuous actions"):
+        train("other", algo="cql", data=data, updates=1, chunk=5)

@@ -184,12 +184,17 @@ def _with_continuous(discrete: dict[str, Setting], continuous: dict[str, Setting
 
 
 def parse(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Check the names and values of the `given` settings, and convert each value to its setting's type."""
+    """Check the names and values of the `given` settings, and convert each value to its setting's type.
+
+    All that `list_settings` gives may be passed back, so one for continuous actions is ignored at its default.
+    """
     known = known_settings(algorithm)
+    others = known_settings(algorithm.continuous) if algorithm.continuous else {}
     for name, value in given.items():
-        if name not in known:
+        is_idle = name in others and value == others[name].default
+        if name not in known and not is_idle:
             raise _unknown_setting(algorithm, name, value)
-    return {name: known[name].parse(value) for name, value in given.items()}
+    return {name: known[name].parse(value) for name, value in given.items() if name in known}
 
 
 def _unknown_setting(algorithm: Algorithm, name: str, value: Any) -> OffrlError:

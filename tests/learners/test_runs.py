@@ -116,7 +116,8 @@ def test_td3_does_not_learn_a_time_limit_as_an_ending(tmp_path):
 def test_an_expert_is_imitated_in_its_own_units(tmp_path, algo):
     data = one_state_data(tmp_path / "d.h5", np.float32([[70, 450]] * 10), np.ones(10), action_space=BOUNDED)
     options = {"bc_weight": 20} if algo == "td3bc" else {}
-    run = train(algo, tmp_path / "run", data=data, updates=300, lr=0.03, lr_end_factor=0, **options)
+    lr = 0.01 if algo == "iql" else 0.03  # with no true advantage, its weights swing from batch to batch
+    run = train(algo, tmp_path / "run", data=data, updates=300, lr=lr, lr_end_factor=0, **options)
     assert offrl.load_policy(run).act([1.0]) == pytest.approx([70, 450], abs=3)
 
 
