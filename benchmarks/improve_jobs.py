@@ -87,31 +87,48 @@ def improved(name, seed):
 def boosted_fqi(name, seed):
     """Return the share of the gain that fitted Q iteration finds with scikit-learn's boosted trees, from all rows."""
     world, logged, good = world_and_values(name)
-    with tempfile.TemporaryDirectory() as folder:
-        data = offrl.convert(world.log(seed), f"{folder}/data.h5", progress=False, **world.options())
-        rows = data.to_pandas()
-    names = [column for column in rows if f"next_{column}" in rows]
-    labels = {column: sorted(rows[column].dropna().unique()) for column in names if rows[column].dtype.kind == "O"}
-    taken = rows.filter(regex="^action").iloc[:, 0]
-    if taken.dtype.kind == "f":
-        choices = levels = np.linspace(taken.min(), taken.max(), FQI_LEVELS)
-    else:
-        choices, taken = np.unique(taken, return_inverse=True)
-        levels = np.arange(len(choices))
+    roles = {role: role for role in ("action", "reward", "terminated", "propensity")} | world.options()
+    rows = world.log(seed).sort_values([roles["episode"], roles["order"]], ignore_index=True)
+    names = [column for column in rows if column not in roles.values()]
+    labels = {column: pd.Index(rows[column].unique()) for column in names if rows[column].dtype.kind == "O"}
 
-    def matrix(frame, prefix=""):
-        columns = {column: frame[prefix + column] for column in names}
-        columns |= {column: pd.Index(known).get_indexer(columns[column]) for column, known in labels.items()}
-        return np.column_stack(list(columns.values())).astype(float)
+    def matrix(frame):
+        columns = [labels[name].get_indexer(frame[name]) if name in labels else frame[name] for name in names]
+        return np.column_stack(columns).astype(float)
 
-    def values(states):
-        return np.stack([model.predict(np.c_[states, np.full(len(states), level)]) for level in levels])
+    states = matrix(rows)
+    taken, options, decode = fqi_actions(states, rows[roles["action"]].to_numpy())
+    rewards = rows[roles["reward"]].to_numpy()
+    ended = rows[roles["terminated"]].to_numpy() if roles["terminated"] in rows else np.zeros(len(rows), bool)
+    usable = ended | (rows[roles["episode"]] == rows[roles["episode"]].shift(-1)).to_numpy()
+    targets = rewards
+    for _ in range(1 if ended.all() else FQI_ROUNDS):
+        model = HistGradientBoostingRegressor(random_state=0).fit(np.c_[states, taken][usable], targets[usable])
+        targets = rewards + GAMMA * ~ended * np.roll(greedy(model, states, options(states))[1], -1)
 
-    targets = rows["reward"]
-    for _ in range(1 if rows["terminated"].all() else FQI_ROUNDS):
-        model = HistGradientBoostingRegressor(random_state=0).fit(np.c_[matrix(rows), taken], targets)
-        targets = rows["reward"] + GAMMA * ~rows["terminated"] * values(matrix(rows, "next_")).max(axis=0)
-    return float((world.value(lambda frame: choices[values(matrix(frame)).argmax(axis=0)]) - logged) / (good - logged))
+    def policy(frame):
+        return decode(greedy(model, matrix(frame), options(matrix(frame)))[0])
+
+    return float((world.value(policy) - logged) / (good - logged))
+
+
+def fqi_actions(states, logged):
+    """Return the `logged` actions as numbers, a function from states to those to try there, and one to turn them back.
+
+    Continuous actions are tried only near the logging policy's, as trees promise the most where they saw nothing.
+    """
+    if logged.dtype.kind != "f":
+        labels, numbers = np.unique(logged, return_inverse=True)
+        return numbers, lambda rows: np.tile(np.arange(len(labels))[:, None], len(rows)), labels.take
+    usual = HistGradientBoostingRegressor(random_state=0).fit(states, logged)
+    offsets = np.linspace(-2, 2, FQI_LEVELS)[:, None] * np.std(logged - usual.predict(states))
+    return logged, lambda rows: (usual.predict(rows) + offsets).clip(logged.min(), logged.max()), np.asarray
+
+
+def greedy(model, states, options):
+    """Return the best of each state's `options`, of shape (options, states), and its value."""
+    values = np.stack([model.predict(np.c_[states, option]) for option in options])
+    return options[values.argmax(axis=0), np.arange(len(states))], values.max(axis=0)
 
 
 class Mean:
