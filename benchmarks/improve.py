@@ -12,7 +12,7 @@ import improve_jobs as jobs
 from harness import print_table, run_tables
 from scipy.stats import spearmanr
 
-SEEDS = range(100, 106)  # none of these logs was looked at when the candidates were chosen
+SEEDS = range(200, 206)  # none of these logs had a part in choosing the candidates or the intervals' allowance
 PLACEBOS = ("inventory", "feeding", "banner")
 FLAWS = {"confounded": "unlogged_influence", "leak": "possible_leak"}
 

@@ -1,5 +1,6 @@
 """Runs all estimators of a policy's value, and chooses the headline among them."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,8 @@ from offrl.estimators.support import Support, faults
 from offrl.seeds import derive_seed
 
 ENOUGH = 100  # effective episodes or rows, for an estimator that weighs them to be trusted
-MODEL_ERROR = 0.1  # a standard deviation, as a share of a lift
+MODEL_ERROR = 0.2  # a standard deviation, as a share of a lift
+UNSUPPORTED_ERROR = 0.5  # the same, if the data had nothing like any of the policy's actions
 MOST_BEYOND_CUTS = 0.02  # of the horizon, for a log to count as showing whole episodes
 
 
@@ -103,11 +105,12 @@ class Scorer:
         """Return how much more a policy is worth than the logging policy.
 
         What a model says of later steps takes the features for the whole state, which they seldom are.
+        What it says of actions that the data lacks is a guess.
         """
         logged = self._logged
         is_modelled = estimator in ("fqe", "mdr") and not score.is_tabular
         later_share = logged.discount.mean() * (1 - 1 / logged.horizon if logged.horizon else 1)
-        model_error = MODEL_ERROR * later_share * is_modelled
+        model_error = is_modelled * math.hypot(MODEL_ERROR * later_share, UNSUPPORTED_ERROR * score.unsupported)
         return score.estimators[estimator].minus(self.logger.estimators[estimator], model_error)
 
     def faults(self, score: Score, headline: str) -> list[Caution]:

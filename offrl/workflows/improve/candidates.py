@@ -11,6 +11,7 @@ from offrl.workers.jobs import Job, Result
 from offrl.workflows.improve.verdict import DECISIVE_UNSUPPORTED
 
 HOLDOUT = 0.2  # of the training episodes, to pick on
+MOST_UNSUPPORTED = DECISIVE_UNSUPPORTED / 2  # the verdict has more rows, and so nearer neighbours and a stricter test
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def pick(estimates: list[dict[str, Any]], preferred: list[str]) -> str:
 
     def is_credible(entry: dict[str, Any]) -> bool:
         has_check = sum(found["trusted"] for found in entry["estimators"].values()) > 1
-        return entry["usable"] and entry["unsupported"] <= DECISIVE_UNSUPPORTED and has_check
+        return entry["usable"] and entry["unsupported"] <= MOST_UNSUPPORTED and has_check
 
     credible = list(filter(is_credible, estimates))
     if not credible:

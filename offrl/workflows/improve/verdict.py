@@ -19,7 +19,7 @@ DECISIVE = (
     "unlogged_influence",
 )
 FEWEST_JUDGED = 30  # episodes, or groups of them; resampling fewer gives intervals that are too narrow
-DECISIVE_UNSUPPORTED = 0.2  # of the states; up to here, it is only a warning
+DECISIVE_UNSUPPORTED = 0.4  # of the states; up to here, it warns and widens the interval
 NEGLIGIBLE = 0.01  # of the logging policy's value
 ERRORS_TO_CONFIRM = 1.96 + 0.84  # for a two-sided test at 5% to find a difference 80% of the time
 SMALLEST_ARM = 30  # episodes of an A/B test; with fewer, its means are not normal enough

@@ -40,6 +40,18 @@ def test_a_flaw_is_found(tmp_path, flaw, has_propensities):
     assert [warning["code"] for warning in found] == ([flaw] if is_there else [])
 
 
+def test_an_unlogged_influence_that_works_both_ways_is_found(tmp_path):
+    """It makes an offer as much likelier as it makes waiting rarer, so it has no link to the propensity as a whole."""
+    rng = np.random.default_rng(0)
+    is_angry = rng.random(ROWS) < 0.5
+    chance = np.where(is_angry, 0.8, 0.2)
+    offered = rng.random(ROWS) < chance
+    log = pd.DataFrame({"x": rng.normal(size=ROWS), "action": np.where(offered, "offer", "wait")})
+    log["reward"] = log["x"] - is_angry + rng.normal(size=ROWS)
+    log["propensity"] = np.where(offered, chance, 1 - chance)
+    assert codes(log, tmp_path, one_step=True) == ["unlogged_influence"]
+
+
 def test_the_command_gives_the_code_the_remedy_and_what_it_cannot_see(tmp_path, capsys):
     data = offrl.convert(make_log("possible_leak"), tmp_path / "d.h5", progress=False)
     main(["check", str(data.path)])
