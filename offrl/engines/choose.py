@@ -21,7 +21,7 @@ LEAST_GPU_WORK = 5_000_000  # trained weights x rows in a batch; below it, launc
 def choose_device(name: str | torch.device, engine: str, model: nn.Module, batch_size: int) -> torch.device:
     """Choose the device to train on.
 
-    "auto" takes a GPU for a large update, or for convolutions, which the tape lacks.
+    "auto" takes a GPU for a large update, or for convolutions, which use each weight many times.
     """
     if name == "auto" and engine != "cuda-graph":
         work = batch_size * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

@@ -92,7 +92,7 @@ def calling(function):
         (calling(lambda x, _: x + torch.rand(4, generator=torch.Generator())), "generator of its own"),
         (around(Drifts), "replaces a buffer"),
         (around(lambda: nn.BatchNorm1d(4)), "batch_norm|not a float32"),
-        (around(lambda: nn.Unflatten(1, (1, 4)), lambda: nn.Conv1d(1, 1, 1), nn.Flatten), "convolution"),
+        (around(lambda: nn.Unflatten(1, (2, 2)), lambda: nn.Conv1d(2, 2, 1, groups=2), nn.Flatten), "in groups"),
         (calling(lambda x, _: x / x.abs().max().item()), r"reads a tensor's value.*test_choose.py, line \d+"),
         (calling(lambda x, _: x.double().tanh().float()), "float64"),
         (calling(lambda x, calls: x * calls), "differed from eager"),

@@ -149,7 +149,6 @@ def test_overwrite_replaces_a_run_but_only_once_the_new_one_can_start(train, dat
     assert train(data=data, updates=3, overwrite=True).checkpoints == [0, 3]
 
 
-@pytest.mark.filterwarnings("ignore:Using the eager engine")
 def test_images_train_through_a_convolutional_network(train, tmp_path):
     action = np.arange(30) % 3
     images = np.broadcast_to(np.uint8(255) * np.eye(3, dtype=np.uint8)[action // 2, None, None], (30, 8, 8, 3))

@@ -20,7 +20,7 @@ def interleaved(instructions: list[Instruction], temporaries: set[int]) -> list[
     done: list[Instruction] = []
     chain: list[Instruction] = []
     for instruction in instructions:
-        is_batched = instruction.batch[0] == 1 and 1 < instruction.batch[1] <= MOST_MEMBERS
+        is_batched = instruction.op <= Op.MATMUL and instruction.batch[0] == 1 < instruction.batch[1] <= MOST_MEMBERS
         if not is_batched and _is_independent(instruction, chain):
             done.append(instruction)  # it moves ahead of the chain
         elif is_batched and _is_chain([*chain, instruction]):

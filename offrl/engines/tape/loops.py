@@ -34,9 +34,11 @@ def elementwise_loops(tensors: Sequence[Tensor]) -> list[Loop]:
     """Return loops, and at least two, that visit all elements. The longer ones are further in."""
     loops = loops_over(tensors, tensors[0].dim())
 
-    # The innermost loop follows the output's memory, unless that would make it very short.
+    # The innermost loop follows the output's memory, unless that would make it very short. The next follows the first
+    # input's, if that runs another way.
     if loops and loops[-1].size >= SHORTEST_INNER_LOOP:
-        loops[:-1] = sorted(loops[:-1], key=lambda loop: loop.size)
+        is_transposed = loops[-1].strides[1] > 1
+        loops[:-1] = sorted(loops[:-1], key=lambda loop: (is_transposed and loop.strides[1] == 1, loop.size))
     else:
         loops.sort(key=lambda loop: loop.size)
     return at_least_two(loops, len(tensors))

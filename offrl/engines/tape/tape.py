@@ -12,7 +12,7 @@ from offrl.data.schema.spaces import Columns
 from offrl.engines.engine import Job, UnsupportedError
 from offrl.engines.tape.calls import Calls
 from offrl.engines.tape.machine import elementwise, panel_pool
-from offrl.engines.tape.machine.instruction_set import COLS, DEPTH, INNER, OP, OUTER, ROWS, Op
+from offrl.engines.tape.machine.instruction_set import COLS, DEPTH, INNER, OP, OUTER, PRODUCTS, ROWS, Op
 from offrl.engines.tape.machine.interpreter import FINISHED, execute
 from offrl.engines.tape.machine.panel_pool import NO_QUEUE
 from offrl.engines.tape.machine.products import scratch_floats
@@ -162,7 +162,7 @@ class Tape:
 
 def _scratch_for_each_thread(code: np.ndarray) -> list[Tensor]:
     """Make working memory for this thread, and for the workers too if some product is worth sharing."""
-    products = code[code[:, OP] == Op.MATMUL]
+    products = code[np.isin(code[:, OP], PRODUCTS)]
     multiplications = products[:, [OUTER, INNER, ROWS, COLS, DEPTH]].prod(axis=1)
     threads = torch.get_num_threads() if multiplications.max(initial=0) >= FEWEST_FOR_THREADS else 1
     floats = max(elementwise.SCRATCH_FLOATS, scratch_floats(products[:, DEPTH].max(initial=0)))

@@ -165,6 +165,15 @@ ANY_SHAPE = operations("""
     F.binary_cross_entropy(a.sigmoid(), b.sigmoid().detach()) + F.binary_cross_entropy_with_logits(a, b.sigmoid())
     F.group_norm(a, 1, b[0, :, 0], b[1, :, 0]); F.rms_norm(a, a.shape[2:], b[0, 0]); F.gumbel_softmax(a, hard=True)
     D.Normal(a, b.exp()).log_prob(D.Normal(b, 1.0).rsample()); D.Categorical(logits=a).log_prob(b.argmax(2))
+    F.conv1d(a, b[..., :2], b[:, 0, 0], padding=1); F.conv2d(a[None], b[None, :, :2, :3], stride=2, dilation=(2, 1))
+    F.conv2d(a[:, None], b[:, None, :3, :2], b[:, 0, 0], stride=(1, 3), padding=2)
+    F.conv1d(a, b[..., :2], padding="same")
+    F.conv3d(a[None, None], b[None, None, :2, :2, :3], padding=(0, 1, 0)); F.conv_transpose1d(a, b.transpose(0, 1))
+    F.conv_transpose2d(a[None], b[:, None, :2, :3], b[0, 0, :1], stride=2, padding=1, output_padding=1, dilation=2)
+    F.max_pool2d(a, 2); F.max_pool2d(a.relu()[None], 3, 2, 1, ceil_mode=True); F.max_pool1d(a, 2, 1, 1, 2)
+    F.max_pool2d(a.round(), (2, 3), 1, 1, return_indices=True)[1] * b[0, 0, 0]; F.adaptive_max_pool2d(a, (2, 4))
+    F.avg_pool2d(a, 2); F.avg_pool2d(a[None], 3, 2, 1, True) + F.avg_pool2d(b[None], 3, 2, 1, True, False)
+    F.avg_pool2d(a, (1, 2), divisor_override=5); F.avg_pool1d(a, 3, 1); F.adaptive_avg_pool2d(a, (2, 5))
     D.Beta(a.exp(), b.exp()).entropy(); a * D.Categorical(logits=b).sample()[..., None]
 """)
 
@@ -193,6 +202,15 @@ def test_layer_agrees_in_training_and_on_its_fast_path(name):
     layer = make()
     assert_replays(with_gradients(lambda a, b: call(layer, a), *layer.parameters()), *noise(2, 5, 12), atol=1e-4)
     assert_replays(torch.no_grad()(lambda a, b: call(layer.eval(), a)), *noise(2, 5, 12))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("rows", "channels", "side"), [(1, 5, 9), (6, 16, 23), (7, 72, 19), (2, 33, 40)])
+def test_convolutions_agree_over_many_panels_and_groups_of_images(rows, channels, side, layout):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Conv2d(3, channels, 4, 2, 1), nn.Tanh(), nn.Conv2d(channels, 18, 3, bias=False))
+    step = with_gradients(lambda a, b: layers(a.contiguous(memory_format=layout)), *layers.parameters())
+    assert_replays(step, *noise(rows, 3, side, side + 1), rtol=1e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize("wrong", [-3, 2, 1 << 40])

@@ -10,12 +10,14 @@ operation shares the rule of its plain form. Operations without a rule reach the
 
 from offrl.engines.tape.lowering import (  # noqa: F401  (fill RULES)
     attention,
+    convolution,
     copying,
     elementwise,
     functions,
     indexing,
     layers,
     ordering,
+    pooling,
     reductions,
 )
 from offrl.engines.tape.lowering.registry import RULES

@@ -29,12 +29,12 @@ def _sizes(table: Tensor, axes: int, rows: Tensor) -> tuple[int, int, int]:
     return rows.numel(), math.prod(table.shape[axes:]), length
 
 
-def _take(p: Program, out: Tensor, table: Tensor, axes: int, rows: Tensor) -> None:
+def take(p: Program, out: Tensor, table: Tensor, axes: int, rows: Tensor) -> None:
     """Read `rows` of a table. They are counted through its first `axes`."""
     p.dense(Op.TAKE_ROWS, _sizes(table, axes, rows), [out], table, rows)
 
 
-def _put(p: Program, op: Op, table: Tensor, axes: int, rows: Tensor, values: Tensor) -> None:
+def put(p: Program, op: Op, table: Tensor, axes: int, rows: Tensor, values: Tensor) -> None:
     """Overwrite `rows` of a table, or add to them."""
     values = values.expand((*rows.shape, *table.shape[axes:]))
     changed = p.contiguous(table)
@@ -54,7 +54,7 @@ def _gathered_rows(p: Program, a: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @rule("gather")
 def _gather(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> None:
-    _take(p, out, a, a.dim(), _gathered_rows(p, a, dim, index))
+    take(p, out, a, a.dim(), _gathered_rows(p, a, dim, index))
 
 
 @rule("scatter")
@@ -66,7 +66,7 @@ def _scatter(
         source = source[tuple(slice(size) for size in index.shape)]
     rows = _gathered_rows(p, a, dim, index)
     p.copy(a, out)
-    _put(p, _writing(out, accumulate=reduce == "add"), out, out.dim(), rows, element_of(out, source))
+    put(p, _writing(out, accumulate=reduce == "add"), out, out.dim(), rows, element_of(out, source))
 
 
 def _writing(out: Tensor, accumulate: bool) -> Op:
@@ -81,7 +81,7 @@ def _scatter_add(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor, so
 
 @rule("index_select")
 def _index_select(p: Program, out: Tensor, a: Tensor, dim: int, index: Tensor) -> None:
-    _take(p, out.movedim(dim, 0), a.movedim(dim, 0), 1, _checked(p, index, a.shape[dim]))
+    take(p, out.movedim(dim, 0), a.movedim(dim, 0), 1, _checked(p, index, a.shape[dim]))
 
 
 @rule("flip")
@@ -89,12 +89,12 @@ def _flip(p: Program, out: Tensor, a: Tensor, dims: Sequence[int]) -> None:
     front = tuple(range(len(dims)))
     table = a.movedim(tuple(dims), front)
     backwards = torch.arange(float(math.prod(table.shape[: len(dims)]))).flip(0)
-    _take(p, out.movedim(tuple(dims), front), table, len(dims), backwards)
+    take(p, out.movedim(tuple(dims), front), table, len(dims), backwards)
 
 
 def _write_along(p: Program, op: Op, out: Tensor, a: Tensor, dim: int, rows: Tensor, source: Tensor) -> None:
     p.copy(a, out)
-    _put(p, op, out.movedim(dim, 0), 1, torch.atleast_1d(rows), source.movedim(dim, 0) if source.dim() else source)
+    put(p, op, out.movedim(dim, 0), 1, torch.atleast_1d(rows), source.movedim(dim, 0) if source.dim() else source)
 
 
 @rule("index_add")
@@ -148,7 +148,7 @@ def _rows_first(picked: Tensor, indices: dict[int, Tensor], rows: Tensor) -> Ten
 def _index(p: Program, out: Tensor, a: Tensor, indices: Sequence[Tensor | None]) -> None:
     given = _by_axis(indices)
     table, rows = _indexed_rows(p, a, given)
-    _take(p, _rows_first(out, given, rows), table, len(given), rows)
+    take(p, _rows_first(out, given, rows), table, len(given), rows)
 
 
 @rule("index_put", "_unsafe_index_put")
@@ -171,12 +171,12 @@ def _index_put(
     extra_axes = max(values.dim() - len(picked_shape), 0)  # all of size 1
     values = values[(0,) * extra_axes].expand(picked_shape)
     p.copy(a, out)
-    _put(p, op, table, len(given), rows, _rows_first(values, given, rows))
+    put(p, op, table, len(given), rows, _rows_first(values, given, rows))
 
 
 @rule("embedding")
 def _embedding(p: Program, out: Tensor, table: Tensor, index: Tensor, *options_of_backward: Any) -> None:
-    _take(p, out, table, 1, _checked(p, index, len(table)))
+    take(p, out, table, 1, _checked(p, index, len(table)))
 
 
 @rule("embedding_dense_backward")
@@ -185,6 +185,6 @@ def _embedding_backward(
 ) -> None:
     require(not by_frequency, "an embedding with scale_grad_by_freq")
     p.map(Op.COPY, 0, out=out)
-    _put(p, Op.ADD_TO_ROWS, out, 1, index, gradient)  # the forward pass has checked the index
+    put(p, Op.ADD_TO_ROWS, out, 1, index, gradient)  # the forward pass has checked the index
     if padding >= 0:
         p.map(Op.COPY, 0, out=out[padding])

@@ -20,7 +20,7 @@ from offrl.engines.tape.machine.instruction_set import (
     Op,
     call,
 )
-from offrl.engines.tape.machine.vectors import LANES, copy_vector
+from offrl.engines.tape.machine.vectors import LANES, copy_vector, transpose_square
 from offrl.pointers import as_float32, as_int64, compiled, copy_bytes
 
 f32 = np.float32
@@ -156,14 +156,29 @@ def _copy_short_rows(rows: int, cols: int, out_at: int, out_stride: int, a_at: i
 
 
 @compiled()
+def _copy_columns(rows: int, cols: int, out_at: int, out_stride: int, a_at: int, a_stride: int) -> None:
+    """Copy a matrix whose columns are contiguous, a square at a time. The last squares overlap those before."""
+    for first_col in range(0, cols, LANES):
+        col = min(first_col, cols - LANES)
+        for first_row in range(0, rows, LANES):
+            row = min(first_row, rows - LANES)
+            source = a_at + 4 * (col * a_stride + row)
+            transpose_square(source, a_stride, LANES, LANES, out_at + 4 * (row * out_stride + col), out_stride)
+
+
+@compiled()
 def run(code_at: int, out_at: int, a_at: int, b_at: int, c_at: int, scratch: int) -> None:
     """Run an instruction a segment at a time. What is not contiguous passes through `scratch`."""
     code = as_int64(code_at)
     op = code[OP]
     rows, cols = code[ROWS], code[COLS]
     inputs = code[INPUT_COUNT]
-    if op == Op.COPY and cols <= SHORT_ROW and code[OUT + COL_STRIDE] == 1 and code[A + COL_STRIDE] == 1:
+    copies_to_rows = op == Op.COPY and code[OUT + COL_STRIDE] == 1
+    if copies_to_rows and code[A + COL_STRIDE] == 1 and cols <= SHORT_ROW:
         _copy_short_rows(rows, cols, out_at, code[OUT + ROW_STRIDE], a_at, code[A + ROW_STRIDE])
+        return
+    if copies_to_rows and code[A + ROW_STRIDE] == 1 and min(rows, cols) >= LANES:
+        _copy_columns(rows, cols, out_at, code[OUT + ROW_STRIDE], a_at, code[A + COL_STRIDE])
         return
 
     a = b = c = scratch

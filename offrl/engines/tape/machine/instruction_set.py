@@ -112,6 +112,7 @@ class Op(IntEnum):
     ARGMAX = auto()
     # Whole arrays.
     MATMUL = auto()  # its option is a `Finish`
+    GATHERED_MATMUL = auto()  # a[i, k] lies at D[i] + E[k], where these are tables of int64
     ADAM = auto()
     CHECK = auto()  # stops the machine unless all of its one operand is at least the option and below the depth
     TAKE_ROWS = auto()  # the rows of a that b lists
@@ -125,6 +126,9 @@ class Op(IntEnum):
     SOFTMAX_BACKWARD = auto()  # the gradient a, where softmax gave b
     LAYER_NORM = auto()
     LAYER_NORM_BACKWARD = auto()
+
+
+PRODUCTS = (Op.MATMUL, Op.GATHERED_MATMUL)
 
 
 class Finish(IntEnum):

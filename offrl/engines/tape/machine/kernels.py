@@ -17,6 +17,7 @@ KERNELS = {  # each serves its operation, and those that follow it in `Op` up to
     Op.FLOOR: special.apply,
     Op.SUM: rows.reduce,
     Op.MATMUL: products.multiply_panel,
+    Op.GATHERED_MATMUL: products.multiply_gathered_panel,
     Op.ADAM: adam.update,
     Op.CHECK: None,  # the interpreter's own
     Op.TAKE_ROWS: tables.index_rows,

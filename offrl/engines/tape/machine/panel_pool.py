@@ -40,7 +40,7 @@ def _claim_panels(queue_at: int, scratch: int) -> None:
 
 @compiled()
 def multiply(code_at: int, step: int, queue_at: int, scratch: int) -> None:
-    """Run a `MATMUL` instruction. The workers share it if it is large, unless the queue is `NO_QUEUE`."""
+    """Run one of the `PRODUCTS`. The workers share it if it is large, unless the queue is `NO_QUEUE`."""
     code = as_int64(code_at)
     panels = -(-code[COLS] // PANEL)  # rounded up
     matrices = code[OUTER] * code[INNER]

@@ -15,6 +15,7 @@ from offrl.engines.tape.machine.instruction_set import (
     B,
     C,
     D,
+    E,
     address,
 )
 from offrl.engines.tape.machine.vectors import (
@@ -23,14 +24,17 @@ from offrl.engines.tape.machine.vectors import (
     LANES,
     SHORT_ROWS,
     TILE_ROWS,
+    broad_gathering_tile,
     broad_tile,
     copy_part,
     copy_vector,
+    narrow_gathering_tile,
     narrow_tile,
     row_tile,
     short_tile,
     transpose_part,
     transpose_square,
+    wide_gathering_tile,
     wide_tile,
 )
 from offrl.pointers import as_float32, as_int64, compiled
@@ -75,21 +79,13 @@ def _pack(depth: int, cols: int, b: int, row_stride: int, col_stride: int, panel
                     as_float32(packed)[k * stride + lane] = value
 
 
-@compiled()
-def multiply_panel(code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int) -> None:
-    """Compute a panel of one matrix of a `MATMUL`'s result. It has `BROAD_PANEL` columns, or at most `PANEL`."""
+@compiled(inline="always")
+def _prepare(
+    code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int
+) -> tuple[int, int, int]:
+    """Return where a panel of `b` lies in rows of whole vectors, the stride of those, and where its bias lies."""
     code = as_int64(code_at)
-    rows, depth = code[ROWS], code[DEPTH]
-    a_row_stride, a_col_stride = code[A + ROW_STRIDE], code[A + COL_STRIDE]
-    b_stride, out_stride = code[B + ROW_STRIDE], code[OUT + ROW_STRIDE]
-
-    out = address(code_at + 8 * OUT, step, outer, inner) + 4 * first_col
-    gate = address(code_at + 8 * D, step, outer, inner) + 4 * first_col
-    a = address(code_at + 8 * A, step, outer, inner)
-    b = address(code_at + 8 * B, step, outer, inner) + 4 * first_col * code[B + COL_STRIDE]
     bias = scratch
-    panel = scratch + 4 * BROAD_PANEL
-
     for col in range(BROAD_PANEL):
         as_float32(bias)[col] = 0
     if code[BIAS]:
@@ -97,12 +93,30 @@ def multiply_panel(code_at: int, step: int, outer: int, inner: int, first_col: i
         for col in range(cols):
             as_float32(bias)[col] = given[(first_col + col) * code[BIAS + COL_STRIDE]]
 
+    b = address(code_at + 8 * B, step, outer, inner) + 4 * first_col * code[B + COL_STRIDE]
+    b_stride = code[B + ROW_STRIDE]
     is_ragged = cols % LANES != 0  # whole vectors would reach past the ends of the rows of `b`
-    if code[B + COL_STRIDE] != 1 or is_ragged or (b_stride > FAR_STRIDE and rows > MANY_ROWS):
+    if code[B + COL_STRIDE] != 1 or is_ragged or (b_stride > FAR_STRIDE and code[ROWS] > MANY_ROWS):
+        panel = scratch + 4 * BROAD_PANEL
         packed_stride = max(cols, PANEL)
-        _pack(depth, cols, b, b_stride, code[B + COL_STRIDE], panel, packed_stride)
+        _pack(code[DEPTH], cols, b, b_stride, code[B + COL_STRIDE], panel, packed_stride)
         b = panel
         b_stride = packed_stride
+    return b, b_stride, bias
+
+
+@compiled()
+def multiply_panel(code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int) -> None:
+    """Compute a panel of one matrix of a `MATMUL`'s result. It has `BROAD_PANEL` columns, or at most `PANEL`."""
+    code = as_int64(code_at)
+    rows, depth = code[ROWS], code[DEPTH]
+    a_row_stride, a_col_stride = code[A + ROW_STRIDE], code[A + COL_STRIDE]
+    out_stride = code[OUT + ROW_STRIDE]
+
+    out = address(code_at + 8 * OUT, step, outer, inner) + 4 * first_col
+    gate = address(code_at + 8 * D, step, outer, inner) + 4 * first_col
+    a = address(code_at + 8 * A, step, outer, inner)
+    b, b_stride, bias = _prepare(code_at, step, outer, inner, first_col, cols, scratch)
 
     height = BROAD_ROWS if cols == BROAD_PANEL else TILE_ROWS
     finish = code[OPTION]
@@ -120,3 +134,28 @@ def multiply_panel(code_at: int, step: int, outer: int, inner: int, first_col: i
             short_tile(sizes, inputs, outputs)
         else:
             row_tile(sizes, inputs, outputs)
+
+
+@compiled()
+def multiply_gathered_panel(
+    code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int
+) -> None:
+    """Do the same for a `GATHERED_MATMUL`. So a convolution reads its windows where they lie, and copies none."""
+    code = as_int64(code_at)
+    rows = code[ROWS]
+    out_stride = code[OUT + ROW_STRIDE]
+    out = address(code_at + 8 * OUT, step, outer, inner) + 4 * first_col
+    a = address(code_at + 8 * A, step, outer, inner)
+    b, b_stride, bias = _prepare(code_at, step, outer, inner, first_col, cols, scratch)
+
+    height = BROAD_ROWS if cols == BROAD_PANEL else TILE_ROWS
+    for top in range(0, rows, height):
+        sizes = min(height, rows - top), cols, code[DEPTH]
+        inputs = a, code[D] + 8 * top, code[E], b, b_stride, bias
+        outputs = out + 4 * top * out_stride, out_stride, code[OPTION], out
+        if cols <= LANES:
+            narrow_gathering_tile(sizes, inputs, outputs)
+        elif cols < BROAD_PANEL:
+            wide_gathering_tile(sizes, inputs, outputs)
+        else:
+            broad_gathering_tile(sizes, inputs, outputs)

@@ -96,8 +96,16 @@ def _write_tile(builder: Any, sums: list[list[Any]], tile_rows: list[Any], outpu
         _store(builder, builder.load(total), out, offset, mask)
 
 
-def _tile(height: int, width: int, may_be_ragged: bool = False) -> Any:
-    """Make the intrinsic for tiles of up to `height` rows that are `width` vectors wide."""
+def _look_up(builder: Any, index: Any, table: Any) -> Any:
+    return builder.load(builder.gep(builder.inttoptr(table, _INT.as_pointer()), [index]))
+
+
+def _tile(height: int, width: int, may_be_ragged: bool = False, gathers: bool = False) -> Any:
+    """Make the intrinsic for tiles of up to `height` rows that are `width` vectors wide.
+
+    One that `gathers` takes the addresses of tables of offsets in place of the strides of `a`.
+    """
+    offset = _look_up if gathers else ir.IRBuilder.mul
 
     @intrinsic
     def multiply(typing_context: Any, sizes: Any, inputs: Any, outputs: Any) -> Any:
@@ -109,14 +117,14 @@ def _tile(height: int, width: int, may_be_ragged: bool = False) -> Any:
             tile_rows = _first_rows(builder, rows, height)
             tile_cols = [_INT(j * LANES) for j in range(width)]
             sums = [[cgutils.alloca_once_value(builder, _load(builder, bias, j)) for j in tile_cols] for _ in tile_rows]
+            a_rows = [_pointer(builder, a, offset(builder, i, a_row_stride), _FLOAT) for i in tile_rows]
 
             with cgutils.for_range(builder, depth) as loop:
                 b_row = builder.mul(loop.index, b_stride)
-                a_col = builder.mul(loop.index, a_col_stride)
+                a_col = offset(builder, loop.index, a_col_stride)
                 b_vectors = [_load(builder, b, builder.add(b_row, j)) for j in tile_cols]
-                for i, row_sums in zip(tile_rows, sums, strict=True):
-                    a_pointer = _pointer(builder, a, builder.add(builder.mul(i, a_row_stride), a_col), _FLOAT)
-                    a_vector = _broadcast(builder, builder.load(a_pointer))
+                for a_row, row_sums in zip(a_rows, sums, strict=True):
+                    a_vector = _broadcast(builder, builder.load(builder.gep(a_row, [a_col])))
                     for b_vector, total in zip(b_vectors, row_sums, strict=True):
                         terms = a_vector, b_vector, builder.load(total)
                         builder.store(_call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, *terms), total)
@@ -142,6 +150,9 @@ wide_tile = _tile(TILE_ROWS, 2, may_be_ragged=True)
 broad_tile = _tile(BROAD_ROWS, BROAD_VECTORS)
 short_tile = _tile(SHORT_ROWS, BROAD_VECTORS)
 row_tile = _tile(1, BROAD_VECTORS)
+narrow_gathering_tile = _tile(TILE_ROWS, 1, may_be_ragged=True, gathers=True)
+wide_gathering_tile = _tile(TILE_ROWS, 2, may_be_ragged=True, gathers=True)
+broad_gathering_tile = _tile(BROAD_ROWS, BROAD_VECTORS, gathers=True)
 
 
 def _transposer(is_whole: bool) -> Any:
