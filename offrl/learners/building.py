@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class Task:
     """False for continuous actions of which some dimension lacks a bound."""
     levels: tuple[int, ...] = ()
     """For factored and mixed actions, how many levels each discrete part has. Their scores come first, in order."""
+    shared_weights: tuple[Tensor, ...] = ()
+    """With `shared_encoder`, the weights of the encoder whose features are the observations. One loss trains them."""
 
 
 def make_distribution(task: Task, std: float) -> Categorical | Gaussian | Mixed:
@@ -52,6 +54,13 @@ class Builder:
     task: Task
     settings: Any
     dropout: float = 0.0
+
+    def shared_encoder(self) -> tuple[nn.Module, Task]:
+        """Make one encoder for all networks, and the task of a learner that sees its features."""
+        encoder, features = self._encoder()
+        parts = {name: part for name, part in self.task.parts.items() if name != "encoder"}
+        weights = tuple(self._initialized(encoder).parameters())
+        return encoder, replace(self.task, example_obs=torch.zeros(2, features), parts=parts, shared_weights=weights)
 
     def network(self, part: str, outputs: int) -> nn.Module:
         """Make a network from observations to `outputs` values."""

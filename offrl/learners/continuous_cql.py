@@ -51,7 +51,7 @@ class ContinuousCQL(Learner):
 
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
         self.soft_optimizer = self.make_optimizer([*self.actor.parameters(), *self.spread.parameters()], actor_lr)
-        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
+        self.critic_optimizer = self.make_optimizer([*self.critics.parameters(), *task.shared_weights], settings.lr)
         self.temperature_optimizer = self.make_optimizer(self.temperature.parameters(), settings.lr, weight_decay=0)
         self.ask_for(returns_to_go=settings.calibrate)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offrl.learners.flow import FlowSettings, follow_flow, matching_losses, noise_for
-from offrl.learners.learner import Choice, Learner, Progress, Task, Tensors
+from offrl.learners.learner import ActorCriticSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.ensembles import Stacked
 from offrl.nets.networks import Target
@@ -17,7 +17,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class FQLSettings(FlowSettings):
+class FQLSettings(FlowSettings, ActorCriticSettings):
     layer_norm: bool = True
     average_over: int = 2000
     bc_weight: float = setting(1.0, "Pull of the actor towards the flow's action: alpha of the paper.")
@@ -43,7 +43,7 @@ class FQL(Learner):
         self.averaged_one_step = Averaged(self.one_step, settings.average_over)
         self.flow_optimizer = self.make_optimizer(self.velocity.parameters(), settings.lr)
         self.one_step_optimizer = self.make_optimizer(self.one_step.parameters(), settings.lr)
-        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
+        self.critic_optimizer = self.make_optimizer([*self.critics.parameters(), *task.shared_weights], settings.lr)
 
     def forward(self, obs: Any, mask: Tensor | None = None) -> Tensor:
         return self.averaged_one_step(obs, noise_for(obs, self.task.action_size)).clamp(-1, 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offrl.learners.building import make_distribution
-from offrl.learners.learner import EVERY_KIND_OF_ACTION, ActorSettings, Choice, Learner, Progress, Task, Tensors
+from offrl.learners.learner import EVERY_KIND_OF_ACTION, ActorCriticSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.choices import Choices
 from offrl.nets.losses import LOSSES, row_loss
@@ -18,7 +18,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class IQLSettings(ActorSettings):
+class IQLSettings(ActorCriticSettings):
     lr_end_factor: float = 0.0
     layer_norm: bool = True  # without it, values run away on narrow data
     normalize_obs: bool = True
@@ -58,7 +58,7 @@ class IQL(Learner):
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
         policy_parameters = [*self.actor.parameters(), *self.distribution.parameters()]
         self.policy_optimizer = self.make_optimizer(policy_parameters, actor_lr)
-        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
+        self.critic_optimizer = self.make_optimizer([*self.critics.parameters(), *task.shared_weights], settings.lr)
         self.value_optimizer = self.make_optimizer(self.value.parameters(), settings.lr)
         self.loss = row_loss(task.parts.get("loss", settings.loss))
 

@@ -48,6 +48,7 @@ class BuiltInSettings(LearnerSettings):
 
     dropout: float = setting(0.0, "Share of each hidden layer's outputs that an update drops.", most=0.99)
     weight_decay: float = setting(0.0, "Decay of all weights apart from their gradient, as in AdamW.")
+    random_shift: int = setting(0, "Move each image in an update by up to so many pixels each way, as in DrQ.")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,13 @@ class ActorSettings(BuiltInSettings):
         1, "Steps of continuous action that the policy plans at once.", least=1, most=256, structural=True
     )
     average_over: int = setting(0, "Act with the actor's weights averaged over about so many updates. 0: the latest.")
+
+
+@dataclass(frozen=True)
+class ActorCriticSettings(ActorSettings):
+    """More settings of those that also have critics."""
+
+    shared_encoder: bool = setting(False, "One encoder for all networks, which the critics train.", structural=True)
 
 
 class Progress(NamedTuple):

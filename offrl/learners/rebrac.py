@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.learners.learner import ActorSettings, Choice, Learner, Progress, Task, Tensors
+from offrl.learners.learner import ActorCriticSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.networks import Target
 from offrl.nets.steadying import Averaged
@@ -19,7 +19,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class ReBRACSettings(ActorSettings):
+class ReBRACSettings(ActorCriticSettings):
     """Noise and distances are measured in halves of each action dimension's range."""
 
     lr_end_factor: float = 0.0
@@ -55,7 +55,7 @@ class ReBRAC(Learner):
         self.target_critics = Target(self.critics)
         self.averaged_actor = Averaged(self.actor, settings.average_over, settings.target_interval)
         self.actor_optimizer = self.make_optimizer(self.actor.parameters(), settings.lr)
-        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
+        self.critic_optimizer = self.make_optimizer([*self.critics.parameters(), *task.shared_weights], settings.lr)
         self.ask_for(favor_best=settings.favor_best)
 
     def forward(self, obs: Any, mask: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.learners.learner import ActorSettings, Choice, Learner, Progress, Task, Tensors
+from offrl.learners.learner import ActorCriticSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.ensembles import Stacked
 from offrl.nets.networks import Target
@@ -20,7 +20,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class SoftSettings(ActorSettings):
+class SoftSettings(ActorCriticSettings):
     """What `sac` and `cql` for continuous actions share."""
 
     lr: float = setting(5e-4, "Learning rate of the critics and the temperature, and of the actor unless actor_lr.")
@@ -72,7 +72,7 @@ class SAC(Learner):
 
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
         self.soft_optimizer = self.make_optimizer([*self.actor.parameters(), *self.spread.parameters()], actor_lr)
-        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
+        self.critic_optimizer = self.make_optimizer([*self.critics.parameters(), *task.shared_weights], settings.lr)
         self.temperature_optimizer = self.make_optimizer(self.temperature.parameters(), settings.lr, weight_decay=0)
 
     def forward(self, obs: Any, mask: Tensor | None = None) -> Tensor:
@@ -95,11 +95,10 @@ class SAC(Learner):
     def td_target(self, batch: Batch) -> Tensor:
         settings = self.settings
         next_action, log_prob = self.spread(self.actor, batch.next_obs).sample()
-        values = self.target_critics(batch.next_obs, next_action)  # (N, B)
+        drawn = None
         if settings.target_critics < settings.critics:
-            drawn = torch.rand_like(values[:, 0]).topk(settings.target_critics).indices
-            values = values.index_select(0, drawn)
-        next_value = values.amin(dim=0)
+            drawn = torch.rand(settings.critics, device=next_action.device).topk(settings.target_critics).indices
+        next_value = self.target_critics(batch.next_obs, next_action, drawn).amin(dim=0)
         if settings.entropy_in_target:
             next_value = next_value - self.temperature() * log_prob
         return batch.reward + batch.discount * next_value

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.learners.learner import ActorSettings, Choice, Learner, Progress, Task, Tensors
+from offrl.learners.learner import ActorCriticSettings, Choice, Learner, Progress, Task, Tensors
 from offrl.nets.batch import Batch
 from offrl.nets.losses import LOSSES, row_loss
 from offrl.nets.networks import Target
@@ -16,7 +16,7 @@ from offrl.settings import setting
 
 
 @dataclass(frozen=True)
-class TD3Settings(ActorSettings):
+class TD3Settings(ActorCriticSettings):
     """Noise is measured in halves of each action dimension's range."""
 
     lr: float = setting(5e-4, "Learning rate of the critics, and of the actor unless actor_lr is set.")
@@ -58,7 +58,7 @@ class TD3(Learner):
 
         actor_lr = settings.lr if settings.actor_lr is None else settings.actor_lr
         self.actor_optimizer = self.make_optimizer(self.actor.parameters(), actor_lr)
-        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), settings.lr)
+        self.critic_optimizer = self.make_optimizer([*self.critics.parameters(), *task.shared_weights], settings.lr)
         self.loss = row_loss(task.parts.get("loss", settings.loss))
 
     def forward(self, obs: Any, mask: Tensor | None = None) -> Tensor:

@@ -17,7 +17,8 @@ from offrl.data.schema import spaces
 from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
-from offrl.learners.learner import ActorSettings, Learner, LearnerSettings, Task
+from offrl.learners.building import Builder
+from offrl.learners.learner import ActorCriticSettings, ActorSettings, BuiltInSettings, Learner, LearnerSettings, Task
 from offrl.learners.registry import ALGORITHMS, Algorithm
 from offrl.models import chunks
 from offrl.models.carrying import with_copies
@@ -97,6 +98,9 @@ class Model(nn.Module):
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
+            self.encoder: nn.Module = nn.Identity()
+            if isinstance(settings, ActorCriticSettings) and settings.shared_encoder:
+                self.encoder, task = Builder(task, settings).shared_encoder()
             self.learner = algorithm.learner(task, settings)
         if any(isinstance(value, torch.optim.Optimizer) for value in vars(self.learner).values()):
             raise OffrlError(
@@ -133,8 +137,8 @@ class Model(nn.Module):
             )
 
     def observe(self, state: Mapping[str, Tensor]) -> Any:
-        """Preprocess the observations of a state."""
-        return self.preprocess(spaces.unflatten(self.schema.observation_space, state, "obs"))
+        """Return the observations of a state, as the learner sees them."""
+        return self.encoder(self.preprocess(spaces.unflatten(self.schema.observation_space, state, "obs")))
 
     def forward(self, state: Mapping[str, Tensor], exploring: bool = False) -> Tensor:
         if self.keeps_state:
@@ -233,18 +237,22 @@ class Model(nn.Module):
             **self.learner._batch_needs,
         )
 
-    def batch(self, fields: Mapping[str, Tensor | np.ndarray]) -> Batch:
-        """Make a batch as a learner takes it, with its observations preprocessed."""
+    def batch(self, fields: Mapping[str, Tensor | np.ndarray], augments: bool = False) -> Batch:
+        """Make a batch as a learner takes it, with its observations preprocessed. One for an update `augments` them."""
         tensors = {name: torch.as_tensor(part, device=self.device) for name, part in fields.items()}
         raw = assemble(self.schema, tensors)
+        shift = self.settings.random_shift if augments and isinstance(self.settings, BuiltInSettings) else 0
 
-        def preprocessed(obs: Any, is_training: bool) -> Any:
+        def seen(obs: Any, is_training: bool) -> Any:
             if raw.valid is None:
-                return self.preprocess(obs, is_training)
-            steps = self.preprocess(tree_map(lambda part: part.flatten(0, 1), obs), is_training)
+                return self.encoder(self.preprocess(obs, is_training, shift))
+            steps = self.encoder(self.preprocess(tree_map(lambda part: part.flatten(0, 1), obs), is_training, shift))
             return tree_map(lambda part: part.unflatten(0, raw.reward.shape), steps)
 
-        return replace(raw, obs=preprocessed(raw.obs, self.training), next_obs=preprocessed(raw.next_obs, False))
+        obs = seen(raw.obs, self.training)
+        with torch.no_grad():
+            next_obs = seen(raw.next_obs, False)
+        return replace(raw, obs=obs, next_obs=next_obs)
 
     @property
     def device(self) -> torch.device:
@@ -302,7 +310,7 @@ class Model(nn.Module):
         stand_ins = {id(buffer) for _, module in self.preprocess.stand_ins() for buffer in module.buffers()}
         taken = {name: tensor for name, tensor in self.state_dict(keep_vars=True).items() if id(tensor) in stand_ins}
         taken |= with_copies(weights, own.keys())
-        parts: dict[str, nn.Module] = {"preprocess": self.preprocess}
+        parts: dict[str, nn.Module] = {"preprocess": self.preprocess, "encoder": self.encoder}
         parts |= {f"learner.{name}": module for name, module in self.learner.named_children()}
 
         for part, module in parts.items():
@@ -318,7 +326,7 @@ class Model(nn.Module):
         self.load_state_dict(taken, strict=False)
 
     def _is_needed_to_act(self, part: str, module: nn.Module) -> bool:
-        if part == "preprocess":
+        if part in ("preprocess", "encoder"):
             return True
         if self.learner.POLICY:
             return part.removeprefix("learner.") in self.learner.POLICY

@@ -102,7 +102,7 @@ class Updater:
             model.train()
         inputs["lr_scale"] = 1 - (1 - model.settings.lr_end_factor) * inputs["progress"]
         with torch.enable_grad():
-            metrics = dict(model.learner.update(model.batch(inputs), inputs, variant) or {})
+            metrics = dict(model.learner.update(model.batch(inputs, augments=True), inputs, variant) or {})
         errors = metrics.pop("td_error", None)
         self.totals.add(metrics)
         if not self._prioritizes:

@@ -51,6 +51,7 @@ class Ensemble(nn.Module):
     """N critics that share an encoder, with one batched product for each layer.
 
     Given continuous actions, it returns (N, B). Without actions, it returns each discrete one's value: (N, B, A).
+    Given the numbers of some `members`, only those answer.
     """
 
     def __init__(self, members: int, encoder: nn.Module, layers: nn.Module) -> None:
@@ -59,16 +60,20 @@ class Ensemble(nn.Module):
         self.encoder = encoder
         self.layers = layers
 
-    def forward(self, obs: Any, action: Tensor | None = None) -> Tensor:
+    def forward(self, obs: Any, action: Tensor | None = None, members: Tensor | None = None) -> Tensor:
         features = self.encoder(obs)
-        if action is None:
-            return self.layers(features.expand(self._members, -1, -1))
-        joined = torch.cat([features, action], dim=1)
-        return self.layers(joined.expand(self._members, -1, -1)).squeeze(2)
+        inputs = features if action is None else torch.cat([features, action], dim=1)
+        if members is None:
+            values = self.layers(inputs.expand(self._members, -1, -1))
+        else:
+            weights = {name: weight.index_select(0, members) for name, weight in self.layers.named_parameters()}
+            values = torch.func.functional_call(self.layers, weights, inputs.expand(len(members), -1, -1))
+        return values if action is None else values.squeeze(2)
 
 
 class Stacked(nn.ModuleList):
     """Critics of any kind that answer as an `Ensemble` does, one after another."""
 
-    def forward(self, obs: Any, action: Tensor | None = None) -> Tensor:
-        return torch.stack([critic(obs) if action is None else critic(obs, action).flatten() for critic in self])
+    def forward(self, obs: Any, action: Tensor | None = None, members: Tensor | None = None) -> Tensor:
+        values = torch.stack([critic(obs) if action is None else critic(obs, action).flatten() for critic in self])
+        return values if members is None else values.index_select(0, members)

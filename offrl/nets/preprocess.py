@@ -122,6 +122,19 @@ class Pixels(nn.Module):
         return values.reshape(values.shape[0], -1, *self._size).float() * self._scale
 
 
+def randomly_shifted(images: Tensor, most: int) -> Tensor:
+    """Move each image by up to `most` pixels along each side, and repeat its edges (Kostrikov et al., 2021)."""
+    return _with_rows_shifted(_with_rows_shifted(images.mT, most).mT, most)
+
+
+def _with_rows_shifted(images: Tensor, most: int) -> Tensor:
+    count, channels, height, width = images.shape
+    shifts = torch.randint(-most, most + 1, (count, 1, 1), device=images.device)
+    rows = (torch.arange(height, device=images.device) + shifts).clamp(0, height - 1)
+    first_rows = height * torch.arange(count * channels, device=images.device).view(count, channels, 1)
+    return images.reshape(-1, width).index_select(0, (first_rows + rows).flatten()).view(images.shape)
+
+
 def _has_channels_last(first: int, middle: int, last: int) -> bool:
     """Guess from an image's shape whether its channels come last.
 
@@ -215,11 +228,13 @@ class Preprocess(nn.Module):
             else:
                 self.parts[name] = Labels(encoding.texts, most_one_hot)
 
-    def forward(self, obs: Any, is_training: bool = False) -> Any:
+    def forward(self, obs: Any, is_training: bool = False, most_shift: int = 0) -> Any:
         outputs = {}
         for name, values in spaces.flatten(self._space, obs, "obs").items():
             part = self.parts[name]
             outputs[name] = part(part.hide_some(values) if is_training and isinstance(part, Labels) else values)
+            if most_shift and isinstance(part, Pixels):
+                outputs[name] = randomly_shifted(outputs[name], most_shift)
         return spaces.unflatten(self._space, outputs, "obs")
 
     def example(self) -> Any:

@@ -97,6 +97,7 @@ class Coverage:
         leaves = spaces.leaves(model.schema.observation_space, "obs").values()
         features = sum(part[0].numel() for part in tensors_of(learner.task.example_obs))
         has_plain_states = features <= MOST_FEATURES and not any(map(spaces.is_image, leaves))
+        has_plain_states &= not learner.task.shared_weights  # whose features change as it trains
         has_plain_actions = model.actions.kind in ("discrete", "continuous")
         return takes_rows and has_plain_states and has_plain_actions and len(self._table) > NEIGHBOURS
 
