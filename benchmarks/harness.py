@@ -18,6 +18,7 @@ PEERS = {  # the arguments of each `pip install`. rl_zoo3 is there only for its 
     "sb3": [["stable-baselines3==2.9.2", "pyyaml"], ["--no-deps", "rl_zoo3==2.9.2"]],
     "d3rlpy": [["d3rlpy==2.8.1", "imageio", "mujoco"]],
     "minari": [["minari[arrow,create,hdf5]==0.5.4", "pillow"]],
+    "jax": [["sbx-rl==0.28.0"]],  # which brings JAX and Optax
     "buffers": [["cpprb==11.0.0", "torchrl==0.15.0"]],
 }
 

@@ -16,11 +16,12 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from gymnasium.spaces import Box
 from harness import conclude, peer_python, print_table, run_peer
 
 import offrl
 
-VENVS = {"sb3": "sb3", "torch": "sb3", "d3rlpy": "d3rlpy", "buffers": "buffers", "minari": "minari"}
+VENVS = {"sb3": "sb3", "torch": "sb3", "d3rlpy": "d3rlpy", "buffers": "buffers", "minari": "minari", "jax": "jax"}
 OBS, ACTION, WIDTH, BATCH = 17, 6, 256, 256
 DQN = {"gamma": 0.9, "lr": 1e-3, "target_interval": 100}  # at a gamma of 0.99, plain DQN diverges on random rows
 LARGE = {"hidden": [WIDTH, WIDTH], "batch_size": BATCH}
@@ -53,7 +54,17 @@ class Bench:
     @cached_property
     def million(self):
         np.savez(f"{self.folder}/1M", **self.block)
+        offrl.from_arrays(f"{self.folder}/1M.h5", **self.block)
         return self.millions(1)
+
+    def frames(self, shape):
+        """A thousand random images, which cost a network what a game's do."""
+        name, rng = f"{self.folder}/frames{shape[1]}", np.random.default_rng(0)
+        obs = rng.integers(256, size=(1001, *shape), dtype=np.uint8)
+        rows = {"obs": obs[:-1], "next_obs": obs[1:], "action": rng.integers(6, size=1000), "reward": rng.random(1000)}
+        space = Box(0, 255, shape, np.uint8)
+        offrl.from_arrays(f"{name}.zarr", **rows, terminated=np.arange(1000) % 100 == 99, observation_space=space)
+        return name
 
     def millions(self, blocks):
         name = f"{self.folder}/{blocks}M"
@@ -142,13 +153,46 @@ def actor_critic_row(algo, name):
     return row
 
 
+def jax_row(algo, name, count):
+    def row(bench):
+        shared = {"algo": algo, "data": bench.million, "count": bench.size(count), **LARGE}
+        ours, peer = yield [job(side, "update", **shared) for side in ("offrl", "jax")]
+        header = ("256x256 update, batch 256, us", "offrl", "JAX", "Ratio")
+        yield header, [name, *micro(ours, peer), f"{peer / ours:.2f}x"], {f"{name}: 1.1x JAX": peer / ours >= 1.1}
+
+    return row
+
+
+def pixels_row(name, shape, width, count, target):
+    def row(bench):
+        shared = {"data": bench.frames(shape), "hidden": [width], "batch_size": 32, "count": bench.size(count), **DQN}
+        ours, eager = yield [job("offrl", "pixels", engine=engine, **shared) for engine in ("tape", "eager")]
+        yield (
+            ("DQN update on images, batch 32, us", "offrl", "offrl, `--engine eager`", "Ratio"),
+            [name, *micro(ours, eager), f"{eager / ours:.2f}x"],
+            {f"DQN on {name}: {target}x eager": eager / ours >= target},
+        )
+
+    return row
+
+
+def online_sac(bench):
+    shared = {"count": bench.size(200), "warmup": bench.size(100), **LARGE}
+    ours, peer = yield [job(side, "online_sac", **shared) for side in ("offrl", "jax")]
+    yield (
+        ("Pendulum, steps a second", "offrl", "SBX", "Ratio"),
+        ["Online SAC", *rates(ours, peer), f"{peer / ours:.2f}x"],
+        {"Online SAC: 1.5x SBX": peer / ours >= 1.5},
+    )
+
+
 def threads(bench):
     shared = {"algo": "iql", "data": bench.million, "count": bench.size(120), **LARGE}
     one, two = yield [job("offrl on all cores", "update", threads=count, **shared) for count in (1, 2)]
     yield (
         ("256x256 update, batch 256, us", "`threads=1`", "`threads=2`", "Ratio"),
-        ["IQL", *micro(one, two), times(one, two)],
-        {"IQL: no slower with two threads": two <= one},
+        ["IQL", *micro(one, two), f"{one / two:.2f}x"],
+        {"IQL: 1.75x with two threads": one / two >= 1.75},
     )
 
 
@@ -185,6 +229,12 @@ def sample(bench):
     ours, cpprb, *others = yield [batch_job(bench, *side) for side in sides]
     cells = ["1M rows", *micro(ours, cpprb, *others), f"{times(cpprb, ours)} cpprb"]
     yield BATCHES, cells, {"Batch: 3x cpprb": cpprb / ours >= 3}
+
+
+def sample_hdf5(bench):
+    ours, cpprb = yield [batch_job(bench, "offrl", "sample", suffix="h5"), batch_job(bench, "buffers", "cpprb")]
+    cells = ["1M rows, HDF5", *micro(ours, cpprb), "", "", f"{times(cpprb, ours)} cpprb"]
+    yield BATCHES, cells, {"Batch from HDF5: 3x cpprb": cpprb / ours >= 3}
 
 
 def n_step(bench):
@@ -256,7 +306,12 @@ ROWS = {
     "dqn256": dqn_row(256, 256, count=400, peer_count=100, target=None),
     "td3bc": actor_critic_row("td3bc", "TD3+BC"),
     "iql": actor_critic_row("iql", "IQL"),
-    **{row.__name__: row for row in (threads, online_dqn, ppo, sample, n_step, large_store, prioritized)},
+    "td3bc_jax": jax_row("td3bc", "TD3+BC", count=120),
+    "sac_jax": jax_row("sac", "SAC, ten critics", count=24),
+    "minatar": pixels_row("10x10x4, as MinAtar", (10, 10, 4), 128, count=400, target=3),
+    "atari": pixels_row("84x84x4, as Atari", (4, 84, 84), 512, count=16, target=1.1),
+    **{row.__name__: row for row in (threads, online_dqn, online_sac, ppo)},
+    **{row.__name__: row for row in (sample, sample_hdf5, n_step, large_store, prioritized)},
     **{row.__name__: row for row in (collect, collect_many, disk, startup)},
 }
 

@@ -18,7 +18,8 @@ import offrl
 
 ENV = "CartPole-v1"
 LIKE_SB3 = {"target": "max", "loss": "huber", "clip_grad_norm": 10}
-LIKE_D3RLPY = {"layer_norm": False, "n_step": 1, "tau": 0.005, "lr": 3e-4, "normalize_obs": True}
+LIKE_PAPERS = {"layer_norm": False, "n_step": 1, "tau": 0.005, "lr": 3e-4, "normalize_obs": True, "average_over": 0}
+BY_ALGO = {"sac": {"critics": 10, "layer_norm": True}}
 
 
 def steady(algo, budget, count, threads=1, **settings):
@@ -41,7 +42,16 @@ def offline(algo, data, count, **settings):
     return steady(algo, "updates", count, data=f"{data}.zarr", sampler="uniform", holdout=0, **settings)
 
 
-dqn, update = partial(offline, "dqn", **LIKE_SB3), partial(offline, **LIKE_D3RLPY)
+dqn = partial(offline, "dqn", **LIKE_SB3)
+pixels = partial(offline, "dqn")
+
+
+def update(algo, **settings):
+    return offline(algo, **LIKE_PAPERS | BY_ALGO.get(algo, {}) | settings)
+
+
+def online_sac(count, **settings):
+    return steady("sac", "steps", count, env="Pendulum-v1", **LIKE_PAPERS | {"normalize_obs": False}, **settings)
 
 
 def online_dqn(count, epsilon, **settings):
@@ -66,9 +76,9 @@ def product_rate(count):
     return max(rates)
 
 
-def sample(data, count, batch_size, n_step=1):
-    loader = offrl.Loader(f"{data}.zarr", batch_size, n_step, sampler="uniform")
-    for _ in range(len(offrl.open_dataset(f"{data}.zarr")) // batch_size // 10):  # touches nearly every page
+def sample(data, count, batch_size, n_step=1, suffix="zarr"):
+    loader = offrl.Loader(f"{data}.{suffix}", batch_size, n_step, sampler="uniform")
+    for _ in range(len(offrl.open_dataset(f"{data}.{suffix}")) // batch_size // 10):  # touches nearly every page
         loader.sample()
     return seconds_a_call(loader.sample, count)
 
