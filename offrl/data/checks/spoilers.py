@@ -215,8 +215,8 @@ def _signs_of_influence(sample: Sample, trusts_propensities: bool) -> Iterator[s
         logarithm = np.log(propensity, dtype=np.float64)[:, None]
         errors = sample.errors(logarithm, sample.feature_bins, sample.action_bins)
         is_free = np.ptp(logarithm) > 0.01 and sample.unexplained(errors, logarithm) > LEAST_FREE_PROPENSITY
-        # What makes one action likelier makes another rarer, so the links cancel unless actions are taken apart.
-        parts = list(sample.actions.T > 0) if sample.is_one_choice else [True]
+        # What makes one action likelier makes another rarer, so a link may show only in one action's rows.
+        parts = [True, *(sample.actions.T > 0)]
         for (outcome, surprise), rows in product(sample.outcome_errors.items(), parts):
             if is_free and _are_linked(sample, errors[:, 0], surprise, rows, LEAST_LINK_TO_PROPENSITY):
                 yield f"rows that look alike have different propensities, and those foretell {outcome}"
