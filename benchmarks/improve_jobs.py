@@ -107,7 +107,8 @@ def boosted_fqi(name, seed):
         targets = rewards + GAMMA * ~ended * np.roll(greedy(model, states, options(states))[1], -1)
 
     def policy(frame):
-        return decode(greedy(model, matrix(frame), options(matrix(frame)))[0])
+        met = matrix(frame)
+        return decode(greedy(model, met, options(met))[0])
 
     return float((world.value(policy) - logged) / (good - logged))
 

@@ -54,7 +54,6 @@ class Bench:
     @cached_property
     def million(self):
         np.savez(f"{self.folder}/1M", **self.block)
-        offrl.from_arrays(f"{self.folder}/1M.h5", **self.block)
         return self.millions(1)
 
     def frames(self, shape):
@@ -232,6 +231,7 @@ def sample(bench):
 
 
 def sample_hdf5(bench):
+    offrl.from_arrays(f"{bench.million}.h5", **bench.block)
     ours, cpprb = yield [batch_job(bench, "offrl", "sample", suffix="h5"), batch_job(bench, "buffers", "cpprb")]
     cells = ["1M rows, HDF5", *micro(ours, cpprb), "", "", f"{times(cpprb, ours)} cpprb"]
     yield BATCHES, cells, {"Batch from HDF5: 3x cpprb": cpprb / ours >= 3}

@@ -280,7 +280,7 @@ class Learner(nn.Module):
             rule,
             clip_grad_norm=settings.clip_grad_norm,
             clip_grad_value=settings.clip_grad_value,
-            weight_decay=_built_in(settings).weight_decay if weight_decay is None else weight_decay,
+            weight_decay=built_in_settings(settings).weight_decay if weight_decay is None else weight_decay,
         )
 
     def as_policy(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -295,10 +295,12 @@ class Learner(nn.Module):
         return torch.cat([logits, amounts.tanh()], dim=1)
 
 
-def _built_in(settings: LearnerSettings) -> BuiltInSettings:
+def built_in_settings(settings: LearnerSettings) -> BuiltInSettings:
     """Return a built-in learner's settings, or their defaults for any other."""
     return settings if isinstance(settings, BuiltInSettings) else BuiltInSettings()
 
 
 def _builder(learner: Learner, dropout: float | None = None) -> Builder:
-    return Builder(learner.task, learner.settings, _built_in(learner.settings).dropout if dropout is None else dropout)
+    return Builder(
+        learner.task, learner.settings, built_in_settings(learner.settings).dropout if dropout is None else dropout
+    )

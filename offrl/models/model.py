@@ -18,7 +18,7 @@ from offrl.data.schema.schema import Schema
 from offrl.data.schema.spaces import Columns
 from offrl.errors import OffrlError
 from offrl.learners.building import Builder
-from offrl.learners.learner import ActorCriticSettings, ActorSettings, BuiltInSettings, Learner, LearnerSettings, Task
+from offrl.learners.learner import ActorCriticSettings, ActorSettings, Learner, LearnerSettings, Task, built_in_settings
 from offrl.learners.registry import ALGORITHMS, Algorithm
 from offrl.models import chunks
 from offrl.models.carrying import with_copies
@@ -241,7 +241,7 @@ class Model(nn.Module):
         """Make a batch as a learner takes it, with its observations preprocessed. One for an update `augments` them."""
         tensors = {name: torch.as_tensor(part, device=self.device) for name, part in fields.items()}
         raw = assemble(self.schema, tensors)
-        shift = self.settings.random_shift if augments and isinstance(self.settings, BuiltInSettings) else 0
+        shift = built_in_settings(self.settings).random_shift if augments else 0
 
         def seen(obs: Any, is_training: bool) -> Any:
             if raw.valid is None:

@@ -19,14 +19,6 @@ from offrl.engines.tape.program import Operand, Program, as_tensor
 MOST_WINDOWS = 1024  # of the images that are multiplied at a time, so that these stay in the cache
 
 
-def _grid(sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """List the offsets of all points of a grid, with its last axis the fastest."""
-    offsets = torch.zeros(1, dtype=torch.int64)
-    for size, stride in zip(sizes, strides, strict=True):
-        offsets = (offsets[:, None] + stride * torch.arange(size)).flatten()
-    return offsets
-
-
 def _for_each_axis(values: Sequence[int], axes: int) -> list[int]:
     return list(values) * (axes // len(values))  # one value may stand for all
 
@@ -105,16 +97,16 @@ class _Convolution:
 
     def _windows(self, image_stride: int, strides: Sequence[int]) -> Tensor:
         steps = [step * stride for step, stride in zip(self.stride, strides, strict=True)]
-        return _grid([self.together, *self.result.shape[2:]], [image_stride, *steps])
+        return indexing.grid([self.together, *self.result.shape[2:]], [image_stride, *steps])
 
     def _taps(self, strides: Sequence[int]) -> Tensor:
         steps = [step * stride for step, stride in zip(self.dilation, strides, strict=True)]
-        return _grid(self.weight.shape[2:], steps)
+        return indexing.grid(self.weight.shape[2:], steps)
 
     def _tables(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return where each window of a group of images begins, and how far from there each channel's taps are."""
         image_stride, channel_stride, *strides = images.stride()
-        taps = _grid([images.shape[1]], [channel_stride])[:, None] + self._taps(strides)
+        taps = indexing.grid([images.shape[1]], [channel_stride])[:, None] + self._taps(strides)
         return self._windows(image_stride, strides), taps.flatten()
 
     def _multiply(

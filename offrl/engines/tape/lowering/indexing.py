@@ -42,13 +42,19 @@ def put(p: Program, op: Op, table: Tensor, axes: int, rows: Tensor, values: Tens
     p.copy(changed, table)
 
 
+def grid(sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """List the offsets of all points of a grid, with its last axis the fastest."""
+    offsets = torch.zeros(1, dtype=torch.int64)
+    for size, stride in zip(sizes, strides, strict=True):
+        offsets = (offsets[:, None] + stride * torch.arange(size)).flatten()
+    return offsets
+
+
 def _gathered_rows(p: Program, a: Tensor, dim: int, index: Tensor) -> Tensor:
     """Return the places in a contiguous `a` that `gather` and `scatter` mean by `index`."""
     strides = [math.prod(a.shape[axis + 1 :]) for axis in range(a.dim())]
-    starts = torch.zeros(())
-    for axis, size in enumerate(index.shape):
-        places = torch.zeros(1) if axis == dim % a.dim() else torch.arange(float(size)) * strides[axis]
-        starts = starts.unsqueeze(-1) + places
+    sizes = [1 if axis == dim % a.dim() else size for axis, size in enumerate(index.shape)]
+    starts = grid(sizes, strides[: len(sizes)]).view(sizes).float()
     return p.map(Op.MUL_ADD, _checked(p, index, a.shape[dim]), strides[dim], starts)
 
 

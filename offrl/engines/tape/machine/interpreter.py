@@ -13,6 +13,7 @@ from offrl.engines.tape.machine.instruction_set import (
     OPTION,
     OUT,
     OUTER,
+    PRODUCTS,
     ROW_LENGTH,
     ROW_STRIDE,
     ROWS,
@@ -80,7 +81,7 @@ def execute(tape_at: int, starts: np.ndarray, variants: np.ndarray, queue_at: in
         for k in range(starts[variants[step]], starts[variants[step] + 1]):
             code_at = tape_at + 8 * ROW_LENGTH * k
             code = as_int64(code_at)
-            if code[OP] == Op.MATMUL or code[OP] == Op.GATHERED_MATMUL:
+            if code[OP] in PRODUCTS:
                 multiply(code_at, step, queue_at, scratch)
             elif code[OP] == Op.CHECK:
                 values_at = address(code_at + 8 * OUT, step, np.int64(0), np.int64(0))
