@@ -1,7 +1,7 @@
 """Are the defaults good, and steady? Six locomotion datasets offline, beside d3rlpy, and then online.
 
     pip install -e ".[benchmarks]"
-    POLICIES=FOLDER python benchmarks/locomotion.py [offline] [longer] [finetune] [with_data] [--workers N]
+    POLICIES=FOLDER python benchmarks/locomotion.py [offline] [longer] [finetune] [with_data] [bf16] [--workers N]
 
 datasets/README.md says what that folder holds. All of it takes ten CPU hours or more. Runs and results are kept in
 benchmarks/out/, so a stopped benchmark goes on where it was. Delete that to start afresh.
@@ -101,5 +101,14 @@ def with_data(submit):
     yield {f"sac is ahead with {name}": given[-1] > alone[-1] for name, (given, alone) in curves.items()}
 
 
+def bf16(submit):
+    case = RECOMMENDED, "halfcheetah-medium", 0
+    rounded, exact = submit(jobs.in_bfloat16, *case), submit(jobs.locomotion, *case, jobs.UPDATES)
+    yield
+    scores = rounded.result(), exact.result()["scores"][-1]
+    print_table(["bf16", "fp32"], [[f"{score:.1f}" for score in scores]])
+    yield {"bf16 is at most 3 below fp32": scores[0] >= scores[1] - 3}
+
+
 if __name__ == "__main__":
-    run_tables(__doc__, [offline, longer, finetune, with_data])
+    run_tables(__doc__, [offline, longer, finetune, with_data, bf16])

@@ -2,6 +2,7 @@
 
 import tempfile
 import tomllib
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -42,6 +43,14 @@ def locomotion(algo, name, seed, updates):
     returns = [score(run, lambda: gym.make(env_of(name)), checkpoint=clock) for clock in clocks]
     warnings = [warning["code"] for warning in run.summary()["warnings"]]
     return {"scores": [normalised(name, value) for value in returns], "warnings": warnings}
+
+
+def in_bfloat16(algo, name, seed):
+    """Score a run with `precision=bf16`. A processor that cannot gain by it is made to do the same arithmetic."""
+    options = {"data": dataset(name), "updates": UPDATES, "eval_every": 0, "seed": seed, "precision": "bf16"}
+    with tempfile.TemporaryDirectory() as folder, mock.patch("offrl.engines.bfloat16.check_gains"):
+        run = offrl.train(algo, out=f"{folder}/run", **options, **NETWORKS, **QUIET)
+        return normalised(name, score(run, lambda: gym.make(env_of(name))))
 
 
 def locomotion_peer(algo, name, seed):

@@ -20,6 +20,7 @@ from gymnasium.spaces import Box
 from harness import conclude, peer_python, print_table, run_peer
 
 import offrl
+from offrl.engines.tape.machine.vectors import HAS_FAST_BFLOAT16
 
 VENVS = {"sb3": "sb3", "torch": "sb3", "d3rlpy": "d3rlpy", "buffers": "buffers", "minari": "minari", "jax": "jax"}
 OBS, ACTION, WIDTH, BATCH = 17, 6, 256, 256
@@ -152,20 +153,26 @@ def actor_critic_row(algo, name):
     return row
 
 
-def jax_row(algo, name, count):
+def jax_row(algo, name, count, target, precision="fp32"):
     def row(bench):
         shared = {"algo": algo, "data": bench.million, "count": bench.size(count), **LARGE}
-        ours, peer = yield [job(side, "update", **shared) for side in ("offrl", "jax")]
-        header = ("256x256 update, batch 256, us", "offrl", "JAX", "Ratio")
-        yield header, [name, *micro(ours, peer), f"{peer / ours:.2f}x"], {f"{name}: 1.1x JAX": peer / ours >= 1.1}
+        ours, peer = yield [job("offrl", "update", precision=precision, **shared), job("jax", "update", **shared)]
+        yield (
+            ("256x256 update, batch 256, us", "offrl", "JAX", "Ratio"),
+            [name, *micro(ours, peer), f"{peer / ours:.2f}x"],
+            {f"{name}: {target}x JAX": peer / ours >= target},
+        )
 
     return row
 
 
-def pixels_row(name, shape, width, count, target):
+def pixels_row(name, shape, width, count, target, precision="fp32"):
     def row(bench):
         shared = {"data": bench.frames(shape), "hidden": [width], "batch_size": 32, "count": bench.size(count), **DQN}
-        ours, eager = yield [job("offrl", "pixels", engine=engine, **shared) for engine in ("tape", "eager")]
+        ours, eager = yield [
+            job("offrl", "pixels", engine="tape", precision=precision, **shared),
+            job("offrl", "pixels", engine="eager", **shared),
+        ]
         yield (
             ("DQN update on images, batch 32, us", "offrl", "offrl, `--engine eager`", "Ratio"),
             [name, *micro(ours, eager), f"{eager / ours:.2f}x"],
@@ -306,14 +313,20 @@ ROWS = {
     "dqn256": dqn_row(256, 256, count=400, peer_count=100, target=None),
     "td3bc": actor_critic_row("td3bc", "TD3+BC"),
     "iql": actor_critic_row("iql", "IQL"),
-    "td3bc_jax": jax_row("td3bc", "TD3+BC", count=120),
-    "sac_jax": jax_row("sac", "SAC, ten critics", count=24),
+    "td3bc_jax": jax_row("td3bc", "TD3+BC", count=120, target=1.1),
+    "sac_jax": jax_row("sac", "SAC, ten critics", count=24, target=1.1),
     "minatar": pixels_row("10x10x4, as MinAtar", (10, 10, 4), 128, count=400, target=3),
     "atari": pixels_row("84x84x4, as Atari", (4, 84, 84), 512, count=16, target=1.1),
     **{row.__name__: row for row in (threads, online_dqn, online_sac, ppo)},
     **{row.__name__: row for row in (sample, sample_hdf5, n_step, large_store, prioritized)},
     **{row.__name__: row for row in (collect, collect_many, disk, startup)},
 }
+if HAS_FAST_BFLOAT16:  # the other side stays in float32
+    ROWS |= {
+        "td3bc_bf16": jax_row("td3bc", "TD3+BC, bf16", count=120, target=1.8, precision="bf16"),
+        "sac_bf16": jax_row("sac", "SAC, ten critics, bf16", count=24, target=1.8, precision="bf16"),
+        "atari_bf16": pixels_row("84x84x4, as Atari, bf16", (4, 84, 84), 512, count=16, target=1.7, precision="bf16"),
+    }
 
 
 def run_side(side, jobs):

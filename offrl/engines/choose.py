@@ -8,10 +8,11 @@ from itertools import zip_longest
 import torch
 from torch import Tensor, nn
 
+from offrl.engines import bfloat16
 from offrl.engines.eager import Eager
 from offrl.engines.engine import Engine, Job, UnsupportedError
 from offrl.engines.lines import users_line
-from offrl.errors import OffrlError, unknown
+from offrl.errors import OffrlError, notify, unknown
 from offrl.nets import devices
 
 ENGINES = ("auto", "eager", "tape", "cuda-graph")
@@ -54,6 +55,17 @@ def check_runs_on(name: str, device: torch.device) -> None:
 def choose_engine(name: str, job: Job, device: torch.device) -> tuple[Engine, str | None]:
     """Return the engine, and the reason if "auto" had to settle for eager. The job's state is unchanged."""
     check_runs_on(name, device)
+    engine, reason = _choose_in_float32(name, job, device)
+    if job.wants_bfloat16:
+        try:
+            with undone(job.state):
+                engine = _rebuild_in_bfloat16(engine, job, device)
+        except UnsupportedError as error:
+            notify(f"precision=bf16 cannot help here, because {error}. Training in float32.")
+    return engine, reason
+
+
+def _choose_in_float32(name: str, job: Job, device: torch.device) -> tuple[Engine, str | None]:
     eager = Eager(job, device)
     if name == "eager" or not (devices.is_cuda(device) or device.type == "cpu"):
         return eager, None
@@ -82,6 +94,21 @@ def _build_fast(job: Job, device: torch.device) -> Engine:
     from offrl.engines.tape.tape import Tape
 
     return Tape(job)
+
+
+def _rebuild_in_bfloat16(engine: Engine, job: Job, device: torch.device) -> Engine:
+    """Build an engine of the same kind. It has had its trial in float32, where rounding cannot hide a fault."""
+    bfloat16.check_gains(device)
+    if engine.name == "eager":
+        return Eager(bfloat16.with_autocast(job, device), device)
+    if engine.name == "cuda-graph":
+        return _build_fast(bfloat16.with_autocast(job, device), device)
+    from offrl.engines.tape.tape import Tape
+
+    tape = Tape(job, in_bfloat16=True)
+    if not tape.uses_bfloat16:
+        raise UnsupportedError(f"no layer has a batch, inputs and outputs of {bfloat16.SHORTEST_SIDE} or more")
+    return tape
 
 
 @contextlib.contextmanager

@@ -26,6 +26,8 @@ class Job:
     """The most steps in one call of `run`."""
     needs_eager: str | None = None
     """A reason known beforehand why only the eager engine will do."""
+    wants_bfloat16: bool = False
+    """Whether to take bfloat16 for large products, where that is faster."""
 
 
 class Engine(Protocol):

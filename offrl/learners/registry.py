@@ -144,6 +144,7 @@ ALGORITHMS = {
             TD3,
             defaults={
                 "bc_weight": 0.4,
+                "limit_baseline": True,
                 "normalize_obs": True,
                 "layer_norm": True,
                 "tau": 0.02,

@@ -46,6 +46,16 @@ def scaling_for_table(table: Table, gamma: float, shift: float, *, is_discrete: 
     return RewardScaling(shift, *table.remembered(["reward scaling", gamma, shift, is_discrete], fitted))
 
 
+def count_glitches(table: Table) -> int:
+    """Count the very few and very far rewards."""
+
+    def counted() -> int:
+        is_glitch = _glitches(table)
+        return sum(int(is_glitch(reward).sum()) for reward, _ in _blocks(table))
+
+    return int(table.remembered("reward glitches", counted))
+
+
 def scale_for_steps(reward: np.ndarray) -> float:
     """Choose the scale from an online run's first rewards.
 

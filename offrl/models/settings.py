@@ -61,7 +61,7 @@ class RolloutSettings:
 
 @dataclass(frozen=True)
 class LoopSettings:
-    """When a run evaluates, saves, logs and stops.
+    """When a run evaluates, saves, logs and stops, and how it computes.
 
     Intervals are on the run's clock: offline updates, and then environment steps.
     """
@@ -79,6 +79,7 @@ class LoopSettings:
     data_fraction: float = setting(1.0, "Share of the other episodes to train on, drawn by the run's seed.", most=1)
     best_by: str = setting("return", "What makes a checkpoint the best.", choices=("return", "estimate"))
     tensorboard: bool = setting(False, "Write the metrics for TensorBoard too, into the run folder.")
+    precision: str = setting("fp32", "Of the large products in an update.", choices=("fp32", "bf16"))
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Updater:
         self._rng = np.random.default_rng(derive_seed(seed, "noise"))
         self._draws_seed = derive_seed(seed, "update draws")
         self._prioritizes = isinstance(settings.feed, ReplaySettings) and settings.feed.sampler == "prioritized"
+        self._wants_bfloat16 = settings.loop.precision == "bf16"
 
         scaling = model.units.rewards
         model.learner._value_centre = scaling.centre * scaling.scale
@@ -135,7 +136,8 @@ class Updater:
     def _try_engines(self, name: str, examples: Columns, needs_eager: str | None) -> tuple[Engine, str | None]:
         """Call `choose_engine`, with totals that have room for every metric that tracing turns up."""
         state = [*self.model.tensors(), self.totals.tensor]
-        job = Job(self._step, state, examples, self._learner.VARIANTS, self.most_at_once, needs_eager)
+        variants = self._learner.VARIANTS
+        job = Job(self._step, state, examples, variants, self.most_at_once, needs_eager, self._wants_bfloat16)
         self.totals.is_traced = True
         try:
             return choose_engine(name, job, self.model.device)

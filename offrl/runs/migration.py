@@ -17,12 +17,12 @@ ADDED_FIELDS: dict[str, Any] = {
 }
 ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "LearnerSettings": {"embed_over": 0},
-    "LoopSettings": {"holdout_seed": None, "data_fraction": 1.0},
+    "LoopSettings": {"holdout_seed": None, "data_fraction": 1.0, "precision": "fp32"},
     "BuiltInSettings": {"dropout": 0.0, "weight_decay": 0.0, "random_shift": 0},
     "ActorSettings": {"chunk": 1, "average_over": 0},
     "ActorCriticSettings": {"shared_encoder": False},
     "DQNSettings": {"anchor_weight": 0.0, "anchor_half_life": 10_000},
-    "TD3Settings": {"anchor_weight": 0.0, "anchor_half_life": 10_000},
+    "TD3Settings": {"anchor_weight": 0.0, "anchor_half_life": 10_000, "limit_baseline": False},
     "IQLSettings": {"relative_beta": 3.0},
     "ReplaySettings": {"reward_scale": 1.0, "reward_shift": 0.0},
 }

@@ -10,7 +10,14 @@ from offrl.engines.choose import choose_device
 from offrl.envs.make import Envs
 from offrl.errors import notify
 from offrl.learners.registry import Algorithm
-from offrl.models.fitting import fit_actions, fit_observations, fit_rewards, warn_if_out_of_reach
+from offrl.models.fitting import (
+    centre_for_new_gamma,
+    fit_actions,
+    fit_observations,
+    fit_rewards,
+    warn_if_out_of_reach,
+    warn_of_wild_rewards,
+)
 from offrl.models.matching import check_can_learn, check_takes_gaps
 from offrl.models.model import Model
 from offrl.models.ranges import recall_means
@@ -80,12 +87,16 @@ def build(
     if resumed:
         _load_weights(model, *resumed, exactly=True)
     elif record.source:
-        _load_weights(model, Path(record.source["run"]), record.source["checkpoint"], exactly=False)
+        source = Path(record.source["run"])
+        _load_weights(model, source, record.source["checkpoint"], exactly=False)
+        if Record.read(source).settings["gamma"] != settings.learner.gamma:
+            centre_for_new_gamma(model, table)
         if table is not None:
             warn_if_out_of_reach(model, table)
     elif table is not None:
         fit_observations(model, table)
         fit_actions(model, table)
+        warn_of_wild_rewards(model, table)
     if isinstance(settings.feed, ReplaySettings):
         fit_rewards(model, table, settings.feed)
 

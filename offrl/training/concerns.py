@@ -138,9 +138,9 @@ def warn_if_rewards_differ(dataset: Table, met: np.ndarray) -> None:
     low, high = RewardRange.of_table(dataset).extremes
     margin = 0.5 * (high - low) + 1e-6 * max(-low, high)
     is_mostly_outside = np.mean((met < low - margin) | (met > high + margin)) > 0.5
-    logged_size = _typical_size(sample_column(dataset, "reward"))
+    logged_size = _size_of_larger(sample_column(dataset, "reward"))
     is_smaller = 0 < np.abs(met).max() < logged_size / PLAINLY_LARGER
-    is_larger = 0 < max(-low, high) < _typical_size(met) / PLAINLY_LARGER
+    is_larger = _size_of_larger(met) > max(-low, high, PLAINLY_LARGER * logged_size) > 0
     if is_mostly_outside or is_smaller or is_larger:
         notify(
             f"The dataset's rewards lie from {low:.4g} to {high:.4g}, and the environment's so far from "
@@ -149,6 +149,7 @@ def warn_if_rewards_differ(dataset: Table, met: np.ndarray) -> None:
         )
 
 
-def _typical_size(reward: np.ndarray) -> float:
+def _size_of_larger(reward: np.ndarray) -> float:
+    """Return the size of the larger rewards, but for a rare prize. A good policy may bring most costs near 0."""
     sizes = np.abs(reward[reward != 0])
-    return float(np.median(sizes)) if len(sizes) else 0.0
+    return float(np.quantile(sizes, 0.95)) if len(sizes) else 0.0

@@ -91,6 +91,13 @@ def test_a_run_matches_the_cpu_and_repeats_itself(tmp_path, either_way, algo):
     np.testing.assert_allclose(gpu.metrics["loss"], cpu.metrics["loss"], rtol=1e-2)
 
 
+def test_bfloat16_is_captured_and_stays_near_float32(tmp_path):
+    options = SMALL | {"data": drift_data(tmp_path / "d.h5", True), "updates": 30, "hidden": [64, 64], "device": "cuda"}
+    exact, rounded = (offrl.train("td3bc", out=tmp_path / name, precision=name, **options) for name in ("fp32", "bf16"))
+    assert rounded.summary()["engine"] == "cuda-graph" and weights_of(rounded) != weights_of(exact)
+    np.testing.assert_allclose(rounded.metrics["loss"], exact.metrics["loss"], rtol=0.1)
+
+
 @pytest.mark.parametrize(("algo", "options"), [("dqn", {"warmup": 10, "sampler": "prioritized"}), ("ppo", {})])
 def test_online_runs_use_graphs(tmp_path, algo, options):
     run = offrl.train(algo, env=Drift, steps=64, out=tmp_path / "run", device="cuda", **SMALL, **options)

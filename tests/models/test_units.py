@@ -9,6 +9,7 @@ from offrl.data.dataset import store_of
 from offrl.data.schema.wild import UsualRange
 from offrl.models.rewards import RewardRange, scale_for_steps, scaling_for_table
 from offrl.replay.table import map_store
+from offrl.training.concerns import warn_if_rewards_differ
 from tests.toys import Walk, one_state_data
 
 QUICK = {"hidden": "32", "batch_size": 64, "updates": 400, "lr": 0.01, "holdout": 0, "progress": False}
@@ -150,3 +151,42 @@ def test_bounds_on_values_follow_from_how_rows_end():
     rewards = RewardRange.of(np.array([-1.0, -2, 50, 10]), np.array([False, False, True, True]))
     assert rewards.value_bounds(0.9) == pytest.approx((-20, 50))
     assert rewards.value_bounds(1.0, shift=1) == (-np.inf, 51)
+
+
+def costly_walk(path, baseline=0.0, **changes):
+    """Steps that never end, whose best action is 0.5. The logged ones are around 0."""
+    action = np.random.default_rng(1).uniform(-1, 1, (1000, 1)).astype(np.float32)
+    columns = {"obs": X, "next_obs": X[::-1], "action": action, "reward": baseline - np.square(action[:, 0] - 0.5)}
+    ends = {"terminated": np.zeros(1000), "truncated": np.ones(1000)}
+    return offrl.from_arrays(path, **columns | ends | changes, action_space=Box(-1, 1, (1,)))
+
+
+@pytest.mark.parametrize(("algo", "options"), [("td3bc", {}), ("rebrac", {"favor_best": 0})])
+def test_a_constant_in_every_reward_does_not_make_a_clone_of_the_policy(tmp_path, algo, options):
+    policy = policy_from(algo, costly_walk(tmp_path / "d.h5", 100), gamma=0.5, average_over=0, updates=600, **options)
+    # Q is -1.8 (a - 0.5)^2 to the learner, and its size counts as 10. With 0.4 a^2, the loss is least at 0.155.
+    assert policy.act(X).mean() == pytest.approx(0.155, abs=0.05)
+
+
+def test_a_given_bc_weight_is_against_the_whole_size_of_q_as_in_the_paper(tmp_path):
+    data = costly_walk(tmp_path / "d.h5", 100)
+    assert policy_from("td3bc", data, gamma=0.5, average_over=0, updates=600, bc_weight=0.4).act(X).mean() < 0.05
+
+
+def test_values_follow_a_change_of_gamma(tmp_path):
+    policy_from("rebrac", costly_walk(tmp_path / "d.h5", 100), gamma=0.5)
+    run = offrl.finetune(tmp_path / "d.run", updates=100, gamma=0.9, out=tmp_path / "more", progress=False)
+    assert offrl.load_policy(run).value([0.0], [0.5]) == pytest.approx(100 / (1 - 0.9), rel=0.01)
+
+
+def test_training_warns_of_a_wild_reward(tmp_path):
+    reward = np.where(np.arange(1000) == 105, -9999, X[:, 0])
+    with pytest.warns(offrl.OffrlWarning, match="far from all others in 1 of the rows, as far as -9999"):
+        policy_from("iql", costly_walk(tmp_path / "d.h5", reward=reward), updates=1)
+
+
+@pytest.mark.parametrize(("factor", "warns"), [(0.01, True), (1, False), (100, True)])
+def test_dollars_are_told_from_cents_though_a_good_policy_brings_most_costs_near_0(tmp_path, recwarn, factor, warns):
+    table = map_store(store_of(costly_walk(tmp_path / "d.h5")))
+    warn_if_rewards_differ(table, factor * np.tile([-1.5, -0.8, *[-1e-4] * 18], 10))
+    assert any("must mean the same" in str(warning.message) for warning in recwarn) == warns

@@ -7,8 +7,9 @@ How a step becomes instructions, with `torch.rsqrt(x)` as the example:
 1. `trace` runs the step in PyTorch, and sees each operation go by: `rsqrt(x)`. `calls` notes the user's line.
 2. `lowering` has a rule for that operation, which spells it in the machine's own: `SQRT`, `DIV`.
 3. `program` makes an `Instruction` of each, whose operands are the tensors of the trace, with their strides.
-4. `passes` drops the instructions whose results nothing reads, and joins and reorders others. `memory` gives every
-   operand an address, and writes each instruction as a row of integers, as `machine/instruction_set` lays it out.
+4. `passes` drops the instructions whose results nothing reads, and joins and reorders others. For several threads,
+   `waves` groups those that can run at once. `memory` gives every operand an address, and writes each instruction as a
+   row of integers, as `machine/instruction_set` lays it out.
 5. `machine` runs those rows at every call of `Tape.run`, after `draws` has made the random numbers.
 
 To support another PyTorch operation, add a rule to the module for its kind in `lowering/`, and an expression that uses

@@ -12,6 +12,7 @@ from offrl.engines.engine import UnsupportedError
 from offrl.engines.tape.machine.instruction_set import ROW_LENGTH
 from offrl.engines.tape.machine.kernels import kernel_address
 from offrl.engines.tape.program import Instruction, storage_of
+from offrl.engines.tape.waves import Wave
 
 
 class _Place(NamedTuple):
@@ -22,8 +23,8 @@ class _Place(NamedTuple):
 class Memory:
     """Gives each storage of a trace a place of float32 values, and keeps those places alive.
 
-    Inputs and results lie in arrays with an entry for each step. Temporaries borrow from a pool, until their last use.
-    Weights, buffers and constants stay where they are.
+    Inputs and results lie in arrays with an entry for each step. Temporaries borrow memory until the end of the last
+    wave that uses them. Weights, buffers and constants stay where they are.
     """
 
     def __init__(self, state: Sequence[Tensor]) -> None:
@@ -33,21 +34,16 @@ class Memory:
         self._held: list[Tensor] = []
         self._free: dict[int, list[Tensor]] = defaultdict(list)  # by size
 
-    def encode(
-        self, instructions: list[Instruction], stacked: dict[int, np.ndarray], temporaries: set[int]
-    ) -> np.ndarray:
+    def encode(self, waves: Sequence[Wave], stacked: dict[int, np.ndarray], temporaries: set[int]) -> np.ndarray:
         """Return a row for each instruction. `stacked` has the arrays of the inputs and the result, by storage."""
         places = {storage: _Place(array.ctypes.data, array[:1].nbytes) for storage, array in stacked.items()}
-        last_use = {
-            operand.storage: number
-            for number, instruction in enumerate(instructions)
-            for operand in instruction.operands
-        }
+        operands = [[operand for instruction in wave for operand in instruction.operands] for wave in waves]
+        last_use = {operand.storage: number for number, used in enumerate(operands) for operand in used}
         writable = temporaries | stacked.keys()
         borrowed: dict[int, Tensor] = {}
-        code = np.zeros((len(instructions), ROW_LENGTH), np.int64)
-        for number, instruction in enumerate(instructions):
-            for operand in instruction.operands:
+        rows = []
+        for number, wave in enumerate(waves):
+            for operand in operands[number]:
                 storage = operand.storage
                 if storage in places:
                     continue
@@ -57,15 +53,15 @@ class Memory:
                 else:
                     places[storage] = _Place(self._hold(operand.tensor).data_ptr())
 
-            self._check_writes(instruction, writable)
-            row = _row(instruction, places)
-            code[number, : len(row)] = row
+            for instruction in wave:
+                self._check_writes(instruction, writable)
+                rows.append(_row(instruction, places))
 
             for storage in list(borrowed):
                 if last_use[storage] == number:
                     freed = borrowed.pop(storage)
                     self._free[len(freed)].append(freed)
-        return code
+        return np.array(rows, np.int64).reshape(-1, ROW_LENGTH)
 
     def _borrow(self, size: int) -> Tensor:
         """Take memory for a whole storage: the most recently freed of its size, as the likeliest to be cached."""
@@ -96,9 +92,9 @@ def _row(instruction: Instruction, places: dict[int, _Place]) -> list[int]:
         *instruction.sizes,
         *instruction.batch,
         instruction.option,
-        kernel_address(instruction.op),
+        kernel_address(instruction.op, instruction.is_paired),
     ]
     for operand in instruction.operands:
         place = places[operand.storage]
         row += [place.address + 4 * operand.offset, place.advance, *operand.strides]
-    return row
+    return row + [0] * (ROW_LENGTH - len(row))

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from offrl.engines.bfloat16 import SHORTEST_SIDE
 from offrl.engines.engine import UnsupportedError
 from offrl.engines.tape.draws import Draw, check_is_exact
 from offrl.engines.tape.loops import Loop, at_least_two, elementwise_loops, loops_over, offsets
@@ -61,6 +62,7 @@ class Instruction:
     operands: tuple[Operand, ...]
     batch: tuple[int, int] = (1, 1)
     option: int = 0
+    is_paired: bool = False  # whether a product's factors come from `Program.paired`
     failure: str = ""  # what it means if this is a `CHECK` and it fails
 
     def written(self) -> tuple[Operand, ...]:
@@ -76,7 +78,8 @@ class Program:
     Its methods only write instructions down, so a tensor that they return has a shape and a storage, but no values.
     """
 
-    def __init__(self, line: Callable[[], str]) -> None:
+    def __init__(self, line: Callable[[], str], in_bfloat16: bool = False) -> None:
+        self._in_bfloat16 = in_bfloat16
         self.line = line  # gives the user's line that is being traced
         self.instructions: list[Instruction] = []
         self.draws: list[Draw] = []
@@ -98,20 +101,22 @@ class Program:
         aliases = tuple(replace(operand, tensor=operand.tensor.detach()) for operand in operands)
         self.instructions.append(Instruction(op, sizes, aliases, **details))
 
-    def _emit_loops(self, op: Op, sizes: tuple[int, int, int], tensors: Sequence[Tensor], loops: list[Loop]) -> None:
+    def _emit_loops(
+        self, op: Op, sizes: tuple[int, int, int], tensors: Sequence[Tensor], loops: list[Loop], **details: Any
+    ) -> None:
         """Add an operation on the last two `loops`. The two before them are its batch, and any others repeat it."""
         *repeats, outer, inner = at_least_two(loops[:-2], len(tensors))
         if math.prod(loop.size for loop in repeats) > MOST_REPEATS:
             raise UnsupportedError(f"it has a tensor of shape {tuple(tensors[0].shape)} in an awkward layout")
         strides = list(zip(*(loop.strides for loop in (*loops[-2:], outer, inner)), strict=True))
         for skips in offsets(repeats, len(tensors)):
-            self.emit(op, sizes, *map(Operand, tensors, strides, skips), batch=(outer.size, inner.size))
+            self.emit(op, sizes, *map(Operand, tensors, strides, skips), batch=(outer.size, inner.size), **details)
 
-    def _emit_matrices(self, op: Op, sizes: tuple[int, int, int], *tensors: Tensor) -> None:
+    def _emit_matrices(self, op: Op, sizes: tuple[int, int, int], *tensors: Tensor, **details: Any) -> None:
         """Add an operation on the last two axes of tensors that agree in the others."""
         matrix = [Loop(sizes[axis], tuple(tensor.stride(axis - 2) for tensor in tensors)) for axis in (0, 1)]
         if tensors[0].numel():
-            self._emit_loops(op, sizes, tensors, loops_over(tensors, tensors[0].dim() - 2) + matrix)
+            self._emit_loops(op, sizes, tensors, loops_over(tensors, tensors[0].dim() - 2) + matrix, **details)
 
     def map(self, op: Op, *values: Value, out: Tensor | None = None) -> Tensor:
         """Add an elementwise operation, with broadcasting. The result goes to `out`, or else to a new temporary."""
@@ -204,8 +209,25 @@ class Program:
         elif cols == 1 and bias is None and a.stride(-2) == 1 == out.stride(-2):  # vectors run along the output's rows
             self._emit_matrices(Op.MATMUL, (1, rows, depth), out.mT, b.mT, a.mT)
         else:
+            is_paired = self.should_pair((rows, cols, depth), depth)
+            if is_paired:
+                a, b = self.paired(a, -1), self.paired(b, -2)
             matrices = [a, b] if bias is None else [a, b, bias.expand(out.shape)]
-            self._emit_matrices(Op.MATMUL, (rows, cols, depth), out, *matrices)
+            self._emit_matrices(Op.MATMUL, (rows, cols, a.shape[-1]), out, *matrices, is_paired=is_paired)
+
+    def should_pair(self, sizes: tuple[int, int, int], length: int) -> bool:
+        """Say whether a product of these sizes is to be in bfloat16, by pairing a summed axis of this `length`."""
+        return self._in_bfloat16 and min(sizes) >= SHORTEST_SIDE and length % 2 == 0
+
+    def paired(self, factor: Tensor, axis: int) -> Tensor:
+        """Round a factor to bfloat16, and halve an axis by packing each value with one from the other half.
+
+        A sum has no order, so two factors that are paired along their summed axis have the same product.
+        """
+        first, second = factor.chunk(2, axis)
+        pairs = torch.empty_like(first, dtype=torch.float32)  # in the same order of axes, which makes this quick
+        self.add_temporary(pairs)
+        return self.map(Op.PAIR, first, second, out=pairs)
 
     def dense(
         self, op: Op, sizes: tuple[int, int, int], outs: Sequence[Tensor], *inputs: Tensor, option: int = 0

@@ -1,8 +1,7 @@
 """The engine itself, which traces each variant of a job's step once and then replays it on the machine."""
 
-import time
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,22 +10,18 @@ from torch import Tensor
 from offrl.data.schema.spaces import Columns
 from offrl.engines.engine import Job, UnsupportedError
 from offrl.engines.tape.calls import Calls
-from offrl.engines.tape.machine import elementwise, panel_pool
-from offrl.engines.tape.machine.instruction_set import COLS, DEPTH, INNER, OP, OUTER, PRODUCTS, ROWS, Op
+from offrl.engines.tape.machine import elementwise
+from offrl.engines.tape.machine.instruction_set import DEPTH, OP, PRODUCTS, Op
 from offrl.engines.tape.machine.interpreter import FINISHED, execute
-from offrl.engines.tape.machine.panel_pool import NO_QUEUE
 from offrl.engines.tape.machine.products import scratch_floats
 from offrl.engines.tape.memory import Memory
 from offrl.engines.tape.passes import optimize
+from offrl.engines.tape.pool import Pool, gains_from_threads
 from offrl.engines.tape.program import Program, storage_of
 from offrl.engines.tape.trace import Tracer
+from offrl.engines.tape.waves import Wave, in_waves
 from offrl.errors import OffrlError
 from offrl.nets.devices import CPU, lent_generator
-
-FEWEST_FOR_THREADS = 4 * panel_pool.FEWEST_SHARED  # multiplications in the largest product
-# A trial is a call that is run the slower way, with the worker threads or without, to time that way again.
-EARLY_TRIALS = (2, 4, 8)
-CALLS_BETWEEN_TRIALS = 32
 
 
 class Tape:
@@ -38,7 +33,10 @@ class Tape:
 
     name = "tape"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, in_bfloat16: bool = False) -> None:
+        self.uses_threads = False
+        self.uses_bfloat16 = False
+        self._in_bfloat16 = in_bfloat16
         self._job = job
         self._memory = Memory(job.state)
         self._inputs: Columns = {}  # only those that the step reads
@@ -47,20 +45,19 @@ class Tape:
         self._result_shapes: set[torch.Size | None] = set()
         self._failures: list[str] = []  # for each instruction
 
-        codes = [self._compile(variant) for variant in job.variants]
+        waves, codes = zip(*map(self._compile, job.variants), strict=True)
         if {storage_of(tensor) for tensor in job.state} != self._memory.state.keys():
             raise UnsupportedError("it gives a parameter or buffer new memory, as assigning to .data does")
         self._code = np.concatenate(codes)
-        self._code_at = self._code.ctypes.data
-        self._starts = np.cumsum([0, *map(len, codes)])
         self._numbers = {variant: number for number, variant in enumerate(job.variants)}
         self._one_step = {variant: np.array([number]) for variant, number in self._numbers.items()}
 
-        self._scratch_tensors = _scratch_for_each_thread(self._code)
-        self._scratch, *self._worker_scratches = (tensor.data_ptr() for tensor in self._scratch_tensors)
-        self._pool = self._start_pool() if self._worker_scratches else None
-        self._calls = 0
-        self._step_seconds = {False: 0.0, True: 0.0}  # by whether the workers shared the step
+        self._scratch = _scratch_for(self._code)
+        code_at = self._code.ctypes.data
+        starts = np.cumsum([0, *map(len, codes)])
+        self._execute: Callable[[np.ndarray], int] = partial(execute, code_at, starts, self._scratch.data_ptr())
+        if self.uses_threads:
+            self._execute = Pool(code_at, waves, self._scratch, self._execute).execute
 
     def run(self, inputs: Columns, variants: Sequence[Hashable], seed: int = 0) -> np.ndarray | None:
         steps = len(variants)
@@ -79,16 +76,10 @@ class Tape:
             numbers = self._one_step[variants[0]]
         else:
             numbers = np.array([self._numbers[variant] for variant in variants], np.int64)
-        if self._pool:
-            self._run_with_pool(self._pool, numbers)
-        else:
-            self._execute(numbers, NO_QUEUE)
-        return None if self._result is None else self._result[:steps]
-
-    def _execute(self, numbers: np.ndarray, queue_at: int) -> None:
-        stop = execute(self._code_at, self._starts, numbers, queue_at, self._scratch)
+        stop = self._execute(numbers)
         if stop != FINISHED:
             raise OffrlError(f"{self._failures[stop]} Use --engine eager to see the value.")
+        return None if self._result is None else self._result[:steps]
 
     def _draw(self, variants: Sequence[Hashable], seed: int) -> None:
         with lent_generator(CPU) as generator:
@@ -97,36 +88,10 @@ class Tape:
                 for places, repeat in self._draws.get(variant, ()):
                     places[step].copy_(repeat())
 
-    def _start_pool(self) -> ThreadPoolExecutor:
-        closed_queue = np.ones(panel_pool.QUEUE_LENGTH, np.int64)
-        panel_pool.work(closed_queue, self._scratch)  # loads its code, which must not be timed as sharing
-        return ThreadPoolExecutor(len(self._worker_scratches))
-
-    def _run_with_pool(self, pool: ThreadPoolExecutor, numbers: np.ndarray) -> None:
-        """Run with the workers or without, whichever has lately been faster: other work may hold their cores."""
-        self._calls += 1
-        is_shared = self._step_seconds[True] <= self._step_seconds[False]
-        is_trial = self._calls in EARLY_TRIALS or self._calls % CALLS_BETWEEN_TRIALS == 0
-        if is_trial:
-            is_shared = not is_shared
-
-        queue = np.zeros(panel_pool.QUEUE_LENGTH, np.int64)
-        started = time.perf_counter()
-        try:
-            if is_shared:
-                for scratch in self._worker_scratches:
-                    pool.submit(panel_pool.work, queue, scratch)
-            self._execute(numbers, queue.ctypes.data if is_shared else NO_QUEUE)
-        finally:
-            queue[panel_pool.IS_CLOSED] = 1
-
-        seconds = (time.perf_counter() - started) / len(numbers)
-        self._step_seconds[is_shared] = seconds if is_trial else (seconds + self._step_seconds[is_shared]) / 2
-
-    def _compile(self, variant: Hashable) -> np.ndarray:
-        """Trace one variant of the step, and return its instructions as the machine's rows."""
+    def _compile(self, variant: Hashable) -> tuple[Sequence[Wave], np.ndarray]:
+        """Trace one variant of the step. Return its instructions in waves, and as the machine's rows."""
         calls = Calls()
-        program = Program(calls.line)
+        program = Program(calls.line, self._in_bfloat16)
         inputs = {name: torch.tensor(values[0]).contiguous() for name, values in self._job.examples.items()}
         with calls, Tracer(program):
             result = self._job.step(dict(inputs), variant)
@@ -142,7 +107,11 @@ class Tape:
             stacked[storage_of(output)] = self._result
 
         instructions = optimize(program.instructions, set(program.temporaries) - set(stacked))
-        self._failures += [instruction.failure for instruction in instructions]
+        self.uses_bfloat16 |= any(instruction.is_paired for instruction in instructions)
+        is_shared = gains_from_threads(instructions)
+        self.uses_threads |= is_shared
+        waves = in_waves(instructions) if is_shared else [[instruction] for instruction in instructions]
+        self._failures += [instruction.failure for wave in waves for instruction in wave]
         tensors = [operand.tensor for instruction in instructions for operand in instruction.operands]
         _check_layouts([*inputs.values(), *tensors])
 
@@ -153,20 +122,17 @@ class Tape:
         for draw in program.draws:  # even one that nothing reads, as it moves the generator on
             stack = stacked[storage_of(draw.tensor)] = self._stack_for(draw.tensor)
             self._draws.setdefault(variant, []).append((torch.from_numpy(stack).unbind(), draw.repeat))
-        return self._memory.encode(instructions, stacked, set(program.temporaries))
+        return waves, self._memory.encode(waves, stacked, set(program.temporaries))
 
     def _stack_for(self, tensor: Tensor) -> np.ndarray:
         """Make an array with room for such a tensor at each step of a call."""
         return torch.zeros(self._job.most_steps, *tensor.shape, dtype=torch.float32).numpy()
 
 
-def _scratch_for_each_thread(code: np.ndarray) -> list[Tensor]:
-    """Make working memory for this thread, and for the workers too if some product is worth sharing."""
-    products = code[np.isin(code[:, OP], PRODUCTS)]
-    multiplications = products[:, [OUTER, INNER, ROWS, COLS, DEPTH]].prod(axis=1)
-    threads = torch.get_num_threads() if multiplications.max(initial=0) >= FEWEST_FOR_THREADS else 1
-    floats = max(elementwise.SCRATCH_FLOATS, scratch_floats(products[:, DEPTH].max(initial=0)))
-    return [torch.zeros(floats, dtype=torch.float32) for _ in range(threads)]
+def _scratch_for(code: np.ndarray) -> Tensor:
+    """Make the working memory that a thread needs for these instructions."""
+    deepest = code[np.isin(code[:, OP], PRODUCTS), DEPTH].max(initial=0)
+    return torch.zeros(max(elementwise.SCRATCH_FLOATS, scratch_floats(deepest)), dtype=torch.float32)
 
 
 def _check_layouts(tensors: list[Tensor]) -> None:

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from offrl import OffrlError
 from offrl.engines.engine import Job
-from offrl.engines.tape import tape
+from offrl.engines.tape import pool, tape
 from offrl.engines.tape.machine.instruction_set import INNER, OP, Op
+from offrl.models.threads import Threads
 
 
 def ensemble(x, w):
@@ -62,3 +64,34 @@ def test_an_ensemble_runs_member_by_member_with_relu_inside_its_products():
     _, code = result_and_code(ensemble)
     assert not np.isin(code[:, OP], [Op.RELU, Op.RELU_BACKWARD]).any()
     assert (code[code[:, OP] == Op.MATMUL, INNER] == 1).all()
+
+
+@pytest.fixture
+def all_shared(monkeypatch):
+    """Make three threads share every wave, however small."""
+    monkeypatch.setattr(pool, "LEAST_FOR_THREADS", 0)
+    monkeypatch.setattr(pool, "LEAST_SHARED", 0)
+    return Threads(3)
+
+
+@pytest.mark.parametrize("function", [ensemble, members_mix, changed_between, sums_read_twice, gate_made_later])
+def test_waves_keep_the_bits(function, all_shared):
+    with Threads(1):
+        alone, _ = result_and_code(function)
+    with all_shared:
+        np.testing.assert_array_equal(result_and_code(function)[0], alone)
+
+
+def test_two_networks_go_through_their_layers_side_by_side(all_shared):
+    with all_shared:
+        _, code = result_and_code(lambda x, w: (x[0] @ w[0]).tanh() @ w[0] + (x[1] @ w[1]).exp() @ w[1])
+    assert code[:6, OP].tolist() == [Op.MATMUL, Op.MATMUL, Op.TANH, Op.EXP, Op.MATMUL, Op.MATMUL]
+
+
+def test_a_failed_check_stops_all_threads(all_shared):
+    inputs = {"x": np.ones((2, 40, 40), np.float32), "rows": np.zeros((2, 5), np.int64)}
+    job = Job(lambda given, _: (given["x"] @ given["x"])[given["rows"]] + given["x"].exp()[:5], [], inputs)
+    with all_shared:
+        engine = tape.Tape(job)
+    with pytest.raises(OffrlError, match="index"):
+        engine.run({"x": inputs["x"][:1], "rows": np.full((1, 5), 40)}, [None])

@@ -36,7 +36,7 @@ def test_threads_share_a_batch_of_products():
     a, b = np.random.default_rng(0).integers(-4, 5, (2, 2, 200, 40, 40)).astype(np.float32)
     with Threads(3):
         tape = Tape(Job(lambda inputs, _: inputs["a"] @ inputs["b"], [], {"a": a, "b": b}, most_steps=2))
-    assert tape._pool is not None
+    assert tape.uses_threads
     np.testing.assert_array_equal(tape.run({"a": a, "b": b}, [None, None]), a @ b)
 
 
@@ -47,6 +47,6 @@ def test_more_threads_give_the_same_bits():
         with Threads(threads):
             tape, inputs = product_tape(a, b, bias, (False, True))
         results += [tape.run(inputs, [None, None]).copy() for _ in range(20)]
-    assert tape._pool is not None
+    assert tape.uses_threads
     assert all(np.array_equal(result, results[0]) for result in results)
     np.testing.assert_allclose(results[0][1], a @ b + bias, atol=1e-3)

@@ -5,7 +5,7 @@ lies is worked out here, once, and the machine gets that as tables.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class _Convolution:
     stride: list[int]
     padding: list[int]
     dilation: list[int]
+    is_paired: bool = False  # whether its factors are pairs of bfloat16
 
     @property
     def padded_size(self) -> list[int]:
@@ -51,6 +52,10 @@ class _Convolution:
         return max(count for count in range(1, most + 1) if len(self.source) % count == 0)
 
     def forward(self, out: Tensor, images: Tensor, bias: Tensor | None) -> None:
+        if self._should_pair(images.shape[1]):
+            paired = replace(self, weight=self.p.paired(self.weight, 1), is_paired=True)
+            paired.forward(out, self.p.paired(images, 1), bias)
+            return
         images = self._padded(images)
         windows, taps = self._tables(images)
         groups = len(images) // self.together
@@ -61,6 +66,10 @@ class _Convolution:
 
     def weight_gradient(self, out: Tensor, images: Tensor, gradient: Tensor) -> None:
         p = self.p
+        if self._should_pair(len(images)):
+            images, gradient = p.paired(images, 0), p.paired(gradient, 0)
+            replace(self, source=images, is_paired=True).weight_gradient(out, images, gradient)
+            return
         images = self._padded(images)
         windows, taps = self._tables(images)
         groups = len(images) // self.together
@@ -82,6 +91,10 @@ class _Convolution:
             canvas = p.map(Op.COPY, 0, out=p.new(canvas_shape))
             indexing.put(p, Op.ADD_TO_ROWS, canvas, canvas.dim() - 1, pixels, sent)
             p.copy(self._without_padding(canvas.movedim(-1, 1)), part)
+
+    def _should_pair(self, length: int) -> bool:
+        sizes = self.result[:, 0].numel(), len(self.weight), self.weight[0].numel()
+        return not self.is_paired and self.p.should_pair(sizes, length)
 
     def _padded(self, images: Tensor) -> Tensor:
         if not any(self.padding):
@@ -118,7 +131,8 @@ class _Convolution:
         product, factor = (Operand(matrix, (*matrix.stride()[1:], 0, matrix.stride(0))) for matrix in (out, b))
         tables = [Operand(table.view(torch.float32)) for table in (rows, columns)]  # the machine reads them as int64
         operands = [product, a, factor, Operand(bias, (0, bias.stride(0), 0, 0)), *tables]
-        self.p.emit(Op.GATHERED_MATMUL, (len(rows), out.shape[2], len(columns)), *operands, batch=(1, len(out)))
+        sizes = len(rows), out.shape[2], len(columns)
+        self.p.emit(Op.GATHERED_MATMUL, sizes, *operands, batch=(1, len(out)), is_paired=self.is_paired)
 
 
 def _convolution_of(

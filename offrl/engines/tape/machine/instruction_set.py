@@ -88,6 +88,7 @@ class Op(IntEnum):
     GELU_BACKWARD = auto()  # the gradient a, where GELU was given b
     SIN = auto()
     COS = auto()
+    PAIR = auto()  # a and b, rounded to bfloat16, in the room of one value
     # The same, but not vectorised.
     FMOD = auto()
     ATAN2 = auto()

@@ -28,7 +28,7 @@ from offrl.engines.tape.machine.instruction_set import (
     address,
     call,
 )
-from offrl.engines.tape.machine.panel_pool import multiply
+from offrl.engines.tape.machine.products import panel_width
 from offrl.pointers import as_int64, compiled
 
 FINISHED = -1
@@ -70,25 +70,41 @@ def _run(code_at: int, step: int, outer: int, inner: int, scratch: int) -> None:
             call(kernel, (rows, cols, out, a, b, c, d, e, f, g))
 
 
+@compiled(inline="always")
+def _multiply(code_at: int, step: int, outer: int, inner: int, scratch: int) -> None:
+    """Do the same for one of the `PRODUCTS`, a panel at a time."""
+    code = as_int64(code_at)
+    first_col = 0
+    while first_col < code[COLS]:
+        cols = panel_width(code[COLS] - first_col)
+        call(code[KERNEL], (code_at, step, outer, inner, first_col, cols, scratch))
+        first_col += cols
+
+
 @compiled()
-def execute(tape_at: int, starts: np.ndarray, variants: np.ndarray, queue_at: int, scratch: int) -> int:
+def run_instruction(code_at: int, step: int, scratch: int) -> bool:
+    """Run an instruction on its whole batch. Return false if it is a `CHECK`, and failed."""
+    code = as_int64(code_at)
+    if code[OP] == Op.CHECK:
+        values_at = address(code_at + 8 * OUT, step, np.int64(0), np.int64(0))
+        return tables.are_within(code[COLS], code[OPTION], code[DEPTH], values_at)
+    for outer in range(code[OUTER]):
+        for inner in range(code[INNER]):
+            if code[OP] in PRODUCTS:
+                _multiply(code_at, step, outer, inner, scratch)
+            else:
+                _run(code_at, step, outer, inner, scratch)
+    return True
+
+
+@compiled()
+def execute(tape_at: int, starts: np.ndarray, scratch: int, variants: np.ndarray) -> int:
     """Run one step for each entry of `variants`. Variant `v` is instructions `starts[v]` to `starts[v + 1]`.
 
-    Return `FINISHED`, or the number of the `CHECK` that failed. The queue offers large products to other threads (see
-    `panel_pool`). `scratch` is the address of working memory.
+    Return `FINISHED`, or the number of the `CHECK` that failed. `scratch` is the address of working memory.
     """
     for step in range(len(variants)):
         for k in range(starts[variants[step]], starts[variants[step] + 1]):
-            code_at = tape_at + 8 * ROW_LENGTH * k
-            code = as_int64(code_at)
-            if code[OP] in PRODUCTS:
-                multiply(code_at, step, queue_at, scratch)
-            elif code[OP] == Op.CHECK:
-                values_at = address(code_at + 8 * OUT, step, np.int64(0), np.int64(0))
-                if not tables.are_within(code[COLS], code[OPTION], code[DEPTH], values_at):
-                    return k
-            else:
-                for outer in range(code[OUTER]):
-                    for inner in range(code[INNER]):
-                        _run(code_at, step, outer, inner, scratch)
+            if not run_instruction(tape_at + 8 * ROW_LENGTH * k, step, scratch):
+                return k
     return FINISHED

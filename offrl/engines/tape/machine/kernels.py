@@ -28,12 +28,16 @@ KERNELS = {  # each serves its operation, and those that follow it in `Op` up to
     Op.LAYER_NORM: layer_norm.normalize,
     Op.LAYER_NORM_BACKWARD: layer_norm.normalize_backward,
 }
+KERNELS_FOR_PAIRS = {
+    Op.MATMUL: products.multiply_paired_panel,
+    Op.GATHERED_MATMUL: products.multiply_gathered_paired_panel,
+}
 
 
 @cache
-def kernel_address(op: Op) -> int:
+def kernel_address(op: Op, is_paired: bool) -> int:
     """Return the address of an operation's kernel, which is compiled or loaded if this is its first use."""
-    kernel: Any = KERNELS[max(first for first in KERNELS if first <= op)]
+    kernel: Any = KERNELS_FOR_PAIRS[op] if is_paired else KERNELS[max(first for first in KERNELS if first <= op)]
     if kernel is None:
         return 0
     arguments = (types.int64,) * len(inspect.signature(kernel.py_func).parameters)

@@ -40,7 +40,7 @@ from offrl.engines.tape.machine.vectors import (
 from offrl.pointers import as_float32, as_int64, compiled
 
 PANEL = 2 * LANES  # columns; a tile is a few rows of a panel
-BROAD_PANEL = BROAD_VECTORS * LANES  # faster, where that many columns are left and no other thread wants some
+BROAD_PANEL = BROAD_VECTORS * LANES  # faster, where that many columns are left
 BIAS = C  # a row that is added to every row of the product; its address is 0 if there is none
 
 # Rows of `b` that lie far apart compete for the same few places in the cache, which matters if they are read often.
@@ -51,6 +51,12 @@ MANY_ROWS = 4 * TILE_ROWS  # of `a`; each tile reads the panel again
 def scratch_floats(depth: int) -> int:
     """Return the working memory that a product of this depth needs: for the bias, and a panel of whole squares."""
     return BROAD_PANEL * (1 + depth + LANES)
+
+
+@compiled()
+def panel_width(cols_left: int) -> int:
+    """Return how many of a product's remaining columns its next panel has."""
+    return BROAD_PANEL if cols_left >= BROAD_PANEL else min(PANEL, cols_left)
 
 
 @compiled()
@@ -105,8 +111,10 @@ def _prepare(
     return b, b_stride, bias
 
 
-@compiled()
-def multiply_panel(code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int) -> None:
+@compiled(inline="always")
+def _panel(
+    code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int, is_paired: bool
+) -> None:
     """Compute a panel of one matrix of a `MATMUL`'s result. It has `BROAD_PANEL` columns, or at most `PANEL`."""
     code = as_int64(code_at)
     rows, depth = code[ROWS], code[DEPTH]
@@ -125,20 +133,20 @@ def multiply_panel(code_at: int, step: int, outer: int, inner: int, first_col: i
         inputs = a + 4 * top * a_row_stride, a_row_stride, a_col_stride, b, b_stride, bias
         outputs = out + 4 * top * out_stride, out_stride, finish, gate + 4 * top * out_stride
         if cols <= LANES:
-            narrow_tile(sizes, inputs, outputs)
+            narrow_tile(sizes, inputs, outputs, is_paired)
         elif cols < BROAD_PANEL:
-            wide_tile(sizes, inputs, outputs)
+            wide_tile(sizes, inputs, outputs, is_paired)
         elif rows - top > SHORT_ROWS:
-            broad_tile(sizes, inputs, outputs)
+            broad_tile(sizes, inputs, outputs, is_paired)
         elif rows - top > 1:
-            short_tile(sizes, inputs, outputs)
+            short_tile(sizes, inputs, outputs, is_paired)
         else:
-            row_tile(sizes, inputs, outputs)
+            row_tile(sizes, inputs, outputs, is_paired)
 
 
-@compiled()
-def multiply_gathered_panel(
-    code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int
+@compiled(inline="always")
+def _gathered_panel(
+    code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int, is_paired: bool
 ) -> None:
     """Do the same for a `GATHERED_MATMUL`. So a convolution reads its windows where they lie, and copies none."""
     code = as_int64(code_at)
@@ -154,8 +162,37 @@ def multiply_gathered_panel(
         inputs = a, code[D] + 8 * top, code[E], b, b_stride, bias
         outputs = out + 4 * top * out_stride, out_stride, code[OPTION], out
         if cols <= LANES:
-            narrow_gathering_tile(sizes, inputs, outputs)
+            narrow_gathering_tile(sizes, inputs, outputs, is_paired)
         elif cols < BROAD_PANEL:
-            wide_gathering_tile(sizes, inputs, outputs)
+            wide_gathering_tile(sizes, inputs, outputs, is_paired)
         else:
-            broad_gathering_tile(sizes, inputs, outputs)
+            broad_gathering_tile(sizes, inputs, outputs, is_paired)
+
+
+# Each kind of product has a kernel of its own, so that only those in use are compiled.
+
+
+@compiled()
+def multiply_panel(code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int) -> None:
+    _panel(code_at, step, outer, inner, first_col, cols, scratch, False)
+
+
+@compiled()
+def multiply_paired_panel(
+    code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int
+) -> None:
+    _panel(code_at, step, outer, inner, first_col, cols, scratch, True)
+
+
+@compiled()
+def multiply_gathered_panel(
+    code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int
+) -> None:
+    _gathered_panel(code_at, step, outer, inner, first_col, cols, scratch, False)
+
+
+@compiled()
+def multiply_gathered_paired_panel(
+    code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int
+) -> None:
+    _gathered_panel(code_at, step, outer, inner, first_col, cols, scratch, True)

@@ -15,6 +15,8 @@ from offrl.engines.tape.machine.instruction_set import Finish
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _HAS_AVX512 = "+avx512f" in _FEATURES
+# Only AMD has SSE4a. Intel's processors take longer over a product of pairs than over two in float32.
+HAS_FAST_BFLOAT16 = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
 LANES = 16 if _HAS_AVX512 else 8  # floats in a vector
 TILE_ROWS = 8 if _HAS_AVX512 else 6  # with two vectors a row, the sums leave a few registers free
 BROAD_VECTORS = 4 if _HAS_AVX512 else 2  # a row of the tile that has the fewest loads for each multiplication
@@ -24,6 +26,7 @@ SHORT_ROWS = 4  # of the tile for a broad panel's last rows
 _INT = ir.IntType(64)
 _FLOAT = ir.FloatType()
 _VECTOR = ir.VectorType(_FLOAT, LANES)
+_WORDS = ir.VectorType(ir.IntType(32), LANES)
 _ZEROS = _VECTOR([0.0] * LANES)
 
 
@@ -96,6 +99,23 @@ def _write_tile(builder: Any, sums: list[list[Any]], tile_rows: list[Any], outpu
         _store(builder, builder.load(total), out, offset, mask)
 
 
+def _add_product(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, total)
+
+
+def _add_products_of_pairs(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """Add two products in each lane, where `Op.PAIR` made the lanes of `a` and `b`.
+
+    The way without AVX-512's instruction gains nothing. It lets any processor test and study this arithmetic.
+    """
+    words = [builder.bitcast(factor, _WORDS) for factor in (a, b)]
+    if HAS_FAST_BFLOAT16:
+        return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, total, *words)
+    highs = [builder.bitcast(builder.and_(pairs, _WORDS([-1 << 16] * LANES)), _VECTOR) for pairs in words]
+    lows = [builder.bitcast(builder.shl(pairs, _WORDS([16] * LANES)), _VECTOR) for pairs in words]
+    return _add_product(builder, lows[0], lows[1], _add_product(builder, highs[0], highs[1], total))
+
+
 def _look_up(builder: Any, index: Any, table: Any) -> Any:
     return builder.load(builder.gep(builder.inttoptr(table, _INT.as_pointer()), [index]))
 
@@ -107,9 +127,13 @@ def _tile(height: int, width: int, may_be_ragged: bool = False, gathers: bool = 
     """
     offset = _look_up if gathers else ir.IRBuilder.mul
 
-    @intrinsic
-    def multiply(typing_context: Any, sizes: Any, inputs: Any, outputs: Any) -> Any:
-        """Write a tile of `bias + a @ b`. The rows of `b` are whole vectors, and those of the output contiguous."""
+    @intrinsic(prefer_literal=True)
+    def multiply(typing_context: Any, sizes: Any, inputs: Any, outputs: Any, is_paired: Any) -> Any:
+        """Write a tile of `bias + a @ b`. The rows of `b` are whole vectors, and those of the output contiguous.
+
+        `is_paired` must be a constant. It says whether `a` and `b` hold pairs of bfloat16.
+        """
+        add = _add_products_of_pairs if is_paired.literal_value else _add_product
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             rows, cols, depth = cgutils.unpack_tuple(builder, args[0])
@@ -126,8 +150,7 @@ def _tile(height: int, width: int, may_be_ragged: bool = False, gathers: bool = 
                 for a_row, row_sums in zip(a_rows, sums, strict=True):
                     a_vector = _broadcast(builder, builder.load(builder.gep(a_row, [a_col])))
                     for b_vector, total in zip(b_vectors, row_sums, strict=True):
-                        terms = a_vector, b_vector, builder.load(total)
-                        builder.store(_call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, *terms), total)
+                        builder.store(add(builder, a_vector, b_vector, builder.load(total)), total)
 
             if not may_be_ragged:
                 _write_tile(builder, sums, tile_rows, args[2], None)
@@ -140,7 +163,7 @@ def _tile(height: int, width: int, may_be_ragged: bool = False, gathers: bool = 
                     _write_tile(builder, sums, tile_rows, args[2], mask)
             return context.get_dummy_value()
 
-        return types.void(*(types.UniTuple(types.int64, count) for count in (3, 6, 4))), generate
+        return types.void(*(types.UniTuple(types.int64, count) for count in (3, 6, 4)), is_paired), generate
 
     return multiply
 
