@@ -1,9 +1,9 @@
 """What `precision=bf16` means: large products round their factors to bfloat16, and all else stays in float32.
 
-A layer with few inputs or outputs is too narrow to gain. So a critic's value, for one, keeps every digit.
+A layer with few inputs or outputs is too narrow to gain. It stays in float32.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,21 +40,25 @@ def with_autocast(job: Job, device: torch.device) -> Job:
     """Return the job with its large products under PyTorch's autocast. Their gradients follow by themselves."""
 
     def step(inputs: dict[str, Tensor], variant: Hashable) -> Tensor | None:
-        with _Autocast(device):
+        with _Autocast(device, job.output_weights):
             return job.step(inputs, variant)
 
     return replace(job, step=step)
 
 
 class _Autocast(TorchFunctionMode):
-    """Autocasts each large product by itself, and widens its result. So a learner's code meets only float32."""
+    """Autocasts each large product by itself, and widens its result. So a learner's code meets only float32.
 
-    def __init__(self, device: torch.device) -> None:
+    That result has been rounded, which would make ties among close values. So last layers are left alone.
+    """
+
+    def __init__(self, device: torch.device, output_weights: Sequence[Tensor]) -> None:
         super().__init__()
+        self._kept = set(map(id, output_weights))
         self._device_type = device.type
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_large_product(func, args):
+        if not _is_large_product(func, args) or not self._kept.isdisjoint(map(id, args)):
             return func(*args, **(kwargs or {}))
         # The cache of rounded weights would outlast their update, and cannot be captured.
         with torch.autocast(self._device_type, torch.bfloat16, cache_enabled=False):

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import zip_longest
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -108,7 +109,19 @@ def _rebuild_in_bfloat16(engine: Engine, job: Job, device: torch.device) -> Engi
     tape = Tape(job, in_bfloat16=True)
     if not tape.uses_bfloat16:
         raise UnsupportedError(f"no layer has a batch, inputs and outputs of {bfloat16.SHORTEST_SIDE} or more")
+    if not _multiplies_pairs():
+        raise UnsupportedError("this processor got a trial product wrong")
     return tape
+
+
+def _multiplies_pairs() -> bool:
+    """Try the tape's kernel for bfloat16, on small whole numbers, which it must get exactly right."""
+    from offrl.engines.tape.tape import Tape
+
+    factors = np.random.default_rng(0).integers(-9, 10, (1, 2, 100, 100)).astype(np.float32)
+    job = Job(lambda inputs, _: torch.mm(*inputs["factors"]), [], {"factors": factors})
+    found = Tape(job, in_bfloat16=True).run({"factors": factors}, [None])
+    return found is not None and np.array_equal(found[0], factors[0, 0] @ factors[0, 1])
 
 
 @contextlib.contextmanager

@@ -28,6 +28,8 @@ class Job:
     """A reason known beforehand why only the eager engine will do."""
     wants_bfloat16: bool = False
     """Whether to take bfloat16 for large products, where that is faster."""
+    output_weights: Sequence[Tensor] = ()
+    """Those of its networks' last layers, whose results must not be rounded to bfloat16."""
 
 
 class Engine(Protocol):

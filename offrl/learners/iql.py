@@ -86,7 +86,7 @@ class IQL(Learner):
 
         Advantages far below a sparse reward are mostly the critics' errors, and must not be blown up.
         """
-        reward = self.uncentred_reward(batch)
+        reward = self._uncentred_reward(batch)
         deviation = (reward - self.mean_over_batch(reward)).abs()
         moments = torch.stack([self.mean_over_batch(deviation), self.mean_over_batch(deviation.square())])
         self.reward_moments.lerp_(moments, 0.01)

@@ -1,6 +1,5 @@
 """What every learner is given, and what it must offer."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -20,7 +19,6 @@ from offrl.settings import setting
 Tensors: TypeAlias = dict[str, Tensor]
 EVERY_KIND_OF_ACTION: tuple[str, ...] = ("discrete", "factored", "continuous", "unbounded", "mixed")
 GIVEN_STATE = ("step", "last_action", "last_reward")
-LARGEST_BASELINE = 5  # in a reward as a learner sees it, where rewards differ from their mean by about 1
 
 
 @dataclass(frozen=True)
@@ -119,6 +117,7 @@ class Learner(nn.Module):
         self._own_acting_state: dict[str, np.ndarray] | None = None
         self._batch_needs: dict[str, Any] = {}
         self._value_centre = 0.0  # what the model has taken off every value
+        self._limited_centre = 0.0
         self.task = task
         self.settings = settings
 
@@ -228,16 +227,16 @@ class Learner(nn.Module):
         """Return the mean of `values`, without a gradient. In data-parallel training, it covers all ranks' rows."""
         return self._average([values.detach().mean()])[0]
 
-    def size_of_values(self, values: Tensor, *, limit_baseline: bool = True) -> Tensor:
+    def size_of_values(self, values: Tensor, *, limit_reward_offset: bool = True) -> Tensor:
         """Return the mean size of a batch's values before they were centred. Dividing by it takes out their unit.
 
-        A large constant in every reward would dwarf all differences of value. With `limit_baseline`, it counts only up
-        to a few times the rewards' spread.
+        A large constant in every reward would dwarf all differences of value. With `limit_reward_offset`, it counts
+        only up to a few times the rewards' spread.
         """
-        most = LARGEST_BASELINE / max(1 - self.settings.gamma, 1e-8) if limit_baseline else math.inf
-        return self.mean_over_batch((values + min(max(self._value_centre, -most), most)).abs()) + 1e-8
+        offset = self._limited_centre if limit_reward_offset else self._value_centre
+        return self.mean_over_batch((values + offset).abs()) + 1e-8
 
-    def uncentred_reward(self, batch: Batch) -> Tensor:
+    def _uncentred_reward(self, batch: Batch) -> Tensor:
         """Return a batch's rewards with only their scale changed."""
         return batch.reward + self._value_centre * (1 - batch.discount)
 

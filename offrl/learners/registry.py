@@ -144,7 +144,7 @@ ALGORITHMS = {
             TD3,
             defaults={
                 "bc_weight": 0.4,
-                "limit_baseline": True,
+                "limit_reward_offset": True,
                 "normalize_obs": True,
                 "layer_norm": True,
                 "tau": 0.02,
@@ -167,7 +167,7 @@ ALGORITHMS = {
         Algorithm("fql", FQL, restraint="bc_weight"),
         Algorithm("iql", IQL, defaults={"beta": None, "average_over": 2000}),
         Algorithm("bc", BC, unused=_UNUSED_BY_CLONING, fine_tuned_as="ppo"),
-        Algorithm("flow", Flow, unused=_UNUSED_BY_CLONING),
+        Algorithm("flow", Flow, defaults={"lr": 3e-3, "flow_steps": 20}, unused=_UNUSED_BY_CLONING),
         Algorithm("ppo", PPO),
     ]
 }

@@ -30,7 +30,7 @@ class TD3Settings(ActorCriticSettings):
     exploration_noise: float = setting(0.1, "Deviation of the noise on actions online, in halves of their range.")
     actor_warmup: int = setting(0, "Updates before the actor first moves. After bc or ppo, the default is 2000.")
     bc_weight: float = setting(0.0, "Pull of the actor towards the logged action: 1 / alpha of TD3+BC.")
-    limit_baseline: bool = setting(True, "Keep a large constant in the rewards from adding to that pull.")
+    limit_reward_offset: bool = setting(True, "Keep a large constant in the rewards from strengthening bc_weight.")
     critic_penalty: float = setting(0.0, "Cost in the target of straying from the logged next action.")
     anchor_weight: float = setting(0.0, "More bc_weight, which fades. See finetune.")
     anchor_half_life: int = setting(10_000, "Updates in which that halves.", least=1)
@@ -66,7 +66,7 @@ class TD3(Learner):
     @staticmethod
     def implied(given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that follow from those given: `bc_weight` alone means what it does in the paper."""
-        return {"limit_baseline": False} if given.get("bc_weight") else {}
+        return {"limit_reward_offset": False} if given.get("bc_weight") else {}
 
     def forward(self, obs: Any, mask: Tensor | None = None) -> Tensor:
         actor = self.averaged_actor if self.settings.average_over else self.actor
@@ -102,7 +102,7 @@ class TD3(Learner):
             return -value.mean()
         # Dividing by the size of Q makes one weight suit any scale of reward.
         bc_weight = self.settings.bc_weight + self.anchor.weight
-        size = self.size_of_values(value, limit_baseline=self.settings.limit_baseline)
+        size = self.size_of_values(value, limit_reward_offset=self.settings.limit_reward_offset)
         return bc_weight * (action - batch.action).square().mean() - value.mean() / size
 
     def update(self, batch: Batch, inputs: Tensors, moves: str) -> Tensors:

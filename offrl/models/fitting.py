@@ -6,13 +6,14 @@ from offrl.errors import notify
 from offrl.models.model import Model
 from offrl.models.origins import origins_of
 from offrl.models.ranges import fit_observer, ranges_of
-from offrl.models.rewards import RewardRange, count_glitches, scaling_for_table
+from offrl.models.rewards import scaling_for_table, wild_rewards
 from offrl.models.settings import ReplaySettings
 from offrl.models.units import focus_actions, out_of_focus
 from offrl.replay.scaling import RewardScaling
 from offrl.replay.table import Table
 
 PARTS_THAT_MEET_ACTIONS = {"actor", "critic", "network"}
+MOST_SCALE_CHANGE = 10
 
 
 def fit_observations(model: Model, table: Table) -> None:
@@ -60,26 +61,26 @@ def warn_if_out_of_reach(model: Model, table: Table) -> None:
 
 def warn_of_wild_rewards(model: Model, table: Table) -> None:
     """Warn of rewards that may be glitches. They are learned from as they are, since a disaster looks the same."""
-    if model.learner.NEEDS_REWARD and (count := count_glitches(table)):
-        wildest = max(RewardRange.of_table(table).extremes, key=abs)
+    wild = wild_rewards(table) if model.learner.NEEDS_REWARD else []
+    if wild:
         notify(
-            f"The reward is far from all others in {count:,} of the rows, as far as {wildest:.4g}, and may outweigh "
+            f"The reward is far from all others in {len(wild):,} of the rows, as {wild[0]:.4g} is, and may outweigh "
             "them. `offrl check` names the rows. If they are errors, mend them with offrl.relabel."
         )
 
 
 def centre_for_new_gamma(model: Model, table: Table | None) -> None:
     """Centre values again, after gamma has changed. A critic would take very long to move them all by itself."""
-    units = model.units
-    if not units.rewards.centre:
+    old = model.units.rewards
+    if not old.centre:
         return
     if table is None:
         notify("With another gamma and no dataset, values must first leave their old level, which can take long.")
         return
-    fitted = scaling_for_table(
-        table, model.settings.gamma, units.rewards.shift, is_discrete=model.learner.task.discrete
-    )
-    units.rewards = replace(units.rewards, centre=fitted.centre)
+    new = scaling_for_table(table, model.settings.gamma, old.shift, is_discrete=model.learner.task.discrete)
+    model.units.rewards = replace(new, scale=old.scale)  # the critics' weights were learned at that scale
+    if old.scale > MOST_SCALE_CHANGE * new.scale:
+        notify(f"At gamma={model.settings.gamma:g}, values are far larger than this run can learn well. Train anew.")
 
 
 def fit_rewards(model: Model, table: Table | None, replay: ReplaySettings) -> None:

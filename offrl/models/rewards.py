@@ -22,6 +22,8 @@ USUAL_HORIZON = 80  # steps: from here on, a learner sees rewards of a mean size
 LARGEST_MEAN_REWARD = 16  # as a learner sees it, at the shortest horizons
 LARGEST_RARE_REWARD = 100  # as a learner sees it
 LARGEST_CENTRE = 1000  # as a learner sees it, in the reward of a first termination
+MOST_OFFSET = 5  # times the rewards' spread, that their mean counts towards the size of values
+LEAST_SPREAD = 0.1  # as a learner sees it; a smaller one drowns in its critic's errors
 
 
 def scaling_for_table(table: Table, gamma: float, shift: float, *, is_discrete: bool) -> RewardScaling:
@@ -41,19 +43,21 @@ def scaling_for_table(table: Table, gamma: float, shift: float, *, is_discrete: 
 
         gamma_used = min(gamma, 1 - 1 / LONGEST_HORIZON)
         centre = _mean_value(blocks, gamma_used)
-        return [1 / (_size(blocks, gamma_used, centre, is_discrete) or 1.0), centre]
+        spread = _Spread.of(blocks, gamma_used, centre)
+        size = _size(spread, centre, is_discrete) or 1.0
+        return [1 / size, centre, MOST_OFFSET * max(spread.mean, LEAST_SPREAD * size) * spread.horizon]
 
-    return RewardScaling(shift, *table.remembered(["reward scaling", gamma, shift, is_discrete], fitted))
+    return RewardScaling(shift, *table.remembered(["reward units", gamma, shift, is_discrete], fitted))
 
 
-def count_glitches(table: Table) -> int:
-    """Count the very few and very far rewards."""
+def wild_rewards(table: Table) -> list[float]:
+    """List the very few and very far rewards."""
 
-    def counted() -> int:
+    def found() -> list[float]:
         is_glitch = _glitches(table)
-        return sum(int(is_glitch(reward).sum()) for reward, _ in _blocks(table))
+        return [value for reward, _ in _blocks(table) for value in reward[is_glitch(reward)].tolist()]
 
-    return int(table.remembered("reward glitches", counted))
+    return table.remembered("wild rewards", found)
 
 
 def scale_for_steps(reward: np.ndarray) -> float:
@@ -91,18 +95,32 @@ def _mean_value(blocks: Blocks, gamma: float) -> float:
     return float(total / ending)
 
 
-def _size(blocks: Blocks, gamma: float, centre: float, is_discrete: bool) -> float:
+@dataclass(frozen=True)
+class _Spread:
+    """How far centred rewards are from 0, and how far ahead a learner sees them."""
+
+    mean: float
+    rare: float  # a mean in which each reward counts by its size
+    ongoing_share: float  # of the rows
+    horizon: float  # in steps
+
+    @staticmethod
+    def of(blocks: Blocks, gamma: float, centre: float) -> "_Spread":
+        sums = np.zeros(4)
+        for reward, terminated in blocks():
+            sizes = np.abs(reward - centre * (1 - gamma * ~terminated))
+            sums += np.array([len(sizes), np.count_nonzero(~terminated), sizes.sum(), np.square(sizes).sum()])
+        rows, ongoing, total, squares = sums.tolist()
+        return _Spread(total / rows, squares / total if total else 0.0, ongoing / rows, rows / (rows - gamma * ongoing))
+
+
+def _size(spread: _Spread, centre: float, is_discrete: bool) -> float:
     """Return the reward that a learner is to see as 1. It is larger where it would make some of them huge."""
-    sums = np.zeros(4)
-    for reward, terminated in blocks():
-        sizes = np.abs(reward - centre * (1 - gamma * ~terminated))
-        sums += np.array([len(sizes), np.count_nonzero(~terminated), sizes.sum(), np.square(sizes).sum()])
-    rows, ongoing, total, squares = sums.tolist()
-    rare_size = squares / total if total else 0.0  # a mean in which each reward counts by its size
-    horizon = rows / (rows - gamma * ongoing)
-    wanted_size = min(max(USUAL_HORIZON / horizon, 1), LARGEST_MEAN_REWARD) if is_discrete else 1
+    wanted_size = min(max(USUAL_HORIZON / spread.horizon, 1), LARGEST_MEAN_REWARD) if is_discrete else 1
     return max(
-        total / rows / wanted_size, rare_size / LARGEST_RARE_REWARD, abs(centre) * ongoing / rows / LARGEST_CENTRE
+        spread.mean / wanted_size,
+        spread.rare / LARGEST_RARE_REWARD,
+        abs(centre) * spread.ongoing_share / LARGEST_CENTRE,
     )
 
 

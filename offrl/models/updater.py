@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from offrl.models.model import Model
 from offrl.models.settings import ReplaySettings, Settings
 from offrl.models.totals import OutOfSlotsError, Totals
 from offrl.models.trial_inputs import example_inputs
+from offrl.nets.ensembles import output_weights
 from offrl.replay.stream import Fields, Stream
 from offrl.seeds import derive_seed
 
@@ -41,6 +43,7 @@ class Updater:
 
         scaling = model.units.rewards
         model.learner._value_centre = scaling.centre * scaling.scale
+        model.learner._limited_centre = scaling.limited_centre * scaling.scale
         examples = example_inputs(model)
         bytes_of_one = sum(part[0].nbytes for part in examples.values())
         # Prioritised batches come one at a time, so that none is drawn from stale priorities.
@@ -137,7 +140,9 @@ class Updater:
         """Call `choose_engine`, with totals that have room for every metric that tracing turns up."""
         state = [*self.model.tensors(), self.totals.tensor]
         variants = self._learner.VARIANTS
-        job = Job(self._step, state, examples, variants, self.most_at_once, needs_eager, self._wants_bfloat16)
+        job = Job(self._step, state, examples, variants, self.most_at_once, needs_eager)
+        if self._wants_bfloat16:
+            job = replace(job, wants_bfloat16=True, output_weights=output_weights(self.model))
         self.totals.is_traced = True
         try:
             return choose_engine(name, job, self.model.device)

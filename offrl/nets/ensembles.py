@@ -36,6 +36,15 @@ class EnsembleLayerNorm(nn.Module):
         return torch.addcmul(self.bias, nn.functional.layer_norm(values, values.shape[-1:]), self.weight)
 
 
+def output_weights(model: nn.Module) -> list[Tensor]:
+    """List the weights of the last linear layer in each `nn.Sequential` of a model."""
+    weights: list[Tensor] = []
+    for module in model.modules():
+        if isinstance(module, nn.Sequential):
+            weights += [layer.weight for layer in module if isinstance(layer, nn.Linear | EnsembleLinear)][-1:]
+    return weights
+
+
 def ensemble_mlp(members: int, sizes: Sequence[int], activation: str, layer_norm: bool, dropout: float) -> nn.Module:
     """Make what `mlp` does, for each member."""
     layers: list[nn.Module] = []

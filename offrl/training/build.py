@@ -96,6 +96,7 @@ def build(
     elif table is not None:
         fit_observations(model, table)
         fit_actions(model, table)
+    if table is not None and not resumed:
         warn_of_wild_rewards(model, table)
     if isinstance(settings.feed, ReplaySettings):
         fit_rewards(model, table, settings.feed)

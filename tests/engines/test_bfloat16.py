@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 import offrl
@@ -12,6 +13,7 @@ from offrl.engines.engine import Job
 from offrl.engines.tape.machine import vectors
 from offrl.engines.tape.tape import Tape
 from offrl.nets.devices import CPU
+from offrl.nets.ensembles import output_weights
 
 
 def rounded(tensor):
@@ -74,12 +76,21 @@ def test_a_convolution_and_its_gradients_are_those_of_the_rounded_factors(layout
     np.testing.assert_allclose(on_tape(both_ways, inputs), expected, atol=1e-4)
 
 
-def test_autocast_rounds_a_wide_layer_and_not_the_value_after_it():
-    inputs = noise(x=(8, 32), wide=(32, 32), last=(1, 32))
-    job = Job(lambda given, _: F.linear(F.linear(given["x"], given["wide"]), given["last"]), [], inputs)
+def test_distances_keep_every_digit():
+    inputs = noise(a=(2, 64, 32), b=(2, 40, 32))
+    a, b = second(inputs)
+    found = on_tape(lambda a, b: torch.cdist(a + 10, b + 10), inputs)
+    np.testing.assert_allclose(found, (a[:, :, None] - b[:, None]).norm(dim=3), atol=1e-3)
+
+
+@torch.no_grad()
+def test_autocast_rounds_a_wide_layer_and_not_the_values_of_many_actions():
+    inputs = noise(x=(8, 32))
+    network = nn.Sequential(nn.Linear(32, 32, bias=False), nn.Linear(32, 64))
+    job = Job(lambda given, _: network(given["x"]), [], inputs, output_weights=output_weights(network))
     found = Eager(bfloat16.with_autocast(job, CPU), CPU).run(inputs, [None, None])[1]
-    x, wide, last = second(inputs)
-    np.testing.assert_allclose(found, rounded(rounded(x) @ rounded(wide).T) @ last.double().T, atol=1e-4)
+    hidden = rounded(rounded(*second(inputs)) @ rounded(network[0].weight).T)
+    np.testing.assert_allclose(found, network[1](hidden.float()), atol=1e-5)
 
 
 @pytest.fixture

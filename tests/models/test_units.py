@@ -168,6 +168,14 @@ def test_a_constant_in_every_reward_does_not_make_a_clone_of_the_policy(tmp_path
     assert policy.act(X).mean() == pytest.approx(0.155, abs=0.05)
 
 
+@pytest.mark.parametrize(("ends", "horizon"), [(False, 100), (True, 1)])
+def test_an_offset_counts_up_to_five_spreads_over_the_horizon(tmp_path, ends, horizon):
+    reward = np.tile([98.0, 102.0], 500)
+    data = costly_walk(tmp_path / "d.h5", reward=reward, terminated=np.full(1000, ends))
+    scaling = scaling_for_table(map_store(store_of(data)), 0.99, shift=0, is_discrete=False)
+    assert (scaling.centre, scaling.limited_centre) == pytest.approx((100 * horizon, 5 * 2 * horizon))
+
+
 def test_a_given_bc_weight_is_against_the_whole_size_of_q_as_in_the_paper(tmp_path):
     data = costly_walk(tmp_path / "d.h5", 100)
     assert policy_from("td3bc", data, gamma=0.5, average_over=0, updates=600, bc_weight=0.4).act(X).mean() < 0.05
@@ -181,7 +189,7 @@ def test_values_follow_a_change_of_gamma(tmp_path):
 
 def test_training_warns_of_a_wild_reward(tmp_path):
     reward = np.where(np.arange(1000) == 105, -9999, X[:, 0])
-    with pytest.warns(offrl.OffrlWarning, match="far from all others in 1 of the rows, as far as -9999"):
+    with pytest.warns(offrl.OffrlWarning, match="far from all others in 1 of the rows, as -9999 is"):
         policy_from("iql", costly_walk(tmp_path / "d.h5", reward=reward), updates=1)
 
 

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -68,8 +69,9 @@ class Pool:
         offers = np.zeros(queue.QUEUE_LENGTH, np.int64)
         own_scratch, *others = (scratch.data_ptr() for scratch in self._scratches)
         try:
-            for scratch in others:
-                self._workers.submit(queue.work, self._code_at, self._pieces, offers, scratch)
+            with suppress(RuntimeError):  # no worker starts once the program's main thread has returned
+                for scratch in others:
+                    self._workers.submit(queue.work, self._code_at, self._pieces, offers, scratch)
             return queue.execute(self._code_at, self._pieces, self._waves, self._starts, variants, offers, own_scratch)
         finally:
             offers[queue.IS_CLOSED] = 1

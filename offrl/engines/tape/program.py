@@ -187,8 +187,8 @@ class Program:
         pairs = zip(tensors, are_matrices, strict=True)
         return [(t if is_matrix else self.map(Op.COPY, t)).reshape(rows, cols) for t, is_matrix in pairs]
 
-    def matmul(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
-        """Add `out = a @ b + bias`, of matrices or of batches of them."""
+    def matmul(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, *, is_exact: bool = False) -> None:
+        """Add `out = a @ b + bias`, of matrices or of batches of them. One that `is_exact` is never in bfloat16."""
         *batch, rows, depth = a.shape
         cols = b.shape[-1]
         if not (a.numel() and b.numel()):
@@ -204,12 +204,12 @@ class Program:
                 self.map(Op.ADD, product.view(out.shape), bias, out=out)
         elif is_odd_bias or (cols > 1 and out.stride(-1) != 1):
             product = self.new(out.shape)
-            self.matmul(product, a, b)
+            self.matmul(product, a, b, is_exact=is_exact)
             self.map(Op.ADD, product, 0 if bias is None else bias, out=out)
         elif cols == 1 and bias is None and a.stride(-2) == 1 == out.stride(-2):  # vectors run along the output's rows
             self._emit_matrices(Op.MATMUL, (1, rows, depth), out.mT, b.mT, a.mT)
         else:
-            is_paired = self.should_pair((rows, cols, depth), depth)
+            is_paired = not is_exact and self.should_pair((rows, cols, depth), depth)
             if is_paired:
                 a, b = self.paired(a, -1), self.paired(b, -2)
             matrices = [a, b] if bias is None else [a, b, bias.expand(out.shape)]

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from offrl import OffrlError
+import offrl
 from offrl.engines.engine import Job
 from offrl.engines.tape import pool, tape
 from offrl.engines.tape.machine.instruction_set import INNER, OP, Op
 from offrl.models.threads import Threads
+from tests.toys import drift_data, weights_of
 
 
 def ensemble(x, w):
@@ -93,5 +94,12 @@ def test_a_failed_check_stops_all_threads(all_shared):
     job = Job(lambda given, _: (given["x"] @ given["x"])[given["rows"]] + given["x"].exp()[:5], [], inputs)
     with all_shared:
         engine = tape.Tape(job)
-    with pytest.raises(OffrlError, match="index"):
+    with pytest.raises(offrl.OffrlError, match="index"):
         engine.run({"x": inputs["x"][:1], "rows": np.full((1, 5), 40)}, [None])
+
+
+def test_training_on_two_threads_gives_the_weights_of_one(tmp_path, all_shared, monkeypatch):
+    monkeypatch.setattr(pool.Pool, "execute", pool.Pool._shared)
+    options = {"data": drift_data(tmp_path / "d.h5", True), "hidden": [96, 96], "updates": 100, "progress": False}
+    one, two = (offrl.train("rebrac", out=tmp_path / str(count), threads=count, **options) for count in (1, 2))
+    assert weights_of(one) == weights_of(two)

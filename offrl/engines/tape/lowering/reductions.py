@@ -106,6 +106,15 @@ def _distances(p: Program, out: Tensor, a: Tensor, b: Tensor, order: float, comp
     _norm(p, out, p.map(Op.SUB, a.unsqueeze(-2), b.unsqueeze(-3)), order, -1)
 
 
+@rule("_euclidean_dist")
+def _many_distances(p: Program, out: Tensor, a: Tensor, b: Tensor) -> None:
+    """Work out distances from one product. They are small differences of its terms, so it needs every digit."""
+    p.matmul(out, a, b.mT, is_exact=True)
+    p.map(Op.MUL_ADD, out, -2, p.reduce(Op.DOT, [-1], a, a), out=out)
+    p.map(Op.ADD, out, p.reduce(Op.DOT, [-1], b, b).mT, out=out)
+    p.map(Op.SQRT, p.map(Op.RELU, out), out=out)
+
+
 @rule("_cdist_backward")
 def _distances_backward(
     p: Program, out: Tensor, gradient: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor
