@@ -33,7 +33,7 @@ def check_gains(device: torch.device) -> None:
     from offrl.engines.tape.machine import vectors
 
     if not vectors.HAS_FAST_BFLOAT16:
-        raise UnsupportedError("it needs AMD's Zen 4 or a later processor, or a GPU")
+        raise UnsupportedError("it needs AMD's Zen 4 or a later processor, or a recent GPU")
 
 
 def with_autocast(job: Job, device: torch.device) -> Job:

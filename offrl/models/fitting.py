@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from offrl.data.schema import spaces
 from offrl.errors import notify
+from offrl.learners.learner import built_in_settings
 from offrl.models.model import Model
 from offrl.models.origins import origins_of
 from offrl.models.ranges import fit_observer, ranges_of
@@ -67,6 +69,19 @@ def warn_of_wild_rewards(model: Model, table: Table) -> None:
             f"The reward is far from all others in {len(wild):,} of the rows, as {wild[0]:.4g} is, and may outweigh "
             "them. `offrl check` names the rows. If they are errors, mend them with offrl.relabel."
         )
+
+
+def warn_of_unseen_images(model: Model) -> None:
+    """Warn where the user probably means observations as images, and the model does not take them so."""
+    leaves = spaces.leaves(model.schema.observation_space, "obs")
+    for name, leaf in leaves.items():
+        if spaces.is_stack_of_images(leaf) and not model.learner.task.parts:
+            notify(
+                f'"{name}" has four axes, so it gets no CNN. If it is a stack of frames, give single ones and set '
+                "frame_stack."
+            )
+    if built_in_settings(model.settings).random_shift and not any(map(spaces.is_image, leaves.values())):
+        notify("random_shift has no effect, as no observation is an image: a uint8 or bool Box of two or three axes.")
 
 
 def centre_for_new_gamma(model: Model, table: Table | None) -> None:

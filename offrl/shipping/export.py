@@ -1,6 +1,7 @@
 """Writes a policy as a file that runs without offrl."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -120,10 +121,11 @@ def _explain_failure(folder: RunFolder) -> Iterator[None]:
     except OffrlError:
         raise
     except Exception as error:  # the exporters and onnxruntime share no narrower class
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:MOST_CAUSE_CHARACTERS].rstrip(".")
+        first_line = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = textwrap.shorten(first_line, MOST_CAUSE_CHARACTERS).rstrip(".")
         raise OffrlError(
             f"Cannot export {folder.path}: {cause}. Modules of your own must suit torch.export: "
-            "no branching on a tensor's values or on the batch size."
+            "no branching on a tensor's values or on the batch size, and for ONNX, only operations that it has."
         ) from error
 
 

@@ -16,6 +16,7 @@ from offrl.models.fitting import (
     fit_observations,
     fit_rewards,
     warn_if_out_of_reach,
+    warn_of_unseen_images,
     warn_of_wild_rewards,
 )
 from offrl.models.matching import check_can_learn, check_takes_gaps
@@ -84,6 +85,8 @@ def build(
     if table is not None and not resumed:
         record = with_unseen_labels(record, table)
     model = Model(algorithm, record.schema, settings.learner, resources.parts, record.seed)
+    if not (resumed or record.source):
+        warn_of_unseen_images(model)
     if resumed:
         _load_weights(model, *resumed, exactly=True)
     elif record.source:

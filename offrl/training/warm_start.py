@@ -92,7 +92,20 @@ def warm_start(
                 "own code gets them so too. For raw ones, train the source run with reward_scale=1."
             )
     settings = resolve(algorithm, online_defaults, defaults_for_parts(algorithm, parts), inherited, overrides, given)
+    _check_shares_alike(source, recorded, algorithm, settings)
     return WarmStart(algorithm, settings, parts)
+
+
+def _check_shares_alike(source: Algorithm, recorded: Mapping[str, Any], algorithm: Algorithm, new: Settings) -> None:
+    """Refuse a switch between learners of which only one would have a shared encoder."""
+    if not (source.is_built_in and algorithm.is_built_in):
+        return
+    if recorded.get("shared_encoder", False) != new.flat().get("shared_encoder", False):
+        lacking = algorithm if recorded.get("shared_encoder") else source
+        raise OffrlError(
+            f"{lacking.name} has no shared_encoder, which shapes the weights. "
+            f"So {algorithm.name} can go on from {source.name} only if neither uses it."
+        )
 
 
 def _handover(algorithm: Algorithm, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

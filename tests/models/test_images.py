@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import offrl
 from offrl.nets.preprocess import randomly_shifted
 from offrl.runs.run import open_folder
+from tests.toys import drift_data
 
 SIDE = 10
 SMALL = {"hidden": 16, "batch_size": 32, "threads": 1, "holdout": 0, "progress": False}
@@ -55,3 +56,21 @@ def test_a_shared_encoder_is_the_only_one_and_is_trained(data, tmp_path, algo):
     first, last = (folder.checkpoints.weights(clock) for clock in (0, 2))
     (name,) = (name for name, weight in last.items() if weight.dim() == 4 and "optimizer" not in name)
     assert not torch.equal(first[name], last[name])
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "message"),
+    [((2, 8, 8, 3), {}, "four axes, so it gets no CNN"), ((5,), {"random_shift": 2}, "random_shift has no effect")],
+)
+def test_what_is_not_taken_as_an_image_is_named(tmp_path, shape, settings, message):
+    rows = {"obs": np.zeros((40, *shape), np.uint8), "action": np.arange(40) % 2, "reward": np.ones(40)}
+    data = offrl.from_arrays(tmp_path / "d.h5", **rows, terminated=np.ones(40))
+    with pytest.warns(offrl.OffrlWarning, match=message):
+        offrl.train("bc", data=data, out=tmp_path / "run", updates=1, **SMALL, **settings)
+
+
+def test_a_switch_to_a_learner_with_no_shared_encoder_says_so(tmp_path):
+    data = drift_data(tmp_path / "d.h5", True)
+    run = offrl.train("iql", data=data, out=tmp_path / "run", updates=1, shared_encoder=True, **SMALL)
+    with pytest.raises(offrl.OffrlError, match="bc has no shared_encoder"):
+        offrl.finetune(run, algo="bc", updates=1, out=tmp_path / "more")

@@ -96,6 +96,13 @@ def is_image(leaf: Space) -> bool:
     return min(leaf.shape[:2]) >= _SHORTEST_IMAGE_SIDE or min(leaf.shape[-2:]) >= _SHORTEST_IMAGE_SIDE
 
 
+def is_stack_of_images(leaf: Space) -> bool:
+    """Say whether a space is that of several colour images, as Gymnasium's frame stacking makes."""
+    if not isinstance(leaf, Box) or len(leaf.shape) != 4:
+        return False
+    return is_image(Box(0, 1, leaf.shape[1:], leaf.dtype.type))
+
+
 def id_range(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
     """Return the lowest and highest value of a leaf that holds ids. A Box has none: its bounds are not enforced."""
     if isinstance(leaf, Box):

@@ -83,7 +83,7 @@ class Memory:
             storage = operand.storage
             is_state = storage in self.state and operand.tensor.dtype == torch.float32
             if not (is_state or storage in writable):
-                raise UnsupportedError("it changes a tensor that is not a float32 parameter or buffer")
+                raise UnsupportedError("it changes what is not a float32 parameter or buffer, as batch norm does")
 
 
 def _row(instruction: Instruction, places: dict[int, _Place]) -> list[int]:
