@@ -290,7 +290,8 @@ def test_these_cases_reach_every_rule_and_instruction(monkeypatch):
         Tape(job_for(gradient(function_of(expression)), *noise(5, 12)))
     for expression in ANY_SHAPE:
         Tape(job_for(*in_random_layouts(expression)))
-    assert (lowering.RULES.keys() - rules, set(Op) - ops) == ({"_fused_adam"}, {Op.ADAM})  # see test_dqn.py
+    assert lowering.RULES.keys() - rules == {"_fused_adam"}  # see test_dqn.py
+    assert set(Op) - ops == {Op.ADAM, Op.PAIR}  # see test_bfloat16.py
 
 
 @pytest.mark.parametrize(
