@@ -21,7 +21,7 @@ import offrl
 SEEDS = range(3)
 UNITS = [(1.0, 1.0, 0.0), (1e-6, 1e3, 1.7e9), (1e6, 1e-6, 0.0)]  # of rewards; of features, and their offset
 FEATURES = ["usual_sales", "stock", "on_order", "forecast"]
-CUBE_UPDATES = 150_000
+CUBE_UPDATES = 120_000
 
 
 def value_in_units(reward_unit, feature_unit, offset, seed):

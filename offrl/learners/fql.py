@@ -18,9 +18,10 @@ from offrl.settings import setting
 
 @dataclass(frozen=True)
 class FQLSettings(FlowSettings, ActorCriticSettings):
+    lr: float = 2e-3
     layer_norm: bool = True
     average_over: int = 2000
-    bc_weight: float = setting(1.0, "Pull of the actor towards the flow's action: alpha of the paper.")
+    bc_weight: float = setting(2.0, "Pull of the actor towards the flow's action, for each step of a chunk.")
     tau: float = setting(0.01, "How far the target critics move at each update.", least=1e-9, most=1)
 
 
@@ -66,7 +67,8 @@ class FQL(Learner):
             cloned = follow_flow(self.velocity, batch.obs, noise, self.settings.flow_steps).clamp(-1, 1)
         action = self.one_step(batch.obs, noise)
         value = self.value_of_action(batch.obs, action.clamp(-1, 1))
-        return self.settings.bc_weight * (action - cloned).square().mean() - value.mean() / self.size_of_values(value)
+        distance = (action - cloned).square().mean() * self.settings.chunk
+        return self.settings.bc_weight * distance - value.mean() / self.size_of_values(value)
 
     def update(self, batch: Batch, inputs: Tensors, variant: None) -> Tensors:
         lr_scale = inputs["lr_scale"]
