@@ -55,7 +55,6 @@ def _pointer_to(element: Any) -> Any:
 
 
 as_uint8 = _pointer_to(types.uint8)
-as_uint32 = _pointer_to(types.uint32)
 as_int64 = _pointer_to(types.int64)
 as_float32 = _pointer_to(types.float32)
 as_float64 = _pointer_to(types.float64)

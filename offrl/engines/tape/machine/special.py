@@ -6,7 +6,8 @@ import numpy as np
 
 from offrl.engines.tape.machine import functions
 from offrl.engines.tape.machine.instruction_set import Op
-from offrl.pointers import as_float32, as_uint32, compiled
+from offrl.engines.tape.machine.vectors import pair
+from offrl.pointers import as_float32, compiled
 
 f32 = np.float32
 
@@ -46,13 +47,6 @@ def _rare(op: int, x: float, y: float) -> float:
     return functions.trigamma(x)
 
 
-@compiled(inline="always")
-def _rounded(bits: int) -> int:
-    """Return the bits of the bfloat16 nearest to a float32's. A half goes to the even neighbour."""
-    is_nan = (bits & 0x7FFF_FFFF) > 0x7F80_0000
-    return 0x7FC0 if is_nan else ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16) & 0xFFFF
-
-
 @compiled(fastmath={"contract"})
 def apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> None:
     """Apply an operation to `n` contiguous values, as `elementwise.apply` does."""
@@ -84,9 +78,8 @@ def apply(op: int, n: int, out_at: int, a_at: int, b_at: int, c_at: int) -> None
             if abs(a[i]) > f32(functions.LARGEST_ANGLE):
                 out[i] = math.sin(a[i]) if op == Op.SIN else math.cos(a[i])
     elif op == Op.PAIR:
-        pairs, low, high = as_uint32(out_at), as_uint32(a_at), as_uint32(b_at)
         for i in range(n):
-            pairs[i] = _rounded(np.int64(low[i])) | (_rounded(np.int64(high[i])) << 16)
+            out[i] = pair(a[i], b[i])
     else:
         for i in range(n):
             out[i] = _rare(op, np.float64(a[i]), np.float64(b[i]))

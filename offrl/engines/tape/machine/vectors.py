@@ -27,6 +27,7 @@ _INT = ir.IntType(64)
 _FLOAT = ir.FloatType()
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
+_BFLOAT16_NAN = 0x7FC0
 _ZEROS = _VECTOR([0.0] * LANES)
 
 
@@ -101,6 +102,23 @@ def _write_tile(builder: Any, sums: list[list[Any]], tile_rows: list[Any], outpu
 
 def _add_product(builder: Any, a: Any, b: Any, total: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, total)
+
+
+@intrinsic
+def pair(typing_context: Any, low: Any, high: Any) -> Any:
+    """Round two values to bfloat16, halves to even, and return their bits as one value. Numba would take 64 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = _WORDS.element
+        halves = []
+        for value in args:
+            bits = builder.bitcast(value, word)
+            is_odd = builder.and_(builder.lshr(bits, word(16)), word(1))
+            rounded = builder.lshr(builder.add(builder.add(bits, word(0x7FFF)), is_odd), word(16))
+            halves.append(builder.select(builder.fcmp_unordered("uno", value, value), word(_BFLOAT16_NAN), rounded))
+        return builder.bitcast(builder.or_(halves[0], builder.shl(halves[1], word(16))), _FLOAT)
+
+    return types.float32(types.float32, types.float32), generate
 
 
 def _add_products_of_pairs(builder: Any, a: Any, b: Any, total: Any) -> Any:
