@@ -1,7 +1,7 @@
 """What a learner sees of the data."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
@@ -41,7 +41,6 @@ class Batch:
     action_mask: Tensor | None = None
     """True for the legal actions, where the data has masks."""
     next_action_mask: Tensor | None = None
-    _: KW_ONLY
     return_to_go: Tensor | None = None
     """If asked for: the discounted sum of the rewards from this step to the last that its episode has."""
     valid: Tensor | None = None
