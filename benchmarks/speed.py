@@ -20,7 +20,7 @@ from gymnasium.spaces import Box
 from harness import conclude, peer_python, print_table, run_peer
 
 import offrl
-from offrl.engines.tape.machine.vectors import HAS_FAST_BFLOAT16
+from offrl.engines.tape.machine.kernels import has_fast_bfloat16
 
 VENVS = {"sb3": "sb3", "torch": "sb3", "d3rlpy": "d3rlpy", "buffers": "buffers", "minari": "minari", "jax": "jax"}
 OBS, ACTION, WIDTH, BATCH = 17, 6, 256, 256
@@ -321,7 +321,7 @@ ROWS = {
     **{row.__name__: row for row in (sample, sample_hdf5, n_step, large_store, prioritized)},
     **{row.__name__: row for row in (collect, collect_many, disk, startup)},
 }
-if HAS_FAST_BFLOAT16:  # the other side stays in float32
+if has_fast_bfloat16():  # the other side stays in float32
     ROWS |= {
         "td3bc_bf16": jax_row("td3bc", "TD3+BC, bf16", count=120, target=1.8, precision="bf16"),
         "sac_bf16": jax_row("sac", "SAC, ten critics, bf16", count=24, target=1.8, precision="bf16"),

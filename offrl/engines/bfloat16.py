@@ -30,10 +30,10 @@ def check_gains(device: torch.device) -> None:
         if torch.cuda.get_device_capability(device) < (8, 0):
             raise UnsupportedError("this GPU is older than Ampere")
         return
-    from offrl.engines.tape.machine import vectors
+    from offrl.engines.tape.machine import kernels
 
-    if not vectors.HAS_FAST_BFLOAT16:
-        raise UnsupportedError("it needs AMD's Zen 4 or a later processor, or a recent GPU")
+    if not kernels.has_fast_bfloat16():
+        raise UnsupportedError("it needs AMD's Zen 4 or a later processor, an Intel Xeon with AMX, or a recent GPU")
 
 
 def with_autocast(job: Job, device: torch.device) -> Job:

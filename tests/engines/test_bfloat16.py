@@ -10,7 +10,7 @@ import offrl
 from offrl.engines import bfloat16
 from offrl.engines.eager import Eager
 from offrl.engines.engine import Job
-from offrl.engines.tape.machine import vectors
+from offrl.engines.tape.machine import amx, kernels
 from offrl.engines.tape.tape import Tape
 from offrl.nets.devices import CPU
 from offrl.nets.ensembles import output_weights
@@ -30,13 +30,21 @@ def on_tape(function, inputs):
     return Tape(job, in_bfloat16=True).run(inputs, [None, None])[1]
 
 
+@pytest.fixture(params=["vectors", "amx"])
+def each_kernel(request, monkeypatch):
+    if request.param == "vectors":
+        monkeypatch.setattr(amx, "is_usable", lambda: False)
+    elif not amx.is_usable():
+        pytest.skip("needs AMX")
+
+
 def second(inputs):
     return [torch.tensor(values[1]) for values in inputs.values()]
 
 
 @pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
-@pytest.mark.parametrize("sizes", [(32, 32, 32), (37, 70, 45), (67, 34, 130)])
-def test_a_large_product_is_that_of_the_rounded_factors(sizes, flips):
+@pytest.mark.parametrize("sizes", [(32, 32, 32), (37, 70, 45), (67, 34, 130), (96, 128, 80)])
+def test_a_large_product_is_that_of_the_rounded_factors(sizes, flips, each_kernel):
     rows, depth, cols = sizes
     inputs = noise(a=(3, rows, depth), b=(3, depth, cols), bias=(3, 1, cols))
 
@@ -55,7 +63,7 @@ def test_a_narrow_or_odd_product_keeps_every_digit(sizes):
     np.testing.assert_allclose(on_tape(lambda a, b: a @ b, inputs), a.double() @ b.double(), atol=1e-4)
 
 
-def test_rounding_is_pytorchs_for_halves_and_for_what_is_not_finite():
+def test_rounding_is_pytorchs_for_halves_and_for_what_is_not_finite(each_kernel):
     bits = np.uint32([0x3F808000, 0x3F818000, 0x3F808001, 0xBF807FFF, 0x7F7FFFFF, 0xFF800000, 0x7FFFFFFF, 0xFF800001])
     a = np.zeros((2, 32, 32), np.float32)
     a[:, :8, 0] = a[:, 8:16, 31] = bits.view(np.float32)
@@ -64,16 +72,26 @@ def test_rounding_is_pytorchs_for_halves_and_for_what_is_not_finite():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_convolution_and_its_gradients_are_those_of_the_rounded_factors(layout):
-    inputs = noise(images=(6, 4, 13, 13), weight=(32, 4, 3, 3), gradient=(6, 32, 7, 7))
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_and_its_gradients_are_those_of_the_rounded_factors(layout, stride, each_kernel):
+    side = 7 * stride
+    inputs = noise(images=(6, 4, side, side), weight=(32, 4, 3, 3), gradient=(6, 32, 7, 7))
 
     def both_ways(images, weight, gradient):
         factors = [images.contiguous(memory_format=layout).requires_grad_(), weight.detach().requires_grad_()]
-        result = F.conv2d(*factors, stride=2, padding=1)
+        result = F.conv2d(*factors, stride=stride, padding=1)
         return torch.cat([part.flatten() for part in (result, *torch.autograd.grad(result, factors, gradient))])
 
     expected = both_ways(*map(rounded, second(inputs))).detach()
     np.testing.assert_allclose(on_tape(both_ways, inputs), expected, atol=1e-4)
+
+
+def test_what_is_not_finite_stays_in_its_own_product_and_row(each_kernel):
+    inputs = noise(a=(2, 40, 34), b=(2, 34, 40))
+    inputs["a"][:, 0, 3] = inputs["b"][:, 0, :, 5] = np.inf
+    expected = np.ones((2, 40, 40), bool)
+    expected[0, 3] = expected[0, :, 5] = False
+    np.testing.assert_array_equal(np.isfinite(on_tape(lambda a, b: a @ b, inputs)), expected)
 
 
 def test_distances_keep_every_digit():
@@ -116,7 +134,7 @@ def test_it_learns(guesses, tmp_path, monkeypatch):
 
 def test_a_processor_that_gains_nothing_says_so_and_keeps_float32(guesses, tmp_path, monkeypatch):
     expected = answers(guesses, tmp_path / "fp32")
-    monkeypatch.setattr(vectors, "HAS_FAST_BFLOAT16", False)
+    monkeypatch.setattr(kernels, "has_fast_bfloat16", lambda: False)
     with pytest.warns(offrl.OffrlWarning, match="bf16 cannot help here, because it needs AMD's Zen 4"):
         np.testing.assert_array_equal(answers(guesses, tmp_path / "bf16", precision="bf16"), expected)
 

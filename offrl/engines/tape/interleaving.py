@@ -20,11 +20,12 @@ def interleaved(instructions: list[Instruction], temporaries: set[int]) -> list[
     done: list[Instruction] = []
     chain: list[Instruction] = []
     for instruction in instructions:
-        is_batched = instruction.op <= Op.MATMUL and instruction.batch[0] == 1 < instruction.batch[1] <= MOST_MEMBERS
+        is_batched = _is_batched(instruction)
+        link = _split(instruction, chain[0].batch[1]) if chain else instruction
         if not is_batched and _is_independent(instruction, chain):
             done.append(instruction)  # it moves ahead of the chain
-        elif is_batched and _is_chain([*chain, instruction]):
-            chain.append(instruction)
+        elif _is_batched(link) and _is_chain([*chain, link]):
+            chain.append(link)
         else:
             done += _member_by_member(chain, uses, temporaries)
             chain = []
@@ -33,6 +34,22 @@ def interleaved(instructions: list[Instruction], temporaries: set[int]) -> list[
             else:
                 done.append(instruction)
     return done + _member_by_member(chain, uses, temporaries)
+
+
+def _is_batched(instruction: Instruction) -> bool:
+    outer, inner = instruction.batch
+    return instruction.op != Op.GATHERED_MATMUL and outer == 1 < inner <= MOST_MEMBERS
+
+
+def _split(instruction: Instruction, members: int) -> Instruction:
+    """Turn an elementwise instruction on one matrix into a batch of equal parts, if it has such parts."""
+    sizes = list(instruction.sizes)
+    axis = 0 if sizes[0] > 1 else 1
+    if instruction.op >= Op.SUM or instruction.batch != (1, 1) or sizes[axis] % members:
+        return instruction
+    sizes[axis] //= members
+    operands = [replace(o, strides=(*o.strides[:3], sizes[axis] * o.strides[axis])) for o in instruction.operands]
+    return replace(instruction, sizes=(sizes[0], sizes[1], sizes[2]), batch=(1, members), operands=tuple(operands))
 
 
 def _uses(instructions: list[Instruction]) -> Counter[int]:
@@ -66,12 +83,12 @@ def _is_chain(instructions: list[Instruction]) -> bool:
 
 
 def _shapes(instruction: Instruction) -> list[tuple[int, int]]:
-    """List the shapes of a batched instruction's matrices, for as many operands as it can have."""
+    """List the shapes of a batched instruction's matrices."""
     rows, cols, depth = instruction.sizes
     if instruction.op == Op.MATMUL:
         return [(rows, cols), (rows, depth), (depth, cols), (1, cols), (rows, cols)]
-    is_reduction = instruction.op >= Op.SUM
-    return [(rows, 1 if is_reduction else cols), *[(rows, cols)] * 3]
+    is_reduction = Op.SUM <= instruction.op < Op.MATMUL
+    return [(rows, 1 if is_reduction else cols), *[(rows, cols)] * (len(instruction.operands) - 1)]
 
 
 def _member_by_member(chain: list[Instruction], uses: Counter[int], temporaries: set[int]) -> list[Instruction]:

@@ -1,6 +1,7 @@
 """Rewritings that make a list of instructions faster, and leave every bit of its results as it was."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -15,7 +16,7 @@ _ZERO = torch.zeros((), dtype=torch.float32)
 
 def optimize(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
     """Apply every pass. `temporaries` are the storages that nothing reads after the step."""
-    for rewrite in (_without_dead_code, _with_finished_products, interleaved):
+    for rewrite in (_without_dead_code, _without_repeats, _with_finished_products, interleaved):
         instructions = rewrite(instructions, temporaries)
     return instructions
 
@@ -30,6 +31,41 @@ def _without_dead_code(instructions: list[Instruction], temporaries: set[int]) -
             kept.append(instruction)
             read |= {operand.storage for operand in instruction.operands}
     return kept[::-1]
+
+
+def _without_repeats(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
+    """Leave out an elementwise instruction whose result lies elsewhere already: in what it copies, or from a twin."""
+    writes = Counter(operand.storage for instruction in instructions for operand in instruction.written())
+    last_write = {operand.storage: n for n, instruction in enumerate(instructions) for operand in instruction.written()}
+    writes_so_far: Counter[int] = Counter()
+    results: dict[Hashable, Operand] = {}  # by the work that gave them
+    moved: dict[int, Operand] = {}  # by the storage that they stand for
+    kept = []
+    for number, given in enumerate(instructions):
+        instruction = replace(given, operands=tuple(_moved(operand, moved) for operand in given.operands))
+        out, *inputs = instruction.operands
+        if instruction.op < Op.SUM and out.storage in temporaries and writes[out.storage] == 1:
+            places = [(o.storage, writes_so_far[o.storage], o.offset, o.strides) for o in inputs]
+            work = instruction.op, instruction.sizes, instruction.batch, out.offset, out.strides, out.storage_size
+            same = results.setdefault((*work, *places), out)
+            is_plain_copy = (
+                instruction.op == Op.COPY and _is_whole(instruction, out) and _is_whole(instruction, inputs[0])
+            )
+            if is_plain_copy and last_write.get(inputs[0].storage, -1) < number:
+                same = inputs[0]
+            if same is not out:
+                moved[out.storage] = same
+                continue
+        writes_so_far.update(operand.storage for operand in instruction.written())
+        kept.append(instruction)
+    return kept
+
+
+def _moved(operand: Operand, moved: dict[int, Operand]) -> Operand:
+    if operand.storage not in moved:
+        return operand
+    tensor = moved[operand.storage].tensor
+    return replace(operand, tensor=tensor, skip=operand.offset - int(tensor.storage_offset()))
 
 
 def _with_finished_products(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:

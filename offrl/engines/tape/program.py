@@ -20,6 +20,7 @@ from offrl.engines.tape.machine.instruction_set import Op
 
 Value: TypeAlias = Tensor | float
 MOST_REPEATS = 1024  # of one instruction, over the axes beyond the four that the machine loops over
+FEWEST_BYTES = 4096  # in a row of an input that is kept as bytes
 OUTPUT_COUNTS = {Op.CHECK: 0, Op.SORT: 2, Op.LAYER_NORM: 3, Op.LAYER_NORM_BACKWARD: 3}  # where that is not 1
 
 
@@ -143,6 +144,16 @@ class Program:
             operand = Operand(self.contiguous(values))
             self.emit(Op.CHECK, (1, values.numel(), limit), operand, option=least, failure=f"{failure}{self.line()}.")
 
+    def take_in(self, given: Tensor) -> Tensor:
+        """Return the tensor whose memory stands for an input. Large frames stay bytes until a step reads them."""
+        size = given.shape[1:].numel()
+        if given.dtype != torch.uint8 or size < FEWEST_BYTES or size % 4:
+            return given
+        packed = torch.empty(len(given), size // 4, dtype=torch.float32)
+        self.add_temporary(given)
+        self.dense(Op.WIDEN, (1, size, 0), [given], packed, parts=len(given))
+        return packed
+
     def draw(self, out: Tensor, repeat: Callable[[], Tensor]) -> None:
         """Add a random operation. Its result enters each step as an input does, and `repeat` makes it."""
         check_is_exact(out)
@@ -211,7 +222,7 @@ class Program:
         else:
             is_paired = not is_exact and self.should_pair((rows, cols, depth), depth)
             if is_paired:
-                a, b = self.paired(a, -1), self.paired(b, -2)
+                a, b = self.contiguous(self.paired(a, -1)), self.paired(b, -2)  # AMX reads `a` by rows
             matrices = [a, b] if bias is None else [a, b, bias.expand(out.shape)]
             self._emit_matrices(Op.MATMUL, (rows, cols, a.shape[-1]), out, *matrices, is_paired=is_paired)
 
@@ -230,14 +241,24 @@ class Program:
         return self.map(Op.PAIR, first, second, out=pairs)
 
     def dense(
-        self, op: Op, sizes: tuple[int, int, int], outs: Sequence[Tensor], *inputs: Tensor, option: int = 0
+        self,
+        op: Op,
+        sizes: tuple[int, int, int],
+        outs: Sequence[Tensor],
+        *inputs: Tensor,
+        option: int = 0,
+        parts: int = 1,
     ) -> None:
-        """Add an operation that takes only contiguous arrays, with the copies that needs."""
+        """Add an operation that takes only contiguous arrays, with the copies that needs.
+
+        With several `parts`, it runs once for each equal part of all the arrays, and `sizes` are those of one.
+        """
         if 0 in sizes[:2]:
             return
         results = [out if out.is_contiguous() else self.new(out.shape) for out in outs]
         given = [self.contiguous(tensor) for tensor in inputs]
-        self.emit(op, sizes, *map(Operand, [*results, *given]), option=option)
+        operands = [Operand(tensor, (0, 0, 0, tensor.numel() // parts)) for tensor in (*results, *given)]
+        self.emit(op, sizes, *operands, batch=(1, parts), option=option)
         for out, result in zip(outs, results, strict=True):
             self.copy(result, out)
 

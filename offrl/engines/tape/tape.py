@@ -93,6 +93,7 @@ class Tape:
         calls = Calls()
         program = Program(calls.line, self._in_bfloat16)
         inputs = {name: torch.tensor(values[0]).contiguous() for name, values in self._job.examples.items()}
+        sources = {name: program.take_in(tensor) for name, tensor in inputs.items()}
         with calls, Tracer(program):
             result = self._job.step(dict(inputs), variant)
 
@@ -116,9 +117,12 @@ class Tape:
         _check_layouts([*inputs.values(), *tensors])
 
         used = {storage_of(tensor) for tensor in tensors}
-        for name, tensor in inputs.items():
-            if storage_of(tensor) in used:
-                stacked[storage_of(tensor)] = self._inputs.setdefault(name, self._stack_for(tensor))
+        for name, source in sources.items():
+            if storage_of(source) in used:
+                stack = self._stack_for(source)
+                if source is not inputs[name]:
+                    stack = stack.view(np.uint8).reshape(-1, *inputs[name].shape)
+                stacked[storage_of(source)] = self._inputs.setdefault(name, stack)
         for draw in program.draws:  # even one that nothing reads, as it moves the generator on
             stack = stacked[storage_of(draw.tensor)] = self._stack_for(draw.tensor)
             self._draws.setdefault(variant, []).append((torch.from_numpy(stack).unbind(), draw.repeat))

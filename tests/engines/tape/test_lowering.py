@@ -113,7 +113,8 @@ SMOOTH = operations("""
     a[1:, ::2] * b[-1, ::2]; a[:, 2] + b[0, 0]; torch.cat([a, b[:2]]); torch.stack([a, b], -1); a.T.reshape(-1)
     a @ b.T; a.T @ b; a[:1] @ b.T; a @ b[:1].T; a[:, :1] @ b[:1]; a[::2, ::2] @ b[:, ::2].T; a[:, :1].T @ b
     a[0].expand(4, -1) @ b.T; F.linear(a, b, b[:, 0]); F.linear(a[:1], b, b[:, 0]); F.linear(a, b[:1], b[0, :1])
-    F.layer_norm(a, [12], b[0], b[1]); F.layer_norm(a, [5, 12]) * b
+    F.layer_norm(a, [12], b[0], b[1]); F.layer_norm(a.view(5, 2, 6), [6]) * b[:2, :6]
+    a.addcmul(b, a[0]) + b[0].addcmul(a, b, value=-2); F.layer_norm(a, [5, 12]) * b
     F.mse_loss(a, b); F.mse_loss(a, b, reduction="sum"); F.huber_loss(a, b, delta=0.5); F.smooth_l1_loss(a, b)
     F.huber_loss(a, b, reduction="none"); F.l1_loss(a, b)
     F.embedding(b.argmax(0), a); F.embedding(b.argmax(0).view(3, 4).T, a, padding_idx=2).transpose(0, 2) * b[0, :4]
@@ -291,7 +292,7 @@ def test_these_cases_reach_every_rule_and_instruction(monkeypatch):
     for expression in ANY_SHAPE:
         Tape(job_for(*in_random_layouts(expression)))
     assert lowering.RULES.keys() - rules == {"_fused_adam"}  # see test_dqn.py
-    assert set(Op) - ops == {Op.ADAM, Op.PAIR}  # see test_bfloat16.py
+    assert set(Op) - ops == {Op.ADAM, Op.PAIR, Op.WIDEN}  # see test_bfloat16.py and test_passes.py
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 import offrl
 from offrl.engines.engine import Job
@@ -17,6 +18,18 @@ def ensemble(x, w):
     hidden = torch.baddbmm(w[:, :1], x, w).relu()
     values = (hidden @ w).relu() @ w[..., :1]
     return torch.autograd.grad(values.square().sum(), w)[0]
+
+
+def normalised_ensemble(x, w):
+    w = w.clone().requires_grad_()
+    hidden = torch.addcmul(w[:, :1], F.layer_norm(x @ w, [64]), w[:, 1:2]).relu()
+    return torch.autograd.grad((F.layer_norm(hidden @ w, [64]).tanh() * x).sum(), w)[0]
+
+
+def parts_are_not_members(x, w):
+    hidden = (x @ w) @ w
+    shifted = hidden.flatten()[3:] * hidden.flatten()[:-3]
+    return shifted[: 3 * 64 * 64].view(3, 64, 64) @ w + (hidden.view(-1, 3).T * 2).sum()
 
 
 def members_mix(x, w):
@@ -44,6 +57,27 @@ def gate_made_later(x, w):
     return torch.ops.aten.threshold_backward(sums, x[1] - x[2], 0)
 
 
+def repeats_across_a_change(x, w):
+    before, copy = x[0] * x[1], x.clone()
+    twin = x[0] * x[1]
+    x[0].add_(1)
+    changed = x[0] * x[1]
+    twin.mul_(2)
+    return before + twin * changed + copy[0] + w.clone()[1:, 3].sum(0) + x[0] * x[1]
+
+
+FUNCTIONS = [
+    repeats_across_a_change,
+    ensemble,
+    normalised_ensemble,
+    parts_are_not_members,
+    members_mix,
+    changed_between,
+    sums_read_twice,
+    gate_made_later,
+]
+
+
 def result_and_code(function):
     rng = np.random.default_rng(0)
     inputs = {
@@ -54,7 +88,7 @@ def result_and_code(function):
     return engine.run(inputs, [None, None]), engine._code
 
 
-@pytest.mark.parametrize("function", [ensemble, members_mix, changed_between, sums_read_twice, gate_made_later])
+@pytest.mark.parametrize("function", FUNCTIONS)
 def test_results_keep_their_bits(function, monkeypatch):
     optimized, _ = result_and_code(function)
     monkeypatch.setattr(tape, "optimize", lambda instructions, temporaries: instructions)
@@ -67,6 +101,26 @@ def test_an_ensemble_runs_member_by_member_with_relu_inside_its_products():
     assert (code[code[:, OP] == Op.MATMUL, INNER] == 1).all()
 
 
+def test_layer_norms_and_activations_go_member_by_member_too():
+    _, code = result_and_code(normalised_ensemble)
+    forward = [Op.MATMUL, Op.LAYER_NORM, Op.MUL_ADD, Op.RELU, Op.MATMUL, Op.LAYER_NORM, Op.TANH]
+    assert [op for op in code[:, OP] if op in forward][: len(forward)] == forward
+
+
+def test_a_copy_and_a_twin_cost_nothing():
+    _, code = result_and_code(lambda x, w: x.clone().exp() * x.exp())
+    assert code[:, OP].tolist() == [Op.EXP, Op.MUL, Op.COPY]
+
+
+@pytest.mark.parametrize(("shape", "as_bytes"), [((3, 4, 36, 36), True), ((3, 65, 65), False), ((3, 8, 8), False)])
+def test_large_frames_are_read_as_bytes(shape, as_bytes):
+    frames = np.random.default_rng(0).integers(256, size=(3, *shape), dtype=np.uint8)
+    job = Job(lambda given, _: given["frames"].mT.float() * 2, [], {"frames": frames[:2]}, most_steps=4)
+    engine = tape.Tape(job)
+    assert (Op.WIDEN in engine._code[:, OP]) == as_bytes
+    np.testing.assert_array_equal(engine.run({"frames": frames}, [None] * 3), 2.0 * frames.swapaxes(-1, -2))
+
+
 @pytest.fixture
 def all_shared(monkeypatch):
     """Make three threads share every wave, however small."""
@@ -75,7 +129,7 @@ def all_shared(monkeypatch):
     return Threads(3)
 
 
-@pytest.mark.parametrize("function", [ensemble, members_mix, changed_between, sums_read_twice, gate_made_later])
+@pytest.mark.parametrize("function", FUNCTIONS)
 def test_waves_keep_the_bits(function, all_shared):
     with Threads(1):
         alone, _ = result_and_code(function)

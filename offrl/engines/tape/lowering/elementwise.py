@@ -88,6 +88,11 @@ def _add(p: Program, out: Tensor, a: Value, b: Value, alpha: float = 1) -> None:
         p.map(Op.MUL_ADD, b, alpha, a, out=out)
 
 
+@rule("addcmul")
+def _addcmul(p: Program, out: Tensor, a: Tensor, b: Tensor, c: Tensor, value: float = 1) -> None:
+    p.map(Op.MUL_ADD, b if value == 1 else p.map(Op.MUL, b, value), c, a, out=out)
+
+
 @rule("sub")
 def _sub(p: Program, out: Tensor, a: Value, b: Value, alpha: float = 1) -> None:
     if alpha != 1:

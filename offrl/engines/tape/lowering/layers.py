@@ -41,19 +41,23 @@ def _addmm(p: Program, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: fl
     p.matmul(out, a, b, bias if beta else None)  # with a beta of 0, not even a NaN in the bias counts
 
 
-def _layer_sizes(a: Tensor, shape: Sequence[int]) -> tuple[int, int, int]:
-    return a.numel() // math.prod(shape), math.prod(shape), 0
+def _layer_parts(a: Tensor, shape: Sequence[int], *weights: Tensor | None) -> tuple[int, tuple[int, int, int]]:
+    """Return in how many parts a LayerNorm runs, and their sizes. An ensemble's has no weights, and runs by member."""
+    is_by_member = a.dim() > len(shape) + 1 and a.numel() and all(weight is None for weight in weights)
+    parts = len(a) if is_by_member else 1
+    return parts, (a.numel() // math.prod(shape) // parts, math.prod(shape), 0)
 
 
 @rule("native_layer_norm")
 def _layer_norm(
     p: Program, outs: Any, a: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> None:
+    parts, sizes = _layer_parts(a, shape, weight, bias)
     if weight is None:
-        weight = torch.ones(shape)
+        weight = torch.ones(parts, *shape)
     if bias is None:
-        bias = torch.zeros(shape)
-    p.dense(Op.LAYER_NORM, _layer_sizes(a, shape), outs, a, weight, bias, torch.tensor(eps, dtype=torch.float32))
+        bias = torch.zeros(parts, *shape)
+    p.dense(Op.LAYER_NORM, sizes, outs, a, weight, bias, torch.full([parts], eps, dtype=torch.float32), parts=parts)
 
 
 @rule("native_layer_norm_backward")
@@ -70,10 +74,12 @@ def _layer_norm_backward(
     output_mask: Sequence[bool],
 ) -> None:
     """Write the gradients of the input, weight and bias, even those that PyTorch leaves out as None."""
-    outs = [p.new(size) if out is None else out for out, size in zip(outs, (a.shape, shape, shape), strict=True)]
+    parts, sizes = _layer_parts(a, shape, weight, bias)
+    shapes = a.shape, (parts, *shape), (parts, *shape)
+    outs = [p.new(size) if out is None else out for out, size in zip(outs, shapes, strict=True)]
     if weight is None:
-        weight = torch.ones(shape)
-    p.dense(Op.LAYER_NORM_BACKWARD, _layer_sizes(a, shape), outs, gradient, a, mean, inverse_std, weight)
+        weight = torch.ones(parts, *shape)
+    p.dense(Op.LAYER_NORM_BACKWARD, sizes, outs, gradient, a, mean, inverse_std, weight, parts=parts)
 
 
 def _reduce_product(p: Program, out: Tensor, a: Tensor, b: Tensor, reduction: int) -> None:

@@ -120,6 +120,7 @@ class Op(IntEnum):
     ADD_TO_ROWS = auto()  # adds each row of a to the output's row that b lists
     PUT_ROWS = auto()  # the same, but it overwrites
     SORT = auto()  # each row's values and their places; its option is 1 for descending
+    WIDEN = auto()  # a holds bytes, four in the room of a value
     CUMSUM = auto()
     CUMPROD = auto()
     LOGCUMSUMEXP = auto()

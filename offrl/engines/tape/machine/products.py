@@ -41,6 +41,7 @@ from offrl.pointers import as_float32, as_int64, compiled
 
 PANEL = 2 * LANES  # columns; a tile is a few rows of a panel
 BROAD_PANEL = BROAD_VECTORS * LANES  # faster, where that many columns are left
+BLOCK = 32  # rows and columns that `amx` computes at a time
 BIAS = C  # a row that is added to every row of the product; its address is 0 if there is none
 
 # Rows of `b` that lie far apart compete for the same few places in the cache, which matters if they are read often.
@@ -49,8 +50,8 @@ MANY_ROWS = 4 * TILE_ROWS  # of `a`; each tile reads the panel again
 
 
 def scratch_floats(depth: int) -> int:
-    """Return the working memory that a product of this depth needs: for the bias, and a panel of whole squares."""
-    return BROAD_PANEL * (1 + depth + LANES)
+    """Return the working memory that a product of this depth needs: the bias, a panel, and a block with its rows."""
+    return BROAD_PANEL + (BROAD_PANEL + BLOCK) * (depth + 2 * LANES) + BLOCK * BLOCK
 
 
 @compiled()
@@ -60,7 +61,7 @@ def panel_width(cols_left: int) -> int:
 
 
 @compiled()
-def _pack(depth: int, cols: int, b: int, row_stride: int, col_stride: int, panel: int, stride: int) -> None:
+def pack(depth: int, cols: int, b: int, row_stride: int, col_stride: int, panel: int, stride: int) -> None:
     """Copy `cols` columns of `b` into rows of `stride` floats. A last vector is filled, as denormals are slow."""
     for col in range(0, cols, LANES):
         width = min(LANES, cols - col)
@@ -86,18 +87,25 @@ def _pack(depth: int, cols: int, b: int, row_stride: int, col_stride: int, panel
 
 
 @compiled(inline="always")
+def copy_bias(code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, out: int) -> None:
+    """Copy a panel's part of the bias, with zeros after it up to `BROAD_PANEL`."""
+    code = as_int64(code_at)
+    for col in range(BROAD_PANEL):
+        as_float32(out)[col] = 0
+    if code[BIAS]:
+        given = as_float32(address(code_at + 8 * BIAS, step, outer, inner))
+        for col in range(cols):
+            as_float32(out)[col] = given[(first_col + col) * code[BIAS + COL_STRIDE]]
+
+
+@compiled(inline="always")
 def _prepare(
     code_at: int, step: int, outer: int, inner: int, first_col: int, cols: int, scratch: int
 ) -> tuple[int, int, int]:
     """Return where a panel of `b` lies in rows of whole vectors, the stride of those, and where its bias lies."""
     code = as_int64(code_at)
     bias = scratch
-    for col in range(BROAD_PANEL):
-        as_float32(bias)[col] = 0
-    if code[BIAS]:
-        given = as_float32(address(code_at + 8 * BIAS, step, outer, inner))
-        for col in range(cols):
-            as_float32(bias)[col] = given[(first_col + col) * code[BIAS + COL_STRIDE]]
+    copy_bias(code_at, step, outer, inner, first_col, cols, bias)
 
     b = address(code_at + 8 * B, step, outer, inner) + 4 * first_col * code[B + COL_STRIDE]
     b_stride = code[B + ROW_STRIDE]
@@ -105,7 +113,7 @@ def _prepare(
     if code[B + COL_STRIDE] != 1 or is_ragged or (b_stride > FAR_STRIDE and code[ROWS] > MANY_ROWS):
         panel = scratch + 4 * BROAD_PANEL
         packed_stride = max(cols, PANEL)
-        _pack(code[DEPTH], cols, b, b_stride, code[B + COL_STRIDE], panel, packed_stride)
+        pack(code[DEPTH], cols, b, b_stride, code[B + COL_STRIDE], panel, packed_stride)
         b = panel
         b_stride = packed_stride
     return b, b_stride, bias

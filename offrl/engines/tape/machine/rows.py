@@ -1,4 +1,4 @@
-"""The machine's kernels that work along each row: reductions, running totals, sorting and softmax.
+"""The machine's kernels that work along each row: reductions, running totals, sorting, softmax and reading bytes.
 
 All but `reduce` take contiguous arrays.
 """
@@ -9,7 +9,7 @@ import numpy as np
 
 from offrl.engines.tape.machine.functions import decay
 from offrl.engines.tape.machine.instruction_set import Op
-from offrl.pointers import as_float32, compiled
+from offrl.pointers import as_float32, as_uint8, compiled
 
 f32 = np.float32
 
@@ -97,6 +97,13 @@ def sort(rows: int, cols: int, is_descending: int, out_at: int, places_at: int, 
                 out[to] = value
                 places[to] = place
             gap //= 3
+
+
+@compiled()
+def widen(op: int, rows: int, cols: int, out_at: int, bytes_at: int) -> None:
+    out, given = as_float32(out_at), as_uint8(bytes_at)
+    for i in range(rows * cols):
+        out[i] = given[i]
 
 
 @compiled(fastmath={"contract"})

@@ -13,10 +13,10 @@ from numba.extending import intrinsic
 
 from offrl.engines.tape.machine.instruction_set import Finish
 
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_HAS_AVX512 = "+avx512f" in _FEATURES
-# Only AMD has SSE4a. Intel's processors take longer over a product of pairs than over two in float32.
-HAS_FAST_BFLOAT16 = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
+FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_HAS_AVX512 = "+avx512f" in FEATURES
+# Only AMD has SSE4a. Intel's vectors take longer over a product of pairs than over two in float32.
+HAS_FAST_PAIRS = "+avx512bf16" in FEATURES and "+sse4a" in FEATURES
 LANES = 16 if _HAS_AVX512 else 8  # floats in a vector
 TILE_ROWS = 8 if _HAS_AVX512 else 6  # with two vectors a row, the sums leave a few registers free
 BROAD_VECTORS = 4 if _HAS_AVX512 else 2  # a row of the tile that has the fewest loads for each multiplication
@@ -37,7 +37,7 @@ def _pointer(builder: Any, address: Any, offset: Any, kind: Any) -> Any:
     return builder.bitcast(pointer, kind.as_pointer())
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
@@ -47,7 +47,7 @@ def _load(builder: Any, address: Any, offset: Any, mask: Any = None) -> Any:
     pointer = _pointer(builder, address, offset, _VECTOR)
     if mask is None:
         return builder.load(pointer, align=4)
-    return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, pointer, ir.IntType(32)(4), mask, _ZEROS)
+    return call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, pointer, ir.IntType(32)(4), mask, _ZEROS)
 
 
 def _store(builder: Any, vector: Any, address: Any, offset: Any, mask: Any = None) -> None:
@@ -55,7 +55,7 @@ def _store(builder: Any, vector: Any, address: Any, offset: Any, mask: Any = Non
     if mask is None:
         builder.store(vector, pointer, align=4)
     else:
-        _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, ir.IntType(32)(4), mask)
+        call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, ir.IntType(32)(4), mask)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
@@ -82,12 +82,18 @@ def _first_rows(builder: Any, count: Any, most: int) -> list[Any]:
 
 def _write_tile(builder: Any, sums: list[list[Any]], tile_rows: list[Any], outputs: Any, last_mask: Any) -> None:
     """Finish a tile's sums and store them. `last_mask` is for the last vector of each row."""
-    out, out_stride, finish, gate = cgutils.unpack_tuple(builder, outputs)
+    out_stride = builder.extract_value(outputs, 1)
     cells = [
         (total, builder.add(builder.mul(i, out_stride), _INT(j * LANES)), last_mask if total is row[-1] else None)
         for i, row in zip(tile_rows, sums, strict=True)
         for j, total in enumerate(row)
     ]
+    _write_cells(builder, cells, outputs)
+
+
+def _write_cells(builder: Any, cells: list[tuple[Any, Any, Any]], outputs: Any) -> None:
+    """Finish and store vectors of sums, of which each comes with its offset in the output and its mask."""
+    out, _, finish, gate = cgutils.unpack_tuple(builder, outputs)
     with builder.if_then(builder.icmp_signed("==", finish, _INT(int(Finish.RELU)))):
         for total, _, _ in cells:
             is_off = builder.fcmp_ordered("<", builder.load(total), _ZEROS)
@@ -101,7 +107,7 @@ def _write_tile(builder: Any, sums: list[list[Any]], tile_rows: list[Any], outpu
 
 
 def _add_product(builder: Any, a: Any, b: Any, total: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, total)
+    return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, total)
 
 
 @intrinsic
@@ -127,8 +133,8 @@ def _add_products_of_pairs(builder: Any, a: Any, b: Any, total: Any) -> Any:
     The way without AVX-512's instruction gains nothing. It lets any processor test and study this arithmetic.
     """
     words = [builder.bitcast(factor, _WORDS) for factor in (a, b)]
-    if HAS_FAST_BFLOAT16:
-        return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, total, *words)
+    if HAS_FAST_PAIRS:
+        return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, total, *words)
     highs = [builder.bitcast(builder.and_(pairs, _WORDS([-1 << 16] * LANES)), _VECTOR) for pairs in words]
     lows = [builder.bitcast(builder.shl(pairs, _WORDS([16] * LANES)), _VECTOR) for pairs in words]
     return _add_product(builder, lows[0], lows[1], _add_product(builder, highs[0], highs[1], total))
@@ -194,6 +200,19 @@ row_tile = _tile(1, BROAD_VECTORS)
 narrow_gathering_tile = _tile(TILE_ROWS, 1, may_be_ragged=True, gathers=True)
 wide_gathering_tile = _tile(TILE_ROWS, 2, may_be_ragged=True, gathers=True)
 broad_gathering_tile = _tile(BROAD_ROWS, BROAD_VECTORS, gathers=True)
+
+
+@intrinsic
+def write_sums(typing_context: Any, sums: Any, cols: Any, outputs: Any) -> Any:
+    """Finish and store a row of sums, as a tile does. It has `cols` of them, or two vectors' worth if that is less."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        for first in (_INT(0), _INT(LANES)):
+            total = cgutils.alloca_once_value(builder, _load(builder, args[0], first))
+            _write_cells(builder, [(total, first, _first_lanes(builder, builder.sub(args[1], first)))], args[2])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.UniTuple(types.int64, 4)), generate
 
 
 def _transposer(is_whole: bool) -> Any:
