@@ -63,7 +63,8 @@ class Bench:
         obs = rng.integers(256, size=(1001, *shape), dtype=np.uint8)
         rows = {"obs": obs[:-1], "next_obs": obs[1:], "action": rng.integers(6, size=1000), "reward": rng.random(1000)}
         space = Box(0, 255, shape, np.uint8)
-        offrl.from_arrays(f"{name}.zarr", **rows, terminated=np.arange(1000) % 100 == 99, observation_space=space)
+        ends = np.arange(1000) % 100 == 99
+        offrl.from_arrays(f"{name}.zarr", **rows, terminated=ends, observation_space=space, overwrite=True)
         return name
 
     def millions(self, blocks):
