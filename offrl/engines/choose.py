@@ -118,10 +118,10 @@ def _multiplies_pairs() -> bool:
     """Try the tape's kernel for bfloat16, on small whole numbers, which it must get exactly right."""
     from offrl.engines.tape.tape import Tape
 
-    factors = np.random.default_rng(0).integers(-9, 10, (1, 2, 100, 100)).astype(np.float32)
-    job = Job(lambda inputs, _: torch.mm(*inputs["factors"]), [], {"factors": factors})
+    factors = np.random.default_rng(0).integers(-9, 10, (1, 2, 100, 96)).astype(np.float32)
+    job = Job(lambda inputs, _: inputs["factors"][0] @ inputs["factors"][1].T, [], {"factors": factors})
     found = Tape(job, in_bfloat16=True).run({"factors": factors}, [None])
-    return found is not None and np.array_equal(found[0], factors[0, 0] @ factors[0, 1])
+    return found is not None and np.array_equal(found[0], factors[0, 0] @ factors[0, 1].T)
 
 
 @contextlib.contextmanager

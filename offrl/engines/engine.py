@@ -41,7 +41,7 @@ class Engine(Protocol):
         The first step's random numbers come from `seed`, the next one's from `seed + 1`, and so on. So they do not
         depend on how steps are grouped into calls, and there is no generator to save. The caller's is left as it was.
 
-        On a GPU, an input may also be a tensor that is there already.
+        Inputs have the examples' dtypes. On a GPU, an input may also be a tensor that is there already.
         """
 
 

@@ -12,6 +12,7 @@ from offrl.engines.tape.program import Instruction, Operand
 
 MOST_MEMBERS = 128  # each gets instructions of its own
 FEWEST_VALUES = 4096  # in a member's largest result; smaller ones stay in the cache as it is
+DENSE = (Op.WIDEN, Op.LAYER_NORM, Op.LAYER_NORM_BACKWARD)  # in a batch, each member has an equal part of every operand
 
 
 def interleaved(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
@@ -38,7 +39,7 @@ def interleaved(instructions: list[Instruction], temporaries: set[int]) -> list[
 
 def _is_batched(instruction: Instruction) -> bool:
     outer, inner = instruction.batch
-    return instruction.op != Op.GATHERED_MATMUL and outer == 1 < inner <= MOST_MEMBERS
+    return (instruction.op <= Op.MATMUL or instruction.op in DENSE) and outer == 1 < inner <= MOST_MEMBERS
 
 
 def _split(instruction: Instruction, members: int) -> Instruction:
@@ -83,12 +84,14 @@ def _is_chain(instructions: list[Instruction]) -> bool:
 
 
 def _shapes(instruction: Instruction) -> list[tuple[int, int]]:
-    """List the shapes of a batched instruction's matrices."""
+    """List the shapes of a batched instruction's matrices, for as many operands as it can have."""
     rows, cols, depth = instruction.sizes
+    if instruction.op in DENSE:  # so it is enough that a part begins within its share
+        return [(1, 1)] * len(instruction.operands)
     if instruction.op == Op.MATMUL:
         return [(rows, cols), (rows, depth), (depth, cols), (1, cols), (rows, cols)]
-    is_reduction = Op.SUM <= instruction.op < Op.MATMUL
-    return [(rows, 1 if is_reduction else cols), *[(rows, cols)] * (len(instruction.operands) - 1)]
+    is_reduction = instruction.op >= Op.SUM
+    return [(rows, 1 if is_reduction else cols), *[(rows, cols)] * 3]
 
 
 def _member_by_member(chain: list[Instruction], uses: Counter[int], temporaries: set[int]) -> list[Instruction]:

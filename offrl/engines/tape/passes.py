@@ -16,7 +16,7 @@ _ZERO = torch.zeros((), dtype=torch.float32)
 
 def optimize(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
     """Apply every pass. `temporaries` are the storages that nothing reads after the step."""
-    for rewrite in (_without_dead_code, _without_repeats, _with_finished_products, interleaved):
+    for rewrite in (_without_dead_code, _without_copies, _without_repeats, _with_finished_products, interleaved):
         instructions = rewrite(instructions, temporaries)
     return instructions
 
@@ -33,50 +33,71 @@ def _without_dead_code(instructions: list[Instruction], temporaries: set[int]) -
     return kept[::-1]
 
 
-def _without_repeats(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
-    """Leave out an elementwise instruction whose result lies elsewhere already: in what it copies, or from a twin."""
-    writes = Counter(operand.storage for instruction in instructions for operand in instruction.written())
-    last_write = {operand.storage: n for n, instruction in enumerate(instructions) for operand in instruction.written()}
-    writes_so_far: Counter[int] = Counter()
-    results: dict[Hashable, Operand] = {}  # by the work that gave them
-    moved: dict[int, Operand] = {}  # by the storage that they stand for
+def _without_copies(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
+    """Read the original in place of a whole copy, if neither changes afterwards."""
+    constant, last_write = _written_once(instructions) & temporaries, _last_writes(instructions)
+    moved: dict[int, Operand] = {}
     kept = []
     for number, given in enumerate(instructions):
-        instruction = replace(given, operands=tuple(_moved(operand, moved) for operand in given.operands))
-        out, *inputs = instruction.operands
-        if instruction.op < Op.SUM and out.storage in temporaries and writes[out.storage] == 1:
-            places = [(o.storage, writes_so_far[o.storage], o.offset, o.strides) for o in inputs]
-            work = instruction.op, instruction.sizes, instruction.batch, out.offset, out.strides, out.storage_size
-            same = results.setdefault((*work, *places), out)
-            is_plain_copy = (
-                instruction.op == Op.COPY and _is_whole(instruction, out) and _is_whole(instruction, inputs[0])
-            )
-            if is_plain_copy and last_write.get(inputs[0].storage, -1) < number:
-                same = inputs[0]
-            if same is not out:
-                moved[out.storage] = same
+        instruction = _moved(given, moved)
+        if instruction.op == Op.COPY and all(_is_whole(instruction, operand) for operand in instruction.operands):
+            out, source = instruction.operands
+            if out.storage in constant and last_write.get(source.storage, -1) < number:
+                moved[out.storage] = source
                 continue
-        writes_so_far.update(operand.storage for operand in instruction.written())
         kept.append(instruction)
     return kept
 
 
-def _moved(operand: Operand, moved: dict[int, Operand]) -> Operand:
-    if operand.storage not in moved:
-        return operand
-    tensor = moved[operand.storage].tensor
-    return replace(operand, tensor=tensor, skip=operand.offset - int(tensor.storage_offset()))
+def _without_repeats(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
+    """Use the earlier result where an elementwise instruction does the same work again, on unchanged inputs."""
+    constant = _written_once(instructions) & temporaries
+    versions: Counter[int] = Counter()  # how often each storage has been written so far
+    results: dict[Hashable, Operand] = {}  # by the work that gave them
+    moved: dict[int, Operand] = {}
+    kept = []
+    for given in instructions:
+        instruction = _moved(given, moved)
+        out, *inputs = instruction.operands
+        if instruction.op < Op.SUM and out.storage in constant:
+            read = [(operand.storage, versions[operand.storage], operand.offset, operand.strides) for operand in inputs]
+            written = out.storage_size, out.offset, out.strides
+            work = instruction.op, instruction.sizes, instruction.batch, written, *read
+            if results.setdefault(work, out) is not out:
+                moved[out.storage] = results[work]
+                continue
+        versions.update(operand.storage for operand in instruction.written())
+        kept.append(instruction)
+    return kept
+
+
+def _written_once(instructions: list[Instruction]) -> set[int]:
+    writes = Counter(operand.storage for instruction in instructions for operand in instruction.written())
+    return {storage for storage, count in writes.items() if count == 1}
+
+
+def _last_writes(instructions: list[Instruction]) -> dict[int, int]:
+    """Return the number of the last instruction that writes each storage."""
+    return {operand.storage: n for n, instruction in enumerate(instructions) for operand in instruction.written()}
+
+
+def _moved(instruction: Instruction, moved: dict[int, Operand]) -> Instruction:
+    """Move each operand whose storage is in `moved` to the same place in the storage of the operand given there."""
+
+    def move(operand: Operand) -> Operand:
+        tensor = moved[operand.storage].tensor
+        return replace(operand, tensor=tensor, skip=operand.offset - int(tensor.storage_offset()))
+
+    return replace(instruction, operands=tuple(move(o) if o.storage in moved else o for o in instruction.operands))
 
 
 def _with_finished_products(instructions: list[Instruction], temporaries: set[int]) -> list[Instruction]:
     """Let a product apply the ReLU, or ReLU's gradient, that is the only reader of its result."""
     users = defaultdict(list)  # the numbers of the instructions, by storage
-    last_write = {}
+    last_write = _last_writes(instructions)
     for number, instruction in enumerate(instructions):
         for operand in instruction.operands:
             users[operand.storage].append(number)
-        for operand in instruction.written():
-            last_write[operand.storage] = number
 
     kept = dict(enumerate(instructions))
     for number, relu in enumerate(instructions):

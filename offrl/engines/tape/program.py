@@ -145,9 +145,9 @@ class Program:
             self.emit(Op.CHECK, (1, values.numel(), limit), operand, option=least, failure=f"{failure}{self.line()}.")
 
     def take_in(self, given: Tensor) -> Tensor:
-        """Return the tensor whose memory stands for an input. Large frames stay bytes until a step reads them."""
+        """Return the tensor whose memory stands for an input. Large frames stay bytes, four to a value, until read."""
         size = given.shape[1:].numel()
-        if given.dtype != torch.uint8 or size < FEWEST_BYTES or size % 4:
+        if given.dtype != torch.uint8 or size < FEWEST_BYTES or size % 4 or not len(given):
             return given
         packed = torch.empty(len(given), size // 4, dtype=torch.float32)
         self.add_temporary(given)
@@ -251,7 +251,7 @@ class Program:
     ) -> None:
         """Add an operation that takes only contiguous arrays, with the copies that needs.
 
-        With several `parts`, it runs once for each equal part of all the arrays, and `sizes` are those of one.
+        With several `parts`, it is a batch over equal parts of all the arrays, and `sizes` are those of one.
         """
         if 0 in sizes[:2]:
             return

@@ -10,10 +10,9 @@ from torch import Tensor
 from offrl.data.schema.spaces import Columns
 from offrl.engines.engine import Job, UnsupportedError
 from offrl.engines.tape.calls import Calls
-from offrl.engines.tape.machine import elementwise
+from offrl.engines.tape.machine import amx, elementwise, products
 from offrl.engines.tape.machine.instruction_set import DEPTH, OP, PRODUCTS, Op
 from offrl.engines.tape.machine.interpreter import FINISHED, execute
-from offrl.engines.tape.machine.products import scratch_floats
 from offrl.engines.tape.memory import Memory
 from offrl.engines.tape.passes import optimize
 from offrl.engines.tape.pool import Pool, gains_from_threads
@@ -107,20 +106,20 @@ class Tape:
             output = program.map(Op.COPY, result.detach())
             stacked[storage_of(output)] = self._result
 
+        traced = [operand.tensor for instruction in program.instructions for operand in instruction.operands]
+        _check_layouts([*inputs.values(), *traced])
         instructions = optimize(program.instructions, set(program.temporaries) - set(stacked))
         self.uses_bfloat16 |= any(instruction.is_paired for instruction in instructions)
         is_shared = gains_from_threads(instructions)
         self.uses_threads |= is_shared
         waves = in_waves(instructions) if is_shared else [[instruction] for instruction in instructions]
         self._failures += [instruction.failure for wave in waves for instruction in wave]
-        tensors = [operand.tensor for instruction in instructions for operand in instruction.operands]
-        _check_layouts([*inputs.values(), *tensors])
 
-        used = {storage_of(tensor) for tensor in tensors}
+        used = {operand.storage for instruction in instructions for operand in instruction.operands}
         for name, source in sources.items():
             if storage_of(source) in used:
                 stack = self._stack_for(source)
-                if source is not inputs[name]:
+                if source.dtype != inputs[name].dtype:  # it holds bytes
                     stack = stack.view(np.uint8).reshape(-1, *inputs[name].shape)
                 stacked[storage_of(source)] = self._inputs.setdefault(name, stack)
         for draw in program.draws:  # even one that nothing reads, as it moves the generator on
@@ -136,7 +135,8 @@ class Tape:
 def _scratch_for(code: np.ndarray) -> Tensor:
     """Make the working memory that a thread needs for these instructions."""
     deepest = code[np.isin(code[:, OP], PRODUCTS), DEPTH].max(initial=0)
-    return torch.zeros(max(elementwise.SCRATCH_FLOATS, scratch_floats(deepest)), dtype=torch.float32)
+    size = max(elementwise.SCRATCH_FLOATS, products.scratch_floats(deepest), amx.scratch_floats(deepest))
+    return torch.zeros(size, dtype=torch.float32)
 
 
 def _check_layouts(tensors: list[Tensor]) -> None:

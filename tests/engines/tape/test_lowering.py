@@ -124,6 +124,7 @@ LAYOUTS = operations("""
     a.add_(b); a.T.mul_(b[:, 0]); a[:, ::3].sub_(1).add(a.sum()); a.mul_(a); a.sigmoid_(); a.clamp_(-1, 1)
     (a * 9).long() // 2; (a * 9).long() % (b.argsort() + 1); a.cumsum_(1); a.T.tril_(); torch.logspace(0, 1, 12) * a
     a.long().index_fill(1, b.argmax(1), 1.7) + a.long().masked_fill(b > 0, 2.5) + a.long().fill_(0.5)
+    torch.addcmul(a.long(), (3 * a).long(), (3 * b).long(), value=1.5)
     torch.searchsorted(a.sort().values, b); (a * 1e7).sin(); a.T.index_add_(0, b.argmax(0), b.T)
     a.copy_(b[0]); a[0].zero_() + a; a[:, 1].fill_(2) + a.T; a.clone().t_().unsqueeze_(0).squeeze_(0) * 2
     a.addmm_(b[:, :5], b); a[:1].addmm_(b[:1], b.T @ b); a[:0].sum() + b; (a * 3).long(); a.T.max(0).values
@@ -300,6 +301,7 @@ def test_these_cases_reach_every_rule_and_instruction(monkeypatch):
     operations("""
         a.double() + 1; a.long() & 3; a.cummax(0).values; a[a > 0]; F.one_hot(a.argmax(0)); torch.ones(3).set_(a) + 1
         (a + 1).view(torch.uint8) + 1; a.view(torch.uint8) + 1; (a + 1).resize_(99).zero_(); a[:, :0] @ b[:0]
+        a.clone().view(torch.uint8) * 1; a.exp() + a.exp().view(torch.int32)
         a[:0].mean(1); a.to_sparse().to_dense(); torch.linspace(a[0, 0], 1, 3)
         a.index_put((b[:, 0] > b[:, 0].median(),), b[:2]); a.sum(dtype=torch.long); (a > 0).sum(dtype=torch.bool)
     """),

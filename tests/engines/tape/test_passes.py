@@ -107,7 +107,7 @@ def test_layer_norms_and_activations_go_member_by_member_too():
     assert [op for op in code[:, OP] if op in forward][: len(forward)] == forward
 
 
-def test_a_copy_and_a_twin_cost_nothing():
+def test_a_copy_and_a_repeat_cost_nothing():
     _, code = result_and_code(lambda x, w: x.clone().exp() * x.exp())
     assert code[:, OP].tolist() == [Op.EXP, Op.MUL, Op.COPY]
 

@@ -90,7 +90,7 @@ def _add(p: Program, out: Tensor, a: Value, b: Value, alpha: float = 1) -> None:
 
 @rule("addcmul")
 def _addcmul(p: Program, out: Tensor, a: Tensor, b: Tensor, c: Tensor, value: float = 1) -> None:
-    p.map(Op.MUL_ADD, b if value == 1 else p.map(Op.MUL, b, value), c, a, out=out)
+    p.map(Op.MUL_ADD, b if value == 1 else p.map(Op.MUL, b, element_of(out, value)), c, a, out=out)
 
 
 @rule("sub")

@@ -28,11 +28,12 @@ from offrl.engines.tape.machine.instruction_set import (
     E,
     address,
 )
-from offrl.engines.tape.machine.products import BLOCK, BROAD_PANEL, copy_bias, pack
+from offrl.engines.tape.machine.products import BROAD_PANEL, copy_bias, pack
 from offrl.engines.tape.machine.vectors import FEATURES, call_llvm, copy_part, write_sums
 from offrl.pointers import as_float32, as_int64, compiled
 
-SIDE = BLOCK // 2  # of a register
+SIDE = 16  # of a register, and the length of one of AVX-512's vectors
+BLOCK = 2 * SIDE
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers
 
 # A layout has a version, then each register's bytes in a row from byte 16, and its rows from byte 48.
@@ -40,6 +41,7 @@ _LAYOUT = bytes([1] + [0] * 15 + [4 * SIDE, 0] * 8 + [0] * 16 + [SIDE] * 8 + [0]
 _SUMS = {(0, 0): 0, (0, 1): 1, (1, 0): 2, (1, 1): 3}  # the registers, by their place in a block
 _OF_A = 4, 5
 _OF_B = 6, 7
+_LOAD, _STORE = "llvm.x86.tileloadd64", "llvm.x86.tilestored64"
 _INT = ir.IntType(64)
 _REGISTER = ir.IntType(8)
 
@@ -50,6 +52,12 @@ def is_usable() -> bool:
     if "+amx-bf16" not in FEATURES or "+avx512f" not in FEATURES or sys.platform != "linux":
         return False
     return ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) == 0
+
+
+def scratch_floats(depth: int) -> int:
+    """Return the working memory that `_panel` needs: for the bias, a panel, a block's sums and its rows of `a`."""
+    padded = depth + SIDE
+    return BROAD_PANEL * (1 + padded) + BLOCK * BLOCK + BLOCK * (padded + SIDE)
 
 
 @intrinsic
@@ -78,24 +86,24 @@ def _multiply_block(typing_context: Any, squares: Any, a: Any, a_stride: Any, b:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         squares, a, a_stride, b, bias, sums = args
 
-        def move(way: str, register: int, matrix: Any, stride: Any, down: Any, across: Any) -> None:
+        def move(name: str, register: int, matrix: Any, stride: Any, down: Any, across: Any) -> None:
             """Load or store the square that lies so many squares down and across in a matrix."""
             offset = builder.mul(builder.add(builder.mul(down, stride), across), _INT(4 * SIDE))
             pointer = builder.inttoptr(builder.add(matrix, offset), cgutils.voidptr_t)
             row_bytes = builder.mul(stride, _INT(4))
-            call_llvm(builder, f"llvm.x86.tile{way}d64", ir.VoidType(), _REGISTER(register), pointer, row_bytes)
+            call_llvm(builder, name, ir.VoidType(), _REGISTER(register), pointer, row_bytes)
 
         for (i, j), register in _SUMS.items():
-            move("load", register, bias, _INT(0), _INT(i), _INT(j))
+            move(_LOAD, register, bias, _INT(0), _INT(i), _INT(j))
         with cgutils.for_range(builder, squares) as loop:
             for (i, j), register in _SUMS.items():
                 if j == 0:
-                    move("load", _OF_A[i], a, a_stride, _INT(i), loop.index)
+                    move(_LOAD, _OF_A[i], a, a_stride, _INT(i), loop.index)
                 if i == 0:
-                    move("load", _OF_B[j], b, _INT(BROAD_PANEL), loop.index, _INT(j))
+                    move(_LOAD, _OF_B[j], b, _INT(BROAD_PANEL), loop.index, _INT(j))
                 call_llvm(builder, "llvm.x86.tdpbf16ps", ir.VoidType(), *map(_REGISTER, (register, _OF_A[i], _OF_B[j])))
         for (i, j), register in _SUMS.items():
-            move("store", register, sums, _INT(BLOCK), _INT(i), _INT(j))
+            move(_STORE, register, sums, _INT(BLOCK), _INT(i), _INT(j))
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 6), generate

@@ -53,6 +53,8 @@ def _run(code_at: int, step: int, outer: int, inner: int, scratch: int) -> None:
         call(kernel, (op, rows, cols, code[DEPTH], out, a, b))
     elif op == Op.SORT:
         call(kernel, (rows, cols, code[OPTION], out, a, b))
+    elif op == Op.WIDEN:
+        call(kernel, (rows, cols, out, a))
     elif op <= Op.LOGCUMSUMEXP:
         call(kernel, (op, rows, cols, out, a))
     elif op == Op.SOFTMAX:

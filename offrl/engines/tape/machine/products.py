@@ -41,7 +41,6 @@ from offrl.pointers import as_float32, as_int64, compiled
 
 PANEL = 2 * LANES  # columns; a tile is a few rows of a panel
 BROAD_PANEL = BROAD_VECTORS * LANES  # faster, where that many columns are left
-BLOCK = 32  # rows and columns that `amx` computes at a time
 BIAS = C  # a row that is added to every row of the product; its address is 0 if there is none
 
 # Rows of `b` that lie far apart compete for the same few places in the cache, which matters if they are read often.
@@ -50,8 +49,8 @@ MANY_ROWS = 4 * TILE_ROWS  # of `a`; each tile reads the panel again
 
 
 def scratch_floats(depth: int) -> int:
-    """Return the working memory that a product of this depth needs: the bias, a panel, and a block with its rows."""
-    return BROAD_PANEL + (BROAD_PANEL + BLOCK) * (depth + 2 * LANES) + BLOCK * BLOCK
+    """Return the working memory that a product of this depth needs: for the bias, and a panel of whole squares."""
+    return BROAD_PANEL * (1 + depth + LANES)
 
 
 @compiled()

@@ -100,7 +100,7 @@ def sort(rows: int, cols: int, is_descending: int, out_at: int, places_at: int, 
 
 
 @compiled()
-def widen(op: int, rows: int, cols: int, out_at: int, bytes_at: int) -> None:
+def widen(rows: int, cols: int, out_at: int, bytes_at: int) -> None:
     out, given = as_float32(out_at), as_uint8(bytes_at)
     for i in range(rows * cols):
         out[i] = given[i]
