@@ -134,7 +134,7 @@ ALGORITHMS = {
             "td3",
             TD3,
             defining=("anchor_weight",),
-            handover=_ACTORS_HANDOVER,
+            handover=_ACTORS_HANDOVER | {"tau": 0.01},
             restraint="bc_weight",
             offline_relative="rebrac",
         ),

@@ -33,7 +33,7 @@ class TD3Settings(ActorCriticSettings):
     limit_reward_offset: bool = setting(True, "Keep a large constant in the rewards from strengthening bc_weight.")
     critic_penalty: float = setting(0.0, "Cost in the target of straying from the logged next action.")
     anchor_weight: float = setting(0.0, "More bc_weight, which fades. See finetune.")
-    anchor_half_life: int = setting(10_000, "Updates in which that halves.", least=1)
+    anchor_half_life: int = setting(20_000, "Updates in which that halves.", least=1)
 
 
 class TD3(Learner):

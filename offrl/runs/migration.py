@@ -22,7 +22,7 @@ ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "ActorSettings": {"chunk": 1, "average_over": 0},
     "ActorCriticSettings": {"shared_encoder": False},
     "DQNSettings": {"anchor_weight": 0.0, "anchor_half_life": 10_000},
-    "TD3Settings": {"anchor_weight": 0.0, "anchor_half_life": 10_000, "limit_reward_offset": False},
+    "TD3Settings": {"anchor_weight": 0.0, "anchor_half_life": 20_000, "limit_reward_offset": False},
     "IQLSettings": {"relative_beta": 3.0},
     "ReplaySettings": {"reward_scale": 1.0, "reward_shift": 0.0},
 }

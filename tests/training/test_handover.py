@@ -33,6 +33,12 @@ def test_the_anchor_begins_at_the_sources_restraint(tune):
     assert (tuned.settings["anchor_weight"], tuned.settings["cql_alpha"]) == (3, 0)
 
 
+@pytest.mark.parametrize(("given", "tau"), [({}, 0.01), ({"tau": 0.3}, 0.3)])
+def test_td3_moves_its_targets_at_the_handovers_rate_unless_the_caller_gives_one(tune, given, tau):
+    _, tuned = tune("bc", "td3", **given)
+    assert tuned.settings["tau"] == tau
+
+
 def test_a_restraint_that_the_caller_gives_is_the_only_one(tune):
     _, tuned = tune("td3bc", "td3", bc_weight=0.1)
     assert (tuned.settings["anchor_weight"], tuned.settings["bc_weight"]) == (0, 0.1)
