@@ -23,7 +23,7 @@ ONLINE = [  # algorithm, environment, steps, target, whether the peer runs too
     ("ppo", "Pendulum-v1", 200_000, -200, False),
     ("ppo", "LunarLander-v3", 1_000_000, 200, False),
 ]
-OFFLINE = {"acrobot": ("cql", "bcq", "bc", "iql"), "pendulum": ("td3bc", "iql", "bc")}
+OFFLINE = {"acrobot": ("cql", "bcq", "bc", "iql"), "pendulum": ("rebrac", "td3bc", "iql", "bc")}
 
 
 def listed(values, digits=0):

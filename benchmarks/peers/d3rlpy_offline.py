@@ -33,7 +33,12 @@ data = ReplayBuffer(InfiniteBuffer(), episodes=episodes, env=env)
 assert data.transition_count == len(rows["reward"])
 
 discrete = {"cql": algos.DiscreteCQLConfig, "bcq": algos.DiscreteBCQConfig, "bc": algos.DiscreteBCConfig}
-continuous = {"td3bc": algos.TD3PlusBCConfig, "iql": algos.IQLConfig, "bc": algos.BCConfig}
+continuous = {
+    "rebrac": algos.ReBRACConfig,
+    "td3bc": algos.TD3PlusBCConfig,
+    "iql": algos.IQLConfig,
+    "bc": algos.BCConfig,
+}
 config = (discrete if is_discrete else continuous)[arguments["algo"]]
 encoder = d3rlpy.models.VectorEncoderFactory(arguments["hidden"])
 options = {name: encoder for name in config.__dataclass_fields__ if name.endswith("encoder_factory")}
