@@ -41,7 +41,7 @@ class SACSettings(SoftSettings):
     actor_interval: int = setting(1, "Updates between moves of the actor.", least=1)
     actor_warmup: int = setting(0, "Updates before the actor first moves. After another learner, 1000 or 2000.")
     anchor_weight: float = setting(0.0, "A pull towards the batch's actions that fades. See finetune.")
-    anchor_half_life: int = setting(20_000, "Updates in which that pull halves.", least=1)
+    anchor_half_life: int = setting(10_000, "Updates in which that pull halves.", least=1)
 
 
 class SAC(Learner):
